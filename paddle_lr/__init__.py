@@ -1,0 +1,67 @@
+"""Learning-rate schedules and optimizers for PaddlePaddle, from one YAML section."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import custom_lr
+    from .builders.lr import build_lr
+    from .builders.optimizer import build_optimizer
+    from .builders.registry import register_lr_scheduler, register_optimizer
+    from .builders.section import from_config, schedule_from_config
+    from .config.errors import ConfigError
+    from .config.loading import load_config
+    from .data.loader import create_dataloader
+    from .data.prompts import convert_example
+    from .scripts import check_args, set_seed
+
+__all__ = [
+    "ConfigError",
+    "build_lr",
+    "build_optimizer",
+    "check_args",
+    "convert_example",
+    "create_dataloader",
+    "custom_lr",
+    "from_config",
+    "load_config",
+    "register_lr_scheduler",
+    "register_optimizer",
+    "schedule_from_config",
+    "set_seed",
+]
+
+# Names resolve on first use: Paddle takes seconds to import, and reading a config does not need it.
+_MODULES = {
+    "ConfigError": "config.errors",
+    "build_lr": "builders.lr",
+    "build_optimizer": "builders.optimizer",
+    "check_args": "scripts",
+    "convert_example": "data.prompts",
+    "create_dataloader": "data.loader",
+    "custom_lr": "custom_lr",
+    "from_config": "builders.section",
+    "load_config": "config.loading",
+    "register_lr_scheduler": "builders.registry",
+    "register_optimizer": "builders.registry",
+    "schedule_from_config": "builders.section",
+    "set_seed": "scripts",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        module = import_module(f".{_MODULES[name]}", __name__)
+    except ModuleNotFoundError as error:
+        if error.name != "paddle":
+            raise
+        remedy = "run `pip install paddlepaddle`, or install paddlepaddle-gpu for a GPU"
+        raise ModuleNotFoundError(f"paddle_lr.{name} needs PaddlePaddle: {remedy}", name="paddle") from None
+    globals()[name] = module if name == _MODULES[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

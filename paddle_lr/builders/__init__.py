@@ -1,0 +1,1 @@
+"""From checked mappings to schedulers and optimizers."""

@@ -1,0 +1,110 @@
+"""`build_lr`: a `learning_rate` mapping as a scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..config import values
+from ..config.arguments import Schema, schema_of
+from ..config.errors import Place, constructing, shown
+from ..config.loading import place_of
+from ..config.nodes import MAX_LEVELS
+from ..custom_lr._adapters import PerEpoch, as_scheduler, has_plateau, schedule
+from ..custom_lr._scheduler import Scheduler
+from .registry import SCHEDULERS
+
+_OUR_KEYS = ("name", "iter_step")
+
+
+def build_lr(cfg: Mapping[str, Any] | float, num_iters: int, *, epochs: float | None = None) -> Scheduler:
+    """Build the schedule that a `learning_rate` mapping, or a number, describes.
+
+    `num_iters` is the number of optimizer updates in an epoch. Step the result after every update if its
+    `iter_step` is true, and after every epoch otherwise. `cfg` is not changed.
+    """
+    return build_schedule(cfg, place_of(cfg, Place(("learning_rate",))), num_iters, epochs)
+
+
+def build_schedule(cfg: Any, place: Place, num_iters: int, epochs: float | None) -> Scheduler:
+    num_iters = values.whole(1)(num_iters, place.at("num_iters"))
+    if epochs is not None:
+        values.positive(epochs, Place(("epochs",)))
+    if isinstance(cfg, Mapping):
+        return _build_node(cfg, place, _Enclosure(num_iters))
+    constant = as_scheduler(values.rate(cfg, place), place)
+    constant.num_iters = num_iters
+    return constant
+
+
+@dataclass(frozen=True)
+class _Enclosure:
+    """What a node inherits. `iter_step` is None until a node above has settled the clock."""
+
+    num_iters: int
+    iter_step: bool | None = None
+    depth: int = 0
+
+
+def _build_node(cfg: Mapping[Any, Any], place: Place, outer: _Enclosure) -> Scheduler:
+    if outer.depth >= MAX_LEVELS:
+        raise place.error(f"the schedule contains itself, or is nested more than {MAX_LEVELS} levels deep")
+    cls = SCHEDULERS.named_in(cfg, place)
+    schema = schema_of(cls)
+    settled = _settled_iter_step(cls, cfg, place, outer)
+    iter_step = bool(settled)
+    given = {key: value for key, value in cfg.items() if key not in _OUR_KEYS}
+    _inject_num_iters(given, schema, place, outer.num_iters if iter_step else None)
+    schema.check_keys(given, place, extra=_OUR_KEYS)
+
+    inner = replace(outer, iter_step=settled, depth=outer.depth + 1)
+    arguments = {key: _argument(key, value, schema, place.at(key), inner) for key, value in given.items()}
+    if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
+        raise place.error(f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it")
+    with constructing(cls.__name__, place):
+        scheduler = as_scheduler(cls(**arguments), place)
+    scheduler.iter_step, scheduler.num_iters = iter_step, outer.num_iters
+    if outer.depth and arguments.get("verbose"):
+        place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one")
+    return PerEpoch(scheduler, outer.num_iters) if outer.depth and iter_step and not outer.iter_step else scheduler
+
+
+def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _Enclosure) -> bool | None:
+    """Whether the node counts updates; None if it counts epochs only because nothing says otherwise."""
+    if "iter_step" in cfg:
+        written = values.flag(cfg["iter_step"], place.at("iter_step"))
+        if outer.iter_step and not written:
+            place.at("iter_step").warn("has no effect: the enclosing schedule counts updates, and so does this one")
+        return outer.iter_step or written
+    if outer.iter_step is not None or not getattr(cls, "iter_step", False):
+        return outer.iter_step
+    if outer.depth:
+        place.warn(
+            f"{cls.__name__} counts updates, but the enclosing schedule counts epochs and reads it once an epoch; "
+            "set iter_step on the outermost schedule to put both on one clock"
+        )
+    return True
+
+
+def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, num_iters: int | None) -> None:
+    if not schema.takes("num_iters"):
+        return
+    if num_iters is None:
+        if "num_iters" in given or "num_iters" in schema.required:
+            raise place.at("num_iters").error("is supplied only to a schedule with iter_step: true")
+        return
+    if values.with_numbers(given.get("num_iters", num_iters)) != num_iters:
+        place.at("num_iters").warn(f"{shown(given['num_iters'])} is replaced by the run's {num_iters}")
+    given["num_iters"] = num_iters
+
+
+def _argument(key: str, value: Any, schema: Schema, place: Place, inner: _Enclosure) -> Any:
+    check = schema.check_for(key)
+    is_foreign_rate = key == "learning_rate" and check is None
+    if isinstance(value, Mapping) and (check is schedule or is_foreign_rate):
+        return _build_node(value, place_of(value, place), inner)
+    if is_foreign_rate and isinstance(value, (str, int, float)):
+        return values.rate(value, place)
+    # Our own constructors check their arguments themselves.
+    return value if check else schema.checked(key, value, place)

@@ -1,0 +1,1 @@
+"""Reading and checking configs. Nothing here imports Paddle."""

@@ -1,0 +1,108 @@
+"""A constructor's signature as the schema of its config."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from inspect import Parameter
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from . import values
+from .errors import Place, nearest, shown, unknown
+
+
+def check_keys(given: Collection[Any], valid: Collection[str], required: Iterable[str], place: Place) -> None:
+    # Unknown keys come first: a misspelt key is also a missing one, and the hint is what helps.
+    for key in given:
+        if key not in valid:
+            raise place.at(key).error(unknown("key", key, valid))
+    for key in required:
+        require_key(given, key, place)
+
+
+def require_key(given: Collection[Any], key: str, place: Place) -> None:
+    if key in given:
+        return
+    for other in given:
+        if hint := nearest(other, [key], cutoff=0.75):
+            raise place.at(other).error(f"the key {key!r} is missing, and {shown(other)} looks like it{hint}")
+    raise place.at(key).error("this key is missing")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The keyword arguments of a class. With `**kwargs` it is open, and takes its parents' too."""
+
+    parameters: Mapping[str, Parameter]
+    required: tuple[str, ...]
+    is_open: bool
+
+    def takes(self, key: str) -> bool:
+        return self.is_open or key in self.parameters
+
+    def check_keys(
+        self, given: Collection[Any], place: Place, *, extra: Iterable[str] = (), supplied: Collection[str] = ()
+    ) -> None:
+        """`extra` keys are valid besides the arguments; `supplied` arguments come from the caller."""
+        valid = {*self.parameters, *(key for key in given if self.is_open and isinstance(key, str))}
+        required = [key for key in self.required if key not in supplied]
+        check_keys(given, valid.difference(supplied).union(extra), required, place)
+
+    def check_for(self, key: str) -> values.Check | None:
+        """The check that the argument's annotation names."""
+        return _annotated_check(self.parameters[key].annotation) if key in self.parameters else None
+
+    def checked(self, key: str, value: Any, place: Place) -> Any:
+        """`value` as the argument wants it, by its annotation or else by the type of its default."""
+        parameter = self.parameters.get(key, Parameter("unnamed", Parameter.KEYWORD_ONLY))
+        default = parameter.default
+        if value is None and default is None:
+            return None
+        if check := self.check_for(key):
+            return check(value, place)
+        if isinstance(default, bool):
+            return values.flag(value, place)
+        if isinstance(default, str) or parameter.annotation in (str, "str"):
+            return value
+        if isinstance(default, (int, float)) and isinstance(value, (str, int, float)):
+            number = values.number(value, place)
+            return float(number) if isinstance(default, float) else number
+        if isinstance(value, (list, tuple)):
+            return [values.with_numbers(item) for item in value]
+        return values.with_numbers(value)
+
+
+def _annotated_check(annotation: Any) -> values.Check | None:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Union and arguments[1:] == (type(None),):
+        return _annotated_check(arguments[0])
+    if origin is Literal and all(isinstance(choice, str) for choice in arguments):
+        return partial(values.one_of, arguments)
+    # Other packages annotate too, and their metadata is not a check.
+    if origin is Annotated and getattr(arguments[1], "__module__", "").startswith("paddle_lr."):
+        return arguments[1]
+    return None
+
+
+@cache
+def schema_of(cls: type) -> Schema:
+    signatures: list[list[Parameter]] = []
+    for parent in cls.__mro__[:-1]:
+        if "__init__" in vars(parent):
+            signatures.append(list(inspect.signature(vars(parent)["__init__"]).parameters.values())[1:])
+            if not _has_kwargs(signatures[-1]):
+                break
+    own = signatures[0]
+    parameters = {p.name: p for signature in reversed(signatures) for p in signature if _is_keyword(p)}
+    required = tuple(p.name for p in own if _is_keyword(p) and p.default is p.empty)
+    return Schema(parameters, required, _has_kwargs(own))
+
+
+def _has_kwargs(signature: list[Parameter]) -> bool:
+    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in signature)
+
+
+def _is_keyword(parameter: Parameter) -> bool:
+    return parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)

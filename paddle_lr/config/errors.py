@@ -1,0 +1,111 @@
+"""Errors and warnings that say where in a config they arose."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+KeyPath = tuple[Hashable, ...]
+
+_LONGEST_SHOWN = 80
+_shortener = reprlib.Repr()
+_shortener.maxstring = _shortener.maxother = _LONGEST_SHOWN
+_shortener.maxlevel = 2
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: short, and with control characters escaped."""
+    return _shortener.repr(dict(value) if isinstance(value, Mapping) else value)
+
+
+def nearest(name: object, valid: Iterable[object], cutoff: float = 0.0) -> str:
+    """A hint to append to a message, naming the valid name most like `name`."""
+    by_folded = {str(candidate).casefold(): candidate for candidate in valid}
+    matches = difflib.get_close_matches(str(name)[:_LONGEST_SHOWN].casefold(), by_folded, n=1, cutoff=cutoff)
+    return f" (did you mean {shown(by_folded[matches[0]])}?)" if matches else ""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    names = sorted(valid, key=str.casefold)
+    return f"unknown {kind} {shown(name)}{nearest(name, names)}. Valid: {', '.join(names)}"
+
+
+def _located(problem: str, key_path: str, file: str | None, line: int | None) -> str:
+    position = ":".join(str(part) for part in (file, line) if part is not None)
+    return ": ".join(part for part in (position, key_path, problem) if part)
+
+
+class ConfigError(ValueError):
+    """A mistake in a config. Reads as `file:line: key.path: problem`, without the parts that are unknown."""
+
+    def __init__(self, problem: str, key_path: str = "", file: str | None = None, line: int | None = None) -> None:
+        super().__init__(_located(problem, key_path, file, line))
+        self.problem = problem
+        self.key_path = key_path
+        self.file = file
+        self.line = line
+
+
+class ConfigWarning(UserWarning):
+    """A config that builds, but may not do what its author meant."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A key in a config. `lines` holds the line of every key of its file."""
+
+    path: KeyPath = ()
+    file: str | None = None
+    lines: Mapping[KeyPath, int] = field(default_factory=dict, repr=False, compare=False)
+
+    def at(self, *keys: Hashable) -> Place:
+        return Place(self.path + keys, self.file, self.lines)
+
+    @property
+    def key_path(self) -> str:
+        return "".join(map(_path_part, self.path)).removeprefix(".")
+
+    @property
+    def line(self) -> int | None:
+        """The key's line or, for a key that is not in the file, that of the closest mapping around it."""
+        prefixes = (self.path[:length] for length in range(len(self.path), -1, -1))
+        return next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
+
+    def error(self, problem: str, line: int | None = None) -> ConfigError:
+        return ConfigError(problem, self.key_path, self.file, line or self.line)
+
+    def warn(self, problem: str) -> None:
+        warnings.warn(_located(problem, self.key_path, self.file, self.line), ConfigWarning, stacklevel=2)
+
+
+def _path_part(key: Hashable) -> str:
+    is_plain = isinstance(key, str) and key.isprintable() and len(key) <= _LONGEST_SHOWN
+    return f".{key}" if is_plain else f"[{shown(key)}]"
+
+
+_current_place: ContextVar[Place | None] = ContextVar("current_place", default=None)
+
+
+def argument(*keys: Hashable) -> Place:
+    """The place of an argument of the object under construction; just its name outside `constructing`."""
+    return (_current_place.get() or Place()).at(*keys)
+
+
+@contextmanager
+def constructing(name: str, place: Place) -> Iterator[None]:
+    """Attribute to `place` whatever the constructor of `name` says about its arguments."""
+    token = _current_place.set(place)
+    try:
+        yield
+    except ConfigError:
+        raise
+    # Paddle's constructors, and those modelled on them, refuse arguments in all of these ways.
+    except (ArithmeticError, AssertionError, NotImplementedError, TypeError, ValueError) as error:
+        raise place.error(f"{name} refused its arguments: {str(error).strip() or type(error).__name__}") from error
+    finally:
+        _current_place.reset(token)

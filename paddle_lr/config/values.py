@@ -1,0 +1,136 @@
+"""The kinds of value that arguments take. Each is a type, annotated with the function that checks it."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Annotated, Any, Callable
+
+from .errors import Place, shown, unknown
+from .scalars import number_in
+
+Check = Callable[[Any, Place], Any]
+
+_LARGEST_WHOLE = 2**63
+
+
+def exact(value: float) -> Fraction:
+    """The fraction that a user meant by a float, so that 0.29 of 100 is 29 and a third of 300 is 100."""
+    return Fraction(value).limit_denominator(10**9) or Fraction(value)
+
+
+def with_numbers(value: Any) -> Any:
+    """`value`, or the number that it spells. Other YAML readers hand over `1e-3` as text."""
+    spelled = number_in(value.strip()) if isinstance(value, str) else None
+    return value if spelled is None else spelled
+
+
+def number(value: Any, place: Place) -> float:
+    value = with_numbers(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise place.error(f"expected a number, got {shown(value)}")
+    if isinstance(value, numbers.Integral):
+        if abs(int(value)) > _LARGEST_WHOLE:
+            raise place.error("the number is too large")
+        return int(value)
+    if not math.isfinite(value):
+        raise place.error(f"must be finite, got {value}")
+    return float(value)
+
+
+def non_negative(value: Any, place: Place) -> float:
+    if (value := number(value, place)) < 0:
+        raise place.error(f"must not be negative, got {value}")
+    return value
+
+
+def rate(value: Any, place: Place) -> float:
+    return float(non_negative(value, place))
+
+
+def positive(value: Any, place: Place) -> float:
+    if (value := number(value, place)) <= 0:
+        raise place.error(f"must be greater than 0, got {value}")
+    return value
+
+
+def share(value: Any, place: Place) -> float:
+    if not 0 <= (value := number(value, place)) <= 1:
+        raise place.error(f"must be between 0 and 1, got {value}")
+    return float(value)
+
+
+def whole(minimum: int) -> Check:
+    def check(value: Any, place: Place) -> int:
+        if (value := number(value, place)) < minimum or value != int(value):
+            raise place.error(f"must be a whole number of at least {minimum}, got {value}")
+        return int(value)
+
+    return check
+
+
+def flag(value: Any, place: Place) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "false", "1", "0"):
+        raise place.error(f"expected true or false, got {shown(value)}")
+    return word in ("true", "1")
+
+
+def function(value: Any, place: Place) -> Callable[..., Any]:
+    if not callable(value):
+        raise place.error(f"expected a Python function, which a file cannot hold; got {shown(value)}")
+    return value
+
+
+def one_of(names: Iterable[str], value: Any, place: Place, kind: str = "value") -> str:
+    """The name that `value` spells, in any letter case unless that leaves two."""
+    names = list(names)
+    if isinstance(value, str):
+        matches = [value] if value in names else [name for name in names if name.lower() == value.strip().lower()]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise place.error(f"{shown(value)} could be {' or '.join(matches)}; match the letter case")
+    raise place.error(unknown(kind, value, names))
+
+
+def mapping(value: Any, place: Place) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise place.error(f"expected a mapping of keys to values, got {shown(value)}")
+    return value
+
+
+def list_of(check_item: Check) -> Check:
+    def check(value: Any, place: Place) -> list[Any]:
+        if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable):
+            raise place.error(f"expected a list, such as [1, 2]; got {shown(value)}")
+        return [check_item(item, place.at(index)) for index, item in enumerate(value)]
+
+    return check
+
+
+def boundaries(value: Any, place: Place) -> list[float]:
+    points = list_of(non_negative)(value, place)
+    for index in range(1, len(points)):
+        if points[index] <= points[index - 1]:
+            raise place.at(index).error(f"must be in increasing order, but {points[index]} follows {points[index - 1]}")
+    return points
+
+
+Rate = Annotated[float, rate]
+Rates = Annotated[Sequence[float], list_of(rate)]
+NonNegative = Annotated[float, non_negative]
+Positive = Annotated[float, positive]
+Share = Annotated[float, share]
+Count = Annotated[int, whole(0)]
+PositiveCount = Annotated[int, whole(1)]
+LastEpoch = Annotated[int, whole(-1)]
+Function = Annotated[Callable[[int], float], function]
+
+Length = Annotated[float, positive]
+WarmupLength = Annotated[float, non_negative]
+Boundaries = Annotated[Sequence[float], boundaries]
+
+Epochs = Annotated[float, positive]
+WarmupEpochs = Annotated[float, non_negative]
+EpochBoundaries = Annotated[Sequence[float], boundaries]

@@ -1,0 +1,95 @@
+"""Schedulers made of other things: a number, a user's own scheduler, a scheduler on another clock."""
+
+import copy
+import inspect
+from functools import partial
+from typing import Annotated, Any, Union
+
+from paddle.optimizer.lr import LRScheduler
+
+from .. import curves
+from ..config import values
+from ..config.errors import Place
+from ._scheduler import Scheduler
+
+
+class ConstantRate(Scheduler):
+    def __init__(self, rate: float) -> None:
+        super().__init__(curves.Constant(rate), rate, -1, False)
+
+
+class Replayed(Scheduler):
+    """A plain `LRScheduler` as a curve. Its rate may depend on the one before, so a copy is stepped in order."""
+
+    def __init__(self, plain: LRScheduler) -> None:
+        curve = curves.Recurrence(float(plain()), partial(_next_rate, _silent_copy(plain)))
+        super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), -1, getattr(plain, "verbose", False))
+
+
+def _silent_copy(plain: LRScheduler) -> LRScheduler:
+    duplicate = copy.deepcopy(plain)
+    duplicate.verbose = False
+    return duplicate
+
+
+def _next_rate(plain: LRScheduler, step: int, previous: float) -> float:
+    plain.step()
+    return float(plain())
+
+
+class PerUpdate(Scheduler):
+    """A schedule that counts epochs, stepped once per update."""
+
+    iter_step = True
+
+    def __init__(self, per_epoch: Scheduler, num_iters: int) -> None:
+        curve = per_epoch._curve if is_constant(per_epoch) else curves.Staircase(per_epoch._curve, num_iters)
+        last_epoch = per_epoch._start * num_iters - 1
+        super().__init__(curve, per_epoch.base_lr, last_epoch, per_epoch.verbose, per_epoch._plateaus)
+        self.num_iters = num_iters
+
+
+class PerEpoch(Scheduler):
+    """A schedule that counts updates, read at whole epochs."""
+
+    def __init__(self, per_update: Scheduler, num_iters: int) -> None:
+        curve = curves.Stride(per_update._curve, num_iters)
+        super().__init__(curve, per_update.base_lr, per_update._start - 1, False, per_update._plateaus)
+        self.num_iters = num_iters
+
+
+def is_constant(scheduler: LRScheduler) -> bool:
+    return isinstance(scheduler, Scheduler) and isinstance(scheduler._curve, curves.Constant)
+
+
+def has_plateau(value: object) -> bool:
+    return isinstance(value, Scheduler) and bool(value._plateaus)
+
+
+def as_scheduler(value: Any, place: Place) -> Scheduler:
+    """A rate or any `LRScheduler` as one of ours."""
+    if isinstance(value, Scheduler):
+        return value
+    if not isinstance(value, LRScheduler):
+        return ConstantRate(values.rate(value, place))
+    try:
+        inspect.signature(value.step).bind()
+    except TypeError:
+        problem = f"{type(value).__name__}.step() needs an argument; to follow a metric, use custom_lr.ReduceOnPlateau"
+        raise place.error(problem) from None
+    return Replayed(value)
+
+
+def schedule(value: Any, place: Place) -> Union[float, LRScheduler]:
+    return value if isinstance(value, LRScheduler) else values.rate(value, place)
+
+
+Schedule = Annotated[Union[float, LRScheduler], schedule]
+
+
+def nested(value: Schedule, place: Place, last_epoch: int) -> Scheduler:
+    """A schedule inside one that starts after `last_epoch`. As in Paddle, the outer one sets the position."""
+    inner = as_scheduler(value, place)
+    if inner._start not in (0, last_epoch + 1):
+        place.at("last_epoch").warn("has no effect in a nested schedule; set it on the outermost one")
+    return inner

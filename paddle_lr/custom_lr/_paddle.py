@@ -1,0 +1,241 @@
+"""Paddle's schedulers in closed form. `t` is the number of ticks so far."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Callable, Literal, Optional
+
+from paddle.optimizer import lr
+
+from .. import curves
+from ..config.errors import argument
+from ..config.values import (
+    Boundaries,
+    Count,
+    Function,
+    LastEpoch,
+    Length,
+    NonNegative,
+    Positive,
+    Rate,
+    Rates,
+    Share,
+    WarmupLength,
+)
+from ..plateau import Plateau
+from ._adapters import Schedule, nested
+from ._scheduler import Scheduler, checked_arguments
+
+
+def piecewise_curve(boundaries: Sequence[float], values: Sequence[float]) -> curves.Curve:
+    if len(values) != len(boundaries) + 1:
+        problem = f"{len(boundaries)} boundaries need {len(boundaries) + 1} values, but there are {len(values)}"
+        raise argument("values").error(problem)
+    return curves.Piecewise(tuple(boundaries), tuple(values))
+
+
+def warn_if_rising(start: float, end: float, end_key: str) -> None:
+    if end > start:
+        argument(end_key).warn(f"the rate rises from {start:g} to {end:g}; set {end_key} lower for a decay")
+
+
+@checked_arguments
+class NoamDecay(Scheduler, lr.NoamDecay):
+    """learning_rate / sqrt(d_model) * min(t ** -0.5, t * warmup_steps ** -1.5)."""
+
+    def __init__(
+        self,
+        d_model: Positive,
+        warmup_steps: WarmupLength,
+        learning_rate: Rate = 1.0,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        decay = curves.InverseSqrt(learning_rate / math.sqrt(d_model))
+        ramp = curves.Linear(0.0, decay.at(warmup_steps), warmup_steps)
+        super().__init__(curves.chain(ramp, curves.Piece(warmup_steps, decay, 0)), learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class PiecewiseDecay(Scheduler, lr.PiecewiseDecay):
+    """`values[k]` once `k` boundaries are reached."""
+
+    def __init__(
+        self, boundaries: Boundaries, values: Rates, last_epoch: LastEpoch = -1, verbose: bool = False
+    ) -> None:
+        super().__init__(piecewise_curve(boundaries, values), values[0], last_epoch, verbose)
+
+
+@checked_arguments
+class NaturalExpDecay(Scheduler, lr.NaturalExpDecay):
+    """learning_rate * exp(-gamma * t)."""
+
+    def __init__(
+        self, learning_rate: Rate, gamma: NonNegative, last_epoch: LastEpoch = -1, verbose: bool = False
+    ) -> None:
+        super().__init__(curves.Exponential(learning_rate, math.exp(-gamma)), learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class InverseTimeDecay(Scheduler, lr.InverseTimeDecay):
+    """learning_rate / (1 + gamma * t)."""
+
+    def __init__(
+        self, learning_rate: Rate, gamma: NonNegative, last_epoch: LastEpoch = -1, verbose: bool = False
+    ) -> None:
+        super().__init__(curves.InverseTime(learning_rate, gamma), learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class PolynomialDecay(Scheduler, lr.PolynomialDecay):
+    """A polynomial to `end_lr` in `decay_steps`. With `cycle`, the span grows by `decay_steps` whenever it is up."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        decay_steps: Length,
+        end_lr: Rate = 0.0001,
+        power: Positive = 1.0,
+        cycle: bool = False,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        warn_if_rising(learning_rate, end_lr, "end_lr")
+        decay = curves.Polynomial(learning_rate, end_lr, decay_steps, power)
+        super().__init__(curves.Stretch(decay, decay_steps) if cycle else decay, learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class LinearWarmup(Scheduler, lr.LinearWarmup):
+    """A line from `start_lr` to `end_lr`, then `learning_rate`: a number, or a schedule from its own start."""
+
+    def __init__(
+        self,
+        learning_rate: Schedule,
+        warmup_steps: WarmupLength,
+        start_lr: Rate,
+        end_lr: Rate,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        rest = nested(learning_rate, argument("learning_rate"), last_epoch)
+        curve = curves.warm_up(start_lr, end_lr, warmup_steps, rest._curve)
+        super().__init__(curve, start_lr, last_epoch, verbose, rest._plateaus)
+
+
+@checked_arguments
+class ExponentialDecay(Scheduler, lr.ExponentialDecay):
+    """learning_rate * gamma ** t."""
+
+    def __init__(self, learning_rate: Rate, gamma: Share, last_epoch: LastEpoch = -1, verbose: bool = False) -> None:
+        super().__init__(curves.Exponential(learning_rate, gamma), learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class MultiStepDecay(Scheduler, lr.MultiStepDecay):
+    """learning_rate * gamma ** (the number of milestones reached)."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        milestones: Boundaries,
+        gamma: Share = 0.1,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(curves.step_decay(learning_rate, gamma, milestones), learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class StepDecay(Scheduler, lr.StepDecay):
+    """learning_rate * gamma ** floor(t / step_size)."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        step_size: Length,
+        gamma: Share = 0.1,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        curve = curves.Staircase(curves.Exponential(learning_rate, gamma), step_size)
+        super().__init__(curve, learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class LambdaDecay(Scheduler, lr.LambdaDecay):
+    """learning_rate * lr_lambda(t)."""
+
+    def __init__(
+        self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
+    ) -> None:
+        super().__init__(curves.FromFunction(lr_lambda, learning_rate), learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class MultiplicativeDecay(Scheduler, lr.MultiplicativeDecay):
+    """learning_rate * lr_lambda(1) * ... * lr_lambda(t)."""
+
+    def __init__(
+        self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
+    ) -> None:
+        curve = curves.Recurrence(learning_rate, partial(_times_factor, lr_lambda))
+        super().__init__(curve, learning_rate, last_epoch, verbose)
+
+
+def _times_factor(factor: Callable[[int], float], step: int, previous: float) -> float:
+    return previous * factor(step)
+
+
+@checked_arguments
+class LinearLR(Scheduler, lr.LinearLR):
+    """learning_rate times a line from `start_factor` to `end_factor` in `total_steps`."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        total_steps: Length,
+        start_factor: Share = 1.0 / 3,
+        end_factor: Share = 1.0,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        curve = curves.Linear(learning_rate * start_factor, learning_rate * end_factor, total_steps)
+        super().__init__(curve, learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class ReduceOnPlateau(Scheduler, lr.ReduceOnPlateau):
+    """The rate is multiplied by `factor` once more than `patience` metrics in a row bring no improvement."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        mode: Literal["min", "max"] = "min",
+        factor: Share = 0.1,
+        patience: Count = 10,
+        threshold: NonNegative = 1e-4,
+        threshold_mode: Literal["rel", "abs"] = "rel",
+        cooldown: Count = 0,
+        min_lr: Rate = 0,
+        epsilon: NonNegative = 1e-8,
+        verbose: bool = False,
+    ) -> None:
+        plateau = Plateau(
+            learning_rate,
+            factor,
+            floor=min_lr,
+            smallest_change=epsilon,
+            maximize=mode == "max",
+            threshold=threshold,
+            relative=threshold_mode == "rel",
+            patience=patience,
+            cooldown=cooldown,
+        )
+        super().__init__(plateau, learning_rate, -1, verbose, [plateau])
+
+    def step(self, metrics: Any = None, epoch: Optional[int] = None) -> None:  # type: ignore[override]
+        """As in Paddle, the first argument is a metric. Without one, only the clock advances."""
+        if metrics is not None:
+            self.observe(metrics)
+        Scheduler.step(self, epoch)

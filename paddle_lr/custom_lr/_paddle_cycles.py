@@ -1,0 +1,106 @@
+"""Paddle's schedulers that rise again, in closed form. `t` is the number of ticks so far."""
+
+import math
+from typing import Literal, Optional
+
+from paddle.optimizer import lr
+
+from .. import curves
+from ..config.errors import argument
+from ..config.values import Function, LastEpoch, Length, Positive, PositiveCount, Rate, Share, exact
+from ._scheduler import Scheduler, checked_arguments
+
+
+@checked_arguments
+class CosineAnnealingDecay(Scheduler, lr.CosineAnnealingDecay):
+    """eta_min + (learning_rate - eta_min) * (1 + cos(pi * t / T_max)) / 2, which rises again past `T_max`."""
+
+    def __init__(
+        self, learning_rate: Rate, T_max: Length, eta_min: Rate = 0, last_epoch: LastEpoch = -1, verbose: bool = False
+    ) -> None:
+        super().__init__(curves.Cosine(learning_rate, eta_min, T_max, waves=True), learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class CosineAnnealingWarmRestarts(Scheduler, lr.CosineAnnealingWarmRestarts):
+    """Cosine decays to `eta_min`. The first takes `T_0`, and each later one `T_mult` times the last."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        T_0: Length,
+        T_mult: PositiveCount = 1,
+        eta_min: Rate = 0,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        curve = curves.cosine_restarts(learning_rate, eta_min, T_0, T_mult)
+        super().__init__(curve, learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class OneCycleLR(Scheduler, lr.OneCycleLR):
+    """Up from `max_learning_rate / divide_factor` for `phase_pct` of the run, then down to `end_learning_rate`."""
+
+    def __init__(
+        self,
+        max_learning_rate: Rate,
+        total_steps: Length,
+        divide_factor: Positive = 25.0,
+        end_learning_rate: Rate = 0.0001,
+        phase_pct: Share = 0.3,
+        anneal_strategy: Literal["cos", "linear"] = "cos",
+        three_phase: bool = False,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        if three_phase and phase_pct >= 0.5:
+            raise argument("phase_pct").error(f"must be below 0.5 with three_phase, got {phase_pct}")
+        initial = max_learning_rate / divide_factor
+        peak = float(exact(phase_pct) * exact(total_steps) - 1)
+        corners = [(0.0, initial), (peak, max_learning_rate), (total_steps - 1, end_learning_rate)]
+        if three_phase:
+            corners.insert(2, (2 * peak, initial))
+        shape = curves.Cosine if anneal_strategy == "cos" else curves.Linear
+        rise, *falls = [
+            curves.Piece(math.floor(first) + 1, shape(start, end, last - first), first)
+            for (first, start), (last, end) in zip(corners, corners[1:])
+        ]
+        super().__init__(curves.chain(rise.curve, *falls), initial, last_epoch, verbose)
+
+
+@checked_arguments
+class CyclicLR(Scheduler, lr.CyclicLR):
+    """Triangles between two rates. `triangular2` halves each next one; `exp_range` scales by `exp_gamma ** t`."""
+
+    def __init__(
+        self,
+        base_learning_rate: Rate,
+        max_learning_rate: Rate,
+        step_size_up: Length,
+        step_size_down: Optional[Length] = None,
+        mode: Literal["triangular", "triangular2", "exp_range"] = "triangular",
+        exp_gamma: Share = 1.0,
+        scale_fn: Optional[Function] = None,
+        scale_mode: Literal["cycle", "iterations"] = "cycle",
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        down = step_size_down or step_size_up
+        height: curves.Curve
+        if scale_fn is not None and scale_mode == "cycle":
+            height = curves.Staircase(curves.FromFunction(scale_fn, offset=1), step_size_up + down)
+        elif scale_fn is not None:
+            height = curves.FromFunction(scale_fn)
+        elif mode == "triangular2":
+            height = curves.Staircase(curves.Exponential(1.0, 0.5), step_size_up + down)
+        else:
+            height = curves.Exponential(1.0, exp_gamma) if mode == "exp_range" else curves.Constant(1.0)
+        if scale_fn is not None and mode != "triangular":
+            argument("mode").warn("has no effect beside scale_fn")
+        if scale_fn is None and scale_mode == "iterations" and mode != "exp_range":
+            argument("scale_mode").warn("has no effect without scale_fn")
+        if exp_gamma != 1 and mode != "exp_range":
+            argument("exp_gamma").warn("has no effect unless mode is exp_range")
+        curve = curves.Triangles(base_learning_rate, max_learning_rate, step_size_up, down, height)
+        super().__init__(curve, base_learning_rate, last_epoch, verbose)

@@ -1,0 +1,159 @@
+"""The warm-up schedulers of PaddleNLP and its prompt-tuning scripts. They count updates and warm up from 0."""
+
+import math
+from typing import Optional
+
+from .. import curves
+from ..config.errors import argument
+from ..config.values import LastEpoch, Length, Positive, Rate, WarmupLength, exact
+from ._paddle import LambdaDecay, warn_if_rising
+from ._scheduler import Scheduler, checked_arguments
+
+
+def _warmup_steps(warmup: float, total_steps: Optional[float]) -> int:
+    """An int counts steps, and a float is a share of `total_steps`."""
+    if isinstance(warmup, int):
+        return warmup
+    if warmup > 1:
+        raise argument("warmup").error(f"the float {warmup} is a share of total_steps; write an integer to count steps")
+    if total_steps is None:
+        raise argument("total_steps").error("this key is missing; a float warmup is a share of it")
+    return math.floor(exact(warmup) * exact(total_steps))
+
+
+@checked_arguments
+class LinearSchedulerWarmup(LambdaDecay):
+    """A line from 0 to `learning_rate` at `warmup_steps`, and another back to 0 at `max_steps`."""
+
+    iter_step = True
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        warmup_steps: WarmupLength,
+        max_steps: WarmupLength,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        span = max(1, max_steps - warmup_steps)
+        decay = curves.Piece(warmup_steps, curves.Linear(1.0, 0.0, span), max_steps - span)
+        factor = curves.chain(curves.Linear(0.0, 1.0, max(1, warmup_steps)), decay)
+        super().__init__(learning_rate, factor.at, last_epoch, verbose)
+
+
+@checked_arguments
+class LinearDecayWithWarmup(LinearSchedulerWarmup):
+    """`LinearSchedulerWarmup`, whose warm-up may be a share of the run."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        total_steps: Length,
+        warmup: WarmupLength,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, _warmup_steps(warmup, total_steps), total_steps, last_epoch, verbose)
+
+
+class _WarmupThen(Scheduler):
+    iter_step = True
+
+    def __init__(self, peak: float, warmup_steps: int, rest: curves.Curve, last_epoch: int, verbose: bool) -> None:
+        super().__init__(curves.warm_up(0.0, peak, warmup_steps, rest), peak, last_epoch, verbose)
+
+
+@checked_arguments
+class ConstScheduleWithWarmup(_WarmupThen):
+    """A warm-up, then `learning_rate`."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        warmup: WarmupLength,
+        total_steps: Optional[Length] = None,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        rest = curves.Constant(learning_rate)
+        super().__init__(learning_rate, _warmup_steps(warmup, total_steps), rest, last_epoch, verbose)
+
+
+@checked_arguments
+class CosineDecayWithWarmup(_WarmupThen):
+    """A warm-up, then `num_cycles` full waves (1), or with hard restarts `num_cycles` decays (0.5) and then 0."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        total_steps: Length,
+        warmup: WarmupLength,
+        with_hard_restarts: bool = False,
+        num_cycles: Optional[Positive] = None,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        warmup_steps = _warmup_steps(warmup, total_steps)
+        span = max(1, total_steps - warmup_steps)
+        rest: curves.Curve
+        if with_hard_restarts:
+            # On a clock this much finer every restart is at a whole tick, where rounding cannot make it late.
+            cycles = exact(num_cycles or 0.5)
+            restarts = curves.cosine_restarts(learning_rate, 0.0, span * cycles.denominator, 1)
+            rest = curves.chain(curves.Stride(restarts, cycles.numerator), curves.Piece(span, curves.Constant(0.0), 0))
+        else:
+            rest = curves.Cosine(learning_rate, 0.0, span / (2 * (num_cycles or 1)), waves=True)
+        super().__init__(learning_rate, warmup_steps, rest, last_epoch, verbose)
+
+
+@checked_arguments
+class PolyDecayWithWarmup(_WarmupThen):
+    """A warm-up, then a polynomial to `lr_end` at `total_steps`."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        total_steps: Length,
+        warmup: WarmupLength,
+        lr_end: Rate = 1e-7,
+        power: Positive = 1.0,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        warn_if_rising(learning_rate, lr_end, "lr_end")
+        warmup_steps = _warmup_steps(warmup, total_steps)
+        rest = curves.Polynomial(learning_rate, lr_end, total_steps - warmup_steps, power)
+        super().__init__(learning_rate, warmup_steps, rest, last_epoch, verbose)
+
+
+@checked_arguments
+class _Annealing(Scheduler):
+    iter_step = True
+    _shape: type
+
+    def __init__(
+        self,
+        max_lr: Rate,
+        min_lr: Rate,
+        warmup_step: WarmupLength,
+        decay_step: Length,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        warn_if_rising(max_lr, min_lr, "min_lr")
+        decay = self._shape(max_lr, min_lr, decay_step - warmup_step)
+        # The step at warmup_step is at max_lr even when no decay follows it.
+        rest = curves.Piece(math.floor(warmup_step) + 1, decay, warmup_step)
+        super().__init__(curves.chain(curves.Linear(0.0, max_lr, warmup_step), rest), max_lr, last_epoch, verbose)
+
+
+class CosineAnnealingWithWarmupDecay(_Annealing):
+    """A warm-up to `max_lr`, then a cosine to `min_lr` at `decay_step`, which includes the warm-up."""
+
+    _shape = curves.Cosine
+
+
+class LinearAnnealingWithWarmupDecay(_Annealing):
+    """A warm-up to `max_lr`, then a line to `min_lr` at `decay_step`, which includes the warm-up."""
+
+    _shape = curves.Linear

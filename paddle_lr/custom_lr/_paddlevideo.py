@@ -1,0 +1,150 @@
+"""PaddleVideo's schedulers. Their lengths count epochs, and an epoch is `num_iters` ticks, or one without it."""
+
+from typing import Optional
+
+from .. import curves
+from ..config.errors import argument
+from ..config.values import (
+    Boundaries,
+    EpochBoundaries,
+    Epochs,
+    LastEpoch,
+    NonNegative,
+    PositiveCount,
+    Rate,
+    Rates,
+    Share,
+    WarmupEpochs,
+    exact,
+)
+from ._paddle import PiecewiseDecay
+from ._scheduler import Scheduler, checked_arguments
+
+
+class _CountsEpochs(Scheduler):
+    def _set_clock(self, num_iters: Optional[int]) -> None:
+        self.num_iters, self.iter_step = num_iters, num_iters is not None
+
+    def _ticks(self, epochs: float) -> float:
+        return float(exact(epochs) * (self.num_iters or 1))
+
+
+def _ramp_onto(curve: curves.Curve, start: float, length: float) -> curves.Curve:
+    """A line from `start` that meets `curve` at `length`. The curve's clock runs during the ramp."""
+    return curves.chain(curves.Linear(start, curve.at(length), length), curves.Piece(length, curve, 0))
+
+
+@checked_arguments
+class CustomWarmupCosineDecay(_CountsEpochs):
+    """A cosine from `cosine_base_lr` to 0 at `max_epoch`, joined by a line from `warmup_start_lr`."""
+
+    def __init__(
+        self,
+        warmup_start_lr: Rate,
+        warmup_epochs: WarmupEpochs,
+        cosine_base_lr: Rate,
+        max_epoch: Epochs,
+        num_iters: Optional[PositiveCount] = None,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        self._set_clock(num_iters)
+        decay = curves.Cosine(cosine_base_lr, 0.0, self._ticks(max_epoch), waves=True)
+        curve = _ramp_onto(decay, warmup_start_lr, self._ticks(warmup_epochs))
+        super().__init__(curve, cosine_base_lr, last_epoch, verbose)
+
+
+@checked_arguments
+class CustomWarmupPiecewiseDecay(_CountsEpochs):
+    """`step_base_lr * lrs[k]` from epoch `steps[k]`, joined by a line from `warmup_start_lr`."""
+
+    def __init__(
+        self,
+        warmup_start_lr: Rate,
+        warmup_epochs: WarmupEpochs,
+        step_base_lr: Rate,
+        lrs: Rates,
+        gamma: Optional[NonNegative] = None,
+        steps: Optional[EpochBoundaries] = None,
+        max_epoch: Optional[Epochs] = None,
+        num_iters: Optional[PositiveCount] = None,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        # `steps` has a default only because it follows `gamma`, which users must be able to leave out.
+        if not steps or steps[0] != 0:
+            raise argument("steps").error("must list the first epoch of each of lrs, starting with 0")
+        if len(lrs) < len(steps):
+            raise argument("lrs").error(f"{len(steps)} steps need {len(steps)} lrs, but there are {len(lrs)}")
+        if len(lrs) > len(steps):
+            argument("lrs").warn(f"only the first {len(steps)} are used, one for each of steps")
+        if gamma is not None:
+            argument("gamma").warn("has no effect; lrs holds the factors")
+        if max_epoch is not None and steps[-1] >= max_epoch:
+            argument("steps").warn(f"epoch {steps[-1]} is not reached before max_epoch, {max_epoch}")
+        self._set_clock(num_iters)
+        decay = curves.Piecewise(tuple(map(self._ticks, steps[1:])), tuple(step_base_lr * factor for factor in lrs))
+        # PaddleVideo's first tick is at warmup_start_lr even without a warm-up.
+        curve = _ramp_onto(decay, warmup_start_lr, self._ticks(warmup_epochs) or 1)
+        super().__init__(curve, step_base_lr, last_epoch, verbose)
+
+
+@checked_arguments
+class CustomPiecewiseDecay(PiecewiseDecay, _CountsEpochs):
+    """`PiecewiseDecay` for `iter_step: true`. Unlike the rest of its family, its boundaries count updates."""
+
+    def __init__(
+        self,
+        boundaries: Boundaries,
+        values: Rates,
+        num_iters: Optional[PositiveCount] = None,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(boundaries, values, last_epoch, verbose)
+        if num_iters is None:
+            argument("boundaries").warn("count epochs here; set iter_step: true to count updates as PaddleVideo does")
+        self._set_clock(num_iters)
+
+
+@checked_arguments
+class CustomWarmupCosineStepDecay(_CountsEpochs):
+    """A cosine of the whole epoch, times a line from `warmup_ratio` to 1 over `warmup_iters` *epochs*."""
+
+    def __init__(
+        self,
+        warmup_iters: WarmupEpochs,
+        warmup_ratio: Share = 0.1,
+        min_lr: Rate = 0,
+        base_lr: Rate = 3e-5,
+        max_epoch: Epochs = 30,
+        last_epoch: LastEpoch = -1,
+        num_iters: Optional[PositiveCount] = None,
+        verbose: bool = False,
+    ) -> None:
+        self._set_clock(num_iters)
+        decay = curves.Staircase(curves.Cosine(base_lr, min_lr, max_epoch, waves=True), num_iters or 1)
+        curve = curves.Product(decay, curves.Linear(warmup_ratio, 1.0, self._ticks(warmup_iters)))
+        super().__init__(curve, base_lr, last_epoch, verbose)
+
+
+@checked_arguments
+class CustomWarmupAdjustDecay(_CountsEpochs):
+    """`step_base_lr * (epoch + 1) / warmup_epochs`, then `step_base_lr` times `lr_decay_rate` at each boundary."""
+
+    def __init__(
+        self,
+        step_base_lr: Rate,
+        warmup_epochs: WarmupEpochs,
+        lr_decay_rate: Share,
+        boundaries: EpochBoundaries,
+        num_iters: Optional[PositiveCount] = None,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        self._set_clock(num_iters)
+        curve = curves.step_decay(step_base_lr, lr_decay_rate, [self._ticks(epoch) for epoch in boundaries])
+        if warmup_epochs:
+            first, length = step_base_lr / warmup_epochs, self._ticks(warmup_epochs)
+            curve = curves.chain(curves.Linear(first, step_base_lr + first, length), curves.Piece(length, curve, 0))
+        super().__init__(curve, step_base_lr, last_epoch, verbose)

@@ -1,0 +1,132 @@
+"""The `LRScheduler` that owns the counter of a curve. Every named class is one of these."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from paddle.optimizer.lr import LRScheduler
+
+from ..config import values
+from ..config.arguments import schema_of
+from ..config.errors import Place, argument, shown
+from ..curves import Curve
+from ..plateau import Plateau
+from . import _state
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class _WriteOnce:
+    """The curve is built from the arguments once, so assigning to one later would silently do nothing."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __set__(self, scheduler: object, value: object) -> None:
+        if self._name in vars(scheduler):
+            raise AttributeError(f"{self._name} is fixed: build a new scheduler and give it this one's state_dict()")
+        vars(scheduler)[self._name] = value
+
+
+def checked_arguments(cls: _Class) -> _Class:
+    """Check a scheduler's arguments by their annotations, and keep them as read-only attributes."""
+    init, schema = vars(cls)["__init__"], schema_of(cls)
+    signature = inspect.signature(init)
+    kept = schema.parameters.keys() - {"last_epoch", "verbose", "num_iters"}
+
+    @functools.wraps(init)
+    def checked_init(self: object, *args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        given = {key: schema.checked(key, bound.arguments[key], argument(key)) for key in schema.parameters}
+        for key in kept:
+            vars(self).setdefault(key, given[key])
+        init(self, **given)
+
+    for key in kept:
+        setattr(cls, key, _WriteOnce(key))
+    cls.__init__ = checked_init  # type: ignore[misc]
+    return cls
+
+
+class Scheduler(LRScheduler):
+    """Reads `curve` at `last_epoch`. `iter_step` says whether it is stepped per update or per epoch."""
+
+    last_epoch: int
+    iter_step = False
+    num_iters: int | None = None
+    base_lr: Any = _WriteOnce("base_lr")
+
+    def __init_subclass__(cls) -> None:
+        if "get_lr" in vars(cls):
+            raise TypeError(f"{cls.__name__}.get_lr would go unused: subclass paddle.optimizer.lr.LRScheduler instead")
+
+    def __init__(
+        self, curve: Curve, base_lr: float, last_epoch: int, verbose: bool, plateaus: Sequence[Plateau] = ()
+    ) -> None:
+        # Paddle's constructors are not called: they hold the checks and the recursions that these classes replace.
+        self._curve = curve
+        self._plateaus = tuple(plateaus)
+        self._start = last_epoch + 1
+        self.__dict__.setdefault("base_lr", base_lr)
+        self.verbose = verbose
+        self._move_to(self._start)
+
+    def step(self, epoch: float | None = None) -> None:
+        """Advance by one tick, or jump to the tick `epoch`."""
+        if epoch is None:
+            position = self.last_epoch + 1
+            self.last_lr = self._curve.at(position)
+            self.last_epoch = position
+            if self.verbose:
+                self._report()
+        elif self._plateaus and not isinstance(epoch, numbers.Integral):
+            raise TypeError(f"step() takes a step number, not {shown(epoch)}; report a metric with observe()")
+        else:
+            self._move_to(values.non_negative(epoch, Place(("epoch",))))
+
+    def get_lr(self) -> float:
+        return self._curve.at(self.last_epoch)
+
+    def lr_at(self, n: int) -> float:
+        """The rate after `n` calls of `step()` on a newly built scheduler. A plateau counts at its present rate."""
+        if type(n) is not int or n < 0:
+            n = values.whole(0)(n, Place(("n",)))
+        return self._curve.at(self._start + n)
+
+    def observe(self, metric: Any) -> None:
+        """Report a validation metric, a number or a tensor of one, to every plateau in the schedule."""
+        value = float(metric.item() if hasattr(metric, "item") else metric)
+        for plateau in self._plateaus:
+            plateau.observe(value)
+        if self._plateaus and self.get_lr() != self.last_lr:
+            self._move_to(self.last_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return _state.dump(self.last_epoch, self.last_lr, self._clock(), self._plateaus)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go to the saved position. The rate there comes from this scheduler's arguments, not from the state."""
+        position, plateau_states = _state.read(state_dict, self._clock(), self._plateaus)
+        for plateau, plateau_state in zip(self._plateaus, plateau_states):
+            plateau.restore(plateau_state)
+        self._move_to(position)
+        _state.warn_if_clock_is_doubtful(state_dict, self.last_lr)
+
+    set_dict = set_state_dict
+
+    def _clock(self) -> _state.Clock:
+        return _state.Clock(self.iter_step, self.num_iters)
+
+    def _move_to(self, position: float) -> None:
+        self.last_lr = self._curve.at(position)
+        self.last_epoch = int(position)
+        if self.verbose:
+            self._report()
+
+    def _report(self) -> None:
+        print(f"{type(self).__name__}: the rate at step {self.last_epoch} is {self.last_lr}")

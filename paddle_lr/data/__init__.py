@@ -1,0 +1,1 @@
+"""Batching and example conversion."""

@@ -1,0 +1,75 @@
+"""The one curve with state: a rate that falls when a metric stops improving. Nothing here imports Paddle."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class PlateauState:
+    """It counts reductions and holds no rate, so that it can be restored under another config."""
+
+    reductions: int = 0
+    best: float | None = None
+    num_bad_epochs: int = 0
+    cooldown_counter: int = 0
+
+
+@dataclass(eq=False)
+class Plateau:
+    start: float
+    factor: float
+    floor: float
+    smallest_change: float
+    maximize: bool
+    threshold: float
+    relative: bool
+    patience: int
+    cooldown: int
+    state: PlateauState = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.restore(PlateauState())
+
+    def at(self, step: float) -> float:
+        return self._rate
+
+    def restore(self, state: PlateauState) -> None:
+        self.state, self._rate = state, self.start
+        for _ in range(state.reductions):
+            if (reduced := self._reduced(self._rate)) == self._rate:
+                break
+            self._rate = reduced
+
+    def reductions_to(self, target: float) -> int:
+        """The number of reductions that comes closest to the rate `target`."""
+        count, rate = 0, self.start
+        while abs((reduced := self._reduced(rate)) - target) < abs(rate - target):
+            count, rate = count + 1, reduced
+        return count
+
+    def observe(self, metric: float) -> None:
+        state = self.state
+        if state.cooldown_counter > 0:
+            self.state = replace(state, cooldown_counter=state.cooldown_counter - 1)
+        elif self._improves(metric):
+            self.state = replace(state, best=metric, num_bad_epochs=0)
+        elif state.num_bad_epochs < self.patience:
+            self.state = replace(state, num_bad_epochs=state.num_bad_epochs + 1)
+        else:
+            reduced = self._reduced(self._rate)
+            self.state = PlateauState(state.reductions + (reduced != self._rate), state.best, 0, self.cooldown)
+            self._rate = reduced
+
+    def _reduced(self, rate: float) -> float:
+        reduced = max(rate * self.factor, self.floor)
+        return reduced if rate - reduced > self.smallest_change else rate
+
+    def _improves(self, metric: float) -> bool:
+        best = self.state.best
+        # Nothing could ever beat a best of NaN.
+        if best is None or not math.isfinite(metric):
+            return math.isfinite(metric)
+        margin = self.threshold * abs(best) if self.relative else self.threshold
+        return metric > best + margin if self.maximize else metric < best - margin

@@ -1,0 +1,35 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="paddle_lr",
+    version="0.1.0",
+    description="Learning-rate schedules and optimizers for PaddlePaddle, from one YAML section",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    packages=find_packages(include=["paddle_lr", "paddle_lr.*"]),
+    package_data={"paddle_lr": ["py.typed"]},
+    python_requires=">=3.9",
+    # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
+    install_requires=["numpy", "PyYAML>=5.1"],
+    extras_require={
+        # Paddle imports setuptools without requiring it.
+        "cpu": ["paddlepaddle>=2.6.2,<3.4", "setuptools"],
+        # PaddleNLP 2.8.1 does not import without these bounds.
+        "nlp": [
+            "paddlenlp==2.8.1",
+            "huggingface_hub<1",
+            "aistudio_sdk<0.3",
+            "pyarrow<26",
+            "datasets>=3",
+            "numpy<2",
+            "setuptools",
+            "pip",
+            "safetensors",
+            "tqdm",
+        ],
+        "dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "uv"],
+    },
+)
