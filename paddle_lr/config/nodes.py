@@ -13,6 +13,7 @@ from .errors import Place, shown
 MAX_BYTES = 2**20
 MAX_LEVELS = 32
 MAX_NODES = 100_000
+_TOO_DEEP = f"the file is nested more than {MAX_LEVELS} levels deep"
 
 
 @dataclass(eq=False)
@@ -57,6 +58,8 @@ def parse(data: bytes, file: Place) -> Node:
 
 def _syntax_error(error: Any, data: bytes, file: Place) -> Exception:
     problem, line = f"broken YAML: {error.problem}", error.problem_mark.line
+    if "nesting depth" in error.problem:  # libyaml looks ahead, and may meet its own limit first.
+        return file.error(_TOO_DEEP, line + 1)
     if error.context_mark:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     if any(text.lstrip(b" ").startswith(b"\t") for text in data.splitlines()[line : line + 1]):
@@ -92,7 +95,7 @@ class _Composer:
         if self._size > MAX_NODES:
             raise self._error(f"the file has more than {MAX_NODES:,} nodes, with aliases expanded", event)
         if len(self._open) + node.levels > MAX_LEVELS:
-            raise self._error(f"the file is nested more than {MAX_LEVELS} levels deep", event)
+            raise self._error(_TOO_DEEP, event)
         if event.anchor and not is_alias:
             self._anchors[event.anchor] = node
         if is_collection:

@@ -22,14 +22,13 @@ class Replayed(Scheduler):
     """A plain `LRScheduler` as a curve. Its rate may depend on the one before, so a copy is stepped in order."""
 
     def __init__(self, plain: LRScheduler) -> None:
-        curve = curves.Recurrence(float(plain()), partial(_next_rate, _silent_copy(plain)))
-        super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), -1, getattr(plain, "verbose", False))
-
-
-def _silent_copy(plain: LRScheduler) -> LRScheduler:
-    duplicate = copy.deepcopy(plain)
-    duplicate.verbose = False
-    return duplicate
+        player = copy.deepcopy(plain)
+        player.verbose = False
+        start = max(0, plain.last_epoch) if isinstance(plain.last_epoch, int) else 0
+        if start:
+            player.step(0)
+        curve = curves.Recurrence(float(player()), partial(_next_rate, player))
+        super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), start - 1, getattr(plain, "verbose", False))
 
 
 def _next_rate(plain: LRScheduler, step: int, previous: float) -> float:

@@ -1,0 +1,44 @@
+# Every target installs what it needs under .venv/. All it takes is Python 3 with venv, and make.
+PYTHON ?= python3
+UV := .venv/uv/bin/uv
+MAIN := .venv/main/bin
+OLDEST := .venv/oldest/bin
+
+.PHONY: demo test lint test-main test-oldest benchmark clean
+
+demo: .venv/main/ready
+	$(MAIN)/python examples/prompt_tuning/train.py $(ARGS)
+
+test: lint test-main test-oldest
+
+lint: .venv/main/ready
+	$(MAIN)/ruff check .
+	$(MAIN)/ruff format --check .
+	$(MAIN)/mypy
+
+test-main: .venv/main/ready
+	$(MAIN)/pytest -q
+
+test-oldest: .venv/oldest/ready
+	$(OLDEST)/pytest -q -m "not nlp and not packaging"
+
+benchmark: .venv/main/ready
+	for script in benchmarks/*.py; do $(MAIN)/python $$script || exit 1; done
+
+clean:
+	rm -rf .venv
+
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv
+
+.venv/main/ready: setup.py | $(UV)
+	$(UV) venv --quiet --clear --python ">=3.10,<3.13" .venv/main
+	$(UV) pip install --quiet --python $(MAIN)/python --editable ".[cpu,nlp,dev]" paddlepaddle==3.3.1
+	touch $@
+
+# uv downloads Python 3.9 if there is none. PYENV_VERSION lets it find one that pyenv holds.
+.venv/oldest/ready: setup.py | $(UV)
+	PYENV_VERSION=3.9 $(UV) venv --quiet --clear --python 3.9 .venv/oldest
+	$(UV) pip install --quiet --python $(OLDEST)/python --editable ".[cpu]" paddlepaddle==2.6.2 hypothesis pytest
+	touch $@

@@ -1,0 +1,59 @@
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT.parent / "shared" / "reference"
+
+
+def rates(scheduler, count):
+    """The rates of the next `count` ticks."""
+    seen = []
+    for _ in range(count):
+        seen.append(scheduler())
+        scheduler.step()
+    return seen
+
+
+def close(expected):
+    return pytest.approx(expected, rel=1e-9, abs=1e-13)
+
+
+def reference_cases(suite):
+    """Outside results. They are not part of the project, so their tests are skipped where they are absent."""
+    path = REFERENCE / "schedules" / f"{suite}.jsonl"
+    cases = map(json.loads, path.read_text().splitlines()) if path.exists() else []
+    return [pytest.param(case, id=case["id"]) for case in cases]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@cache
+def _loopback_only():
+    """Paddle's store listens on every interface, so ranks get a network of their own where that is permitted."""
+    loopback_up = (
+        "import fcntl, os, socket, struct, sys;"
+        "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41));"  # SIOCSIFFLAGS: up, running
+        "os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    prefix = ["unshare", "-n", sys.executable, "-c", loopback_up]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return prefix
+
+
+def launch_two_ranks(folder, script, *arguments):
+    launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", 2, "--host", "127.0.0.1"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    return run(*_loopback_only(), sys.executable, *launcher, script, *arguments, cwd=folder, env=environment)

@@ -1,0 +1,39 @@
+import json
+from itertools import chain
+
+import pytest
+
+from . import two_ranks
+from .support import launch_two_ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    launch_two_ranks(folder, two_ranks.__file__)
+    return [json.loads((folder / "out" / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_shards_are_disjoint_and_complete_despite_different_seeds_and_a_peek(ranks):
+    for first, second in zip(*(rank["epochs"] + [rank["early"]] for rank in ranks)):
+        assert sorted(chain(*first, *second)) == list(range(14))
+
+
+def test_each_epoch_has_another_order(ranks):
+    assert len(set(map(str, ranks[0]["epochs"]))) == 3
+
+
+def test_an_odd_count_is_padded_to_equal_batches(ranks):
+    assert [list(map(len, rank["odd"])) for rank in ranks] == [[2, 1], [2, 1]]
+    assert set(chain(*ranks[0]["odd"], *ranks[1]["odd"])) == set(range(5))
+
+
+def test_evaluation_is_not_sharded(ranks):
+    assert ranks[0]["eval"] == ranks[1]["eval"] == [[0, 1], [2, 3], [4]]
+
+
+def test_ranks_end_with_the_weights_of_one_process_on_whole_batches(ranks):
+    whole = [first + second for first, second in zip(*(chain(*rank["epochs"]) for rank in ranks))]
+    with pytest.warns(UserWarning, match="'layers' is in no parameter's name"):
+        expected = two_ranks.train(two_ranks.new_model(), whole)
+    assert ranks[0]["weights"] == ranks[1]["weights"] == pytest.approx(expected, rel=1e-4)
