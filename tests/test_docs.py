@@ -1,0 +1,40 @@
+import re
+
+import paddle
+import pytest
+
+from paddle_lr import create_dataloader, custom_lr, from_config
+
+from .support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("section", [snippet for page in PAGES for snippet in snippets(page, "yaml")])
+def test_each_section_builds(write, section):
+    _, scheduler = from_config(write(section), paddle.nn.Linear(2, 2), num_iters=100)
+    assert scheduler.lr_at(100) > 0
+
+
+def test_the_readmes_loop_trains(write, tmp_path, monkeypatch):
+    write(snippets(PAGES[0], "yaml")[0], "config.yaml")
+    monkeypatch.chdir(tmp_path)
+    names = {"model": paddle.nn.Linear(2, 2), "loader": create_dataloader(paddle.ones([4, 2]).numpy())}
+    exec(snippets(PAGES[0], "python")[0], names)
+    assert (names["model"].bias.numpy() < 0).all()
+
+
+@pytest.mark.usefixtures("clean_registries")
+def test_the_custom_scheduler_builds():
+    names = {}
+    exec(snippets(ROOT / "docs/schedulers.md", "python")[0], names)
+    assert names["scheduler"].lr_at(50) == 0.05
+
+
+def test_every_scheduler_is_in_the_catalogue():
+    page = (ROOT / "docs/schedulers.md").read_text(encoding="utf-8")
+    assert [name for name in custom_lr.__all__ if f"`{name}`" not in page] == []
