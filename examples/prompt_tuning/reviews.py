@@ -6,6 +6,8 @@ import csv
 import io
 import random
 import re
+import unicodedata
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +57,8 @@ def few_shot_split(reviews: list[Review], shots: int, test_size: int, seed: int)
 
 
 def _label(cell: str) -> int | None:
-    return _LABELS.get(re.sub(r"[.,]0+$", "", cell.strip().strip('"').lower()))
+    word = unicodedata.normalize("NFKC", cell).strip().strip('"').lower()
+    return _LABELS.get(re.sub(r"([.,]0+)?(e[+-]?0+)?$", "", word, count=1))
 
 
 def _labelled_lines(content: str, separator: str) -> int:
@@ -112,6 +115,8 @@ def _layout(rows: list[_Row]) -> tuple[int, int, int, int]:
         filled = [column for column, cell in enumerate(cells) if cell]
         labels = [column for column in filled if _label(cells[column]) is not None]
         if labels and len(filled) == 2:
+            for skipped in rows[:index]:
+                warnings.warn(f"line {skipped.line} has no label, and is skipped as a heading", stacklevel=1)
             return index, next(column for column in filled if column != labels[-1]), labels[-1], filled[-1] + 1
         if labels:
             raise ValueError(f"line {line}: expected a text and a label, or a header that names `text` and `label`")

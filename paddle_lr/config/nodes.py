@@ -14,6 +14,11 @@ MAX_BYTES = 2**20
 MAX_LEVELS = 32
 MAX_NODES = 100_000
 _TOO_DEEP = f"the file is nested more than {MAX_LEVELS} levels deep"
+_LOOKALIKES = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break space with a plain one",
+    "\N{FULLWIDTH COLON}": "replace the full-width colon with ': '",
+}
 
 
 @dataclass(eq=False)
@@ -62,8 +67,8 @@ def _syntax_error(error: Any, data: bytes, file: Place) -> Exception:
         return file.error(_TOO_DEEP, line + 1)
     if error.context_mark:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
-    if any(text.lstrip(b" ").startswith(b"\t") for text in data.splitlines()[line : line + 1]):
-        problem += "; indent with spaces, not tabs"
+    suspect = b"".join(data.splitlines()[max(0, line - 1) : line + 1])
+    problem += "".join(f"; {remedy}" for character, remedy in _LOOKALIKES.items() if character.encode() in suspect)
     return file.error(problem, line + 1)
 
 

@@ -94,6 +94,7 @@ def test_other_sections_are_left_alone(write, tmp_path):
         ("a: 1\n---\nb: 2", 3, "", "second YAML document"),
         ("a: 1\nb: [1, 2\nc: 3", 3, "", "broken YAML"),
         ("OPTIMIZER:\n\tname: SGD", 2, "", "spaces, not tabs"),
+        ("a: 1\nb：2\nc: 3", 3, "", "full-width colon"),
         ("a: 1\n# 学习率".encode("gbk"), 2, "", "UTF-8"),
         ("OPTIMIZER:\n  a: 1\n  a: 2", 3, "OPTIMIZER.a", "duplicate key; it is also on line 2"),
         ("OPTIMIZER: 1\nOPTIMIZER: 2", 2, "OPTIMIZER", "duplicate"),

@@ -14,11 +14,16 @@ EXPECTED = [("Good, really", 1), ('A 5" screen; bad', 0), ("Fine", 1)]
         'My reviews\n\ntext,label\n"Good,\nreally",1\n"A 5"" screen; bad",0\nFine,1\n',
         'sep=;\nID;SENTIMENT;Review;\n1;Positive;Good, really;\n0;NEGATIVE;"A 5"" screen; bad";\n3;1,0;Fine;\n',
         '1, "Good, really"\r0.0, A 5" screen; bad\r1, Fine',
-        'words\tverdict\nGood, really\t1\nA 5" screen; bad\t0\nFine\t1',
+        'Good, really\t1E+00\nA 5" screen; bad\t０\nFine\t1.00',
     ],
 )
 def test_every_way_to_save_gives_the_same_rows(write, content):
     assert read_reviews(write(content.encode(), "data.txt")) == EXPECTED
+
+
+def test_a_first_row_that_may_be_a_heading_or_a_mistake_is_reported(write):
+    with pytest.warns(UserWarning, match="line 1 has no label"):
+        assert read_reviews(write("words\tverdict\ngood\t1")) == [("good", 1)]
 
 
 def test_unbalanced_quotes_in_a_tsv_are_text(write):
