@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -19,19 +20,20 @@ def override_regularizers(
     Paddle's public ways both go wrong: parameter groups are clipped one by one, and a regularizer left on a parameter
     reaches every other optimizer of the model. `_apply_optimize` is where `step`, `minimize` and fleet all arrive.
     """
-    apply_optimize = optimizer._apply_optimize
+    optimizer._apply_optimize = partial(_apply_with_regularizer, optimizer, parameters, regularizer)
 
-    def apply_with_overrides(*args: Any, **kwargs: Any) -> Any:
-        originals = [parameter.regularizer for parameter in parameters]
-        for parameter in parameters:
-            parameter.regularizer = regularizer
-        try:
-            return apply_optimize(*args, **kwargs)
-        finally:
-            for parameter, original in zip(parameters, originals):
-                parameter.regularizer = original
 
-    optimizer._apply_optimize = apply_with_overrides
+def _apply_with_regularizer(
+    optimizer: Any, parameters: Sequence[paddle.Tensor], regularizer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    originals = [parameter.regularizer for parameter in parameters]
+    for parameter in parameters:
+        parameter.regularizer = regularizer
+    try:
+        return type(optimizer)._apply_optimize(optimizer, *args, **kwargs)
+    finally:
+        for parameter, original in zip(parameters, originals):
+            parameter.regularizer = original
 
 
 def keep_master_weights(optimizer: paddle.optimizer.Optimizer) -> bool:

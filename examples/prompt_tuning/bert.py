@@ -45,7 +45,8 @@ _RENAMED = (
 
 
 def _file(model: str, name: str) -> Path:
-    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
+    is_folder = model.startswith((".", "/")) or Path(model).is_dir()
+    return Path(model, name) if is_folder else Path(hf_hub_download(model, name))
 
 
 def _paddle_name(name: str) -> str:

@@ -116,6 +116,8 @@ def _layout(rows: list[_Row]) -> tuple[int, int, int, int]:
         labels = [column for column in filled if _label(cells[column]) is not None]
         if labels and len(filled) == 2:
             for skipped in rows[:index]:
+                if any(cell.lstrip("+-").isdigit() for cell in skipped.cells[1:]):
+                    raise ValueError(f"line {skipped.line}: the label is not 0, 1, negative or positive")
                 warnings.warn(f"line {skipped.line} has no label, and is skipped as a heading", stacklevel=1)
             return index, next(column for column in filled if column != labels[-1]), labels[-1], filled[-1] + 1
         if labels:

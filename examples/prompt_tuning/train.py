@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import statistics
 import sys
 from functools import partial
@@ -51,6 +52,8 @@ def parse_args() -> argparse.Namespace:
 
 
 def setting(config: dict[str, Any], key: str, default: int) -> int:
+    if key not in config and (typos := difflib.get_close_matches(key, [str(name) for name in config], cutoff=0.7)):
+        raise paddle_lr.ConfigError(f"unknown key (did you mean {key!r}?)", ascii(typos[0]))
     value = config.get(key, default)
     if type(value) is not int or value < 1:
         raise paddle_lr.ConfigError(f"must be a whole number of at least 1, got {value!r}", key)

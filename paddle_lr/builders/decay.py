@@ -61,7 +61,8 @@ class Decay:
     @property
     def _has_decay(self) -> bool:
         parameter = schema_of(self.cls).parameters.get("weight_decay")
-        return bool(self.value or (parameter and parameter.default))
+        decays_by_default = issubclass(self.cls, (paddle.optimizer.AdamW, paddle.optimizer.Lamb))
+        return bool(self.value or decays_by_default or (parameter and parameter.default))
 
     @property
     def _exemption_hook(self) -> str | None:
@@ -73,7 +74,7 @@ class Decay:
         # LBFGS takes the argument and never reads it.
         if not schema.takes(key) or issubclass(self.cls, paddle.optimizer.LBFGS):
             if value:
-                raise place.error(f"{self.cls.__name__} does not apply weight decay")
+                raise place.error(f"{self.cls.__name__} does not apply a weight_decay that it is given")
             return
         if key in arguments:
             raise place.error(f"says the same thing as {key}; keep one of them")

@@ -9,7 +9,7 @@ from typing import Any
 from ..config import values
 from ..config.arguments import Schema, schema_of
 from ..config.errors import Place, constructing, shown
-from ..config.loading import place_of
+from ..config.loading import SECTION, place_of
 from ..config.nodes import MAX_LEVELS
 from ..custom_lr._adapters import PerEpoch, as_scheduler, has_plateau, schedule
 from ..custom_lr._scheduler import Scheduler
@@ -24,7 +24,12 @@ def build_lr(cfg: Mapping[str, Any] | float, num_iters: int, *, epochs: float | 
     `num_iters` is the number of optimizer updates in an epoch. Step the result after every update if its
     `iter_step` is true, and after every epoch otherwise. `cfg` is not changed.
     """
-    return build_schedule(cfg, place_of(cfg, Place(("learning_rate",))), num_iters, epochs)
+    place = place_of(cfg, Place(("learning_rate",)))
+    if isinstance(cfg, Mapping) and (SECTION in cfg or place.path == (SECTION,)):
+        raise place.error(
+            f"build_lr takes the learning_rate of an {SECTION} section; schedule_from_config takes a file"
+        )
+    return build_schedule(cfg, place, num_iters, epochs)
 
 
 def build_schedule(cfg: Any, place: Place, num_iters: int, epochs: float | None) -> Scheduler:
@@ -63,11 +68,21 @@ def _build_node(cfg: Mapping[Any, Any], place: Place, outer: _Enclosure) -> Sche
     if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
         raise place.error(f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it")
     with constructing(cls.__name__, place):
-        scheduler = as_scheduler(cls(**arguments), place)
+        scheduler = as_scheduler(_construct(cls, arguments), place)
     scheduler.iter_step, scheduler.num_iters = iter_step, outer.num_iters
     if outer.depth and arguments.get("verbose"):
         place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one")
     return PerEpoch(scheduler, outer.num_iters) if outer.depth and iter_step and not outer.iter_step else scheduler
+
+
+def _construct(cls: type, arguments: dict[str, Any]) -> Any:
+    try:
+        return cls(**arguments)
+    except TypeError as error:
+        # `**kwargs` may be there to take num_iters, or to pass everything on to a class that does not.
+        if "unexpected keyword argument 'num_iters'" not in str(error):
+            raise
+    return cls(**{key: value for key, value in arguments.items() if key != "num_iters"})
 
 
 def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _Enclosure) -> bool | None:

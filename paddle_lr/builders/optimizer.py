@@ -20,6 +20,7 @@ from .registry import OPTIMIZERS
 _SECTION_KEYS = ("name", "learning_rate", "grad_clip", *decay.KEYS)
 _CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
 _FUNCTION_KEYS = ("apply_decay_param_fun", "exclude_from_weight_decay_fn", "lr_ratio")
+_AVERAGING_KEYS = ("momentum", "rho", "beta1", "beta2")
 # These read their rate once. Paddle 2.6 has no Rprop.
 _FIXED_RATE = tuple(getattr(paddle.optimizer, name) for name in ("LBFGS", "Rprop") if hasattr(paddle.optimizer, name))
 
@@ -90,9 +91,9 @@ def _own_argument(cls: type, key: str, value: Any, place: Place) -> Any:
         return values.function(value, place)
     schema = schema_of(cls)
     default = getattr(schema.parameters.get(key), "default", None)
-    # Paddle would take a negative momentum, or none at all, and fail or diverge later.
+    # Paddle would take a momentum of 9, or none at all, and fail or diverge later.
     if cls.__module__.startswith("paddle.") and isinstance(default, float) and not paddle.is_tensor(value):
-        return values.rate(value, place)
+        return (values.share if key in _AVERAGING_KEYS else values.rate)(value, place)
     return schema.checked(key, value, place)
 
 

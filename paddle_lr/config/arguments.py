@@ -43,10 +43,13 @@ class Schema:
         return self.is_open or key in self.parameters
 
     def check_keys(
-        self, given: Collection[Any], place: Place, *, extra: Iterable[str] = (), supplied: Collection[str] = ()
+        self, given: Collection[Any], place: Place, *, extra: Collection[str] = (), supplied: Collection[str] = ()
     ) -> None:
         """`extra` keys are valid besides the arguments; `supplied` arguments come from the caller."""
         valid = {*self.parameters, *(key for key in given if self.is_open and isinstance(key, str))}
+        for key in sorted(valid.difference(self.parameters, extra, ["num_iters"])):
+            if hint := nearest(key, self.parameters, cutoff=0.8):
+                place.at(key).warn(f"goes to **kwargs unchecked{hint}")
         required = [key for key in self.required if key not in supplied]
         check_keys(given, valid.difference(supplied).union(extra), required, place)
 

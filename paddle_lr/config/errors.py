@@ -12,6 +12,14 @@ from dataclasses import dataclass, field
 
 KeyPath = tuple[Hashable, ...]
 
+# What other libraries call things, where the spelling gives no hint.
+_SYNONYMS = {
+    "lr": ("learning_rate",),
+    "learning_rate": ("lr", "max_lr", "base_lr"),
+    "max_grad_norm": ("grad_clip",),
+    "clip_norm": ("value", "grad_clip"),
+    "type": ("name",),
+}
 _LONGEST_SHOWN = 80
 _shortener = reprlib.Repr()
 _shortener.maxstring = _shortener.maxother = _LONGEST_SHOWN
@@ -32,7 +40,8 @@ def nearest(name: object, valid: Iterable[object], cutoff: float = 0.0) -> str:
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     names = sorted(valid, key=str.casefold)
-    return f"unknown {kind} {shown(name)}{nearest(name, names)}. Valid: {', '.join(names)}"
+    meant = next((synonym for synonym in _SYNONYMS.get(str(name), ()) if synonym in names), name)
+    return f"unknown {kind} {shown(name)}{nearest(meant, names)}. Valid: {', '.join(names)}"
 
 
 def _located(problem: str, key_path: str, file: str | None, line: int | None) -> str:

@@ -44,7 +44,7 @@ def load_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
     with open(name, "rb") as stream:
         data = stream.read(MAX_BYTES + 1)
     if name.lower().endswith(".json") and len(data) <= MAX_BYTES:
-        data = _JSON_ESCAPE.sub(_join_surrogates, data)
+        data = _JSON_ESCAPE.sub(_join_surrogates, data).replace(b"\t", b" ")  # A raw tab in JSON is never text.
     root = parse(data, Place(file=name))
     if not root.is_mapping:
         raise Place(file=name).error(f"expected `key: value` lines, with an {SECTION} section", root.line)
@@ -66,7 +66,7 @@ class _Reader:
     def __init__(self, file: str) -> None:
         self._lines: dict[KeyPath, int] = {}
         self._file = Place((), file, self._lines)
-        self._scalars: dict[Node, object] = {}
+        self._scalars: dict[tuple[Node, bool], object] = {}
 
     def value(self, node: Node, path: KeyPath, line: int) -> Any:
         self._lines[path] = line
@@ -75,17 +75,17 @@ class _Reader:
         if node.is_list:
             return [self.value(item, (*path, index), item.line) for index, item in enumerate(node.children)]
         if not node.is_mapping:
-            return self._scalar(node)
+            return self._scalar(node, _is_ours(path))
         mapping = PlacedDict()
         mapping.place = self._file.at(*path)
         for key, (key_line, child) in self._entries(node, path).items():
             mapping[key] = self.value(child, (*path, key), key_line)
         return mapping
 
-    def _scalar(self, node: Node) -> object:
-        if node not in self._scalars:
-            self._scalars[node] = scalar_value(node.event)
-        return self._scalars[node]
+    def _scalar(self, node: Node, is_ours: bool = False) -> object:
+        if (node, is_ours) not in self._scalars:
+            self._scalars[node, is_ours] = scalar_value(node.event, decimal_only=is_ours)
+        return self._scalars[node, is_ours]
 
     def _key(self, node: Node) -> Hashable:
         return tuple(map(self._key, node.children)) if node.levels else self._scalar(node)

@@ -53,7 +53,7 @@ def parse(data: bytes, file: Place) -> Node:
         raise file.error("the file is larger than the limit of 1 MiB")
     try:
         # Only libyaml's parser reaches the node limit within a second.
-        return _Composer(yaml.parse(data, Loader=yaml.CBaseLoader), file).document()
+        return _Composer(yaml.parse(data, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader)), file).document()
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise file.error(f"unreadable text ({error.reason}): save the file as UTF-8", line) from None

@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from functools import partial
-from typing import Annotated, Any, Union
+from typing import Annotated, Any, Optional, Union
 
 from paddle.optimizer.lr import LRScheduler
 
@@ -22,18 +21,31 @@ class Replayed(Scheduler):
     """A plain `LRScheduler` as a curve. Its rate may depend on the one before, so a copy is stepped in order."""
 
     def __init__(self, plain: LRScheduler) -> None:
-        player = copy.deepcopy(plain)
-        player.verbose = False
         start = max(0, plain.last_epoch) if isinstance(plain.last_epoch, int) else 0
+        original = copy.deepcopy(plain)
+        original.verbose = False
         if start:
-            player.step(0)
-        curve = curves.Recurrence(float(player()), partial(_next_rate, player))
+            original.step(0)
+        curve = curves.Recurrence(float(original()), _Player(original).rate_at)
         super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), start - 1, getattr(plain, "verbose", False))
 
 
-def _next_rate(plain: LRScheduler, step: int, previous: float) -> float:
-    plain.step()
-    return float(plain())
+class _Player:
+    """Steps a copy of `original`, and starts over if an exception left the copy in doubt."""
+
+    def __init__(self, original: LRScheduler) -> None:
+        self._original = original
+        self._copy = original
+        self._step: Optional[int] = None
+
+    def rate_at(self, step: int, previous: float) -> float:
+        reached, self._step = self._step, None
+        if reached is None or reached > step:
+            self._copy, reached = copy.deepcopy(self._original), 0
+        for _ in range(step - reached):
+            self._copy.step()
+        self._step = step
+        return float(self._copy())
 
 
 class PerUpdate(Scheduler):
@@ -71,11 +83,10 @@ def as_scheduler(value: Any, place: Place) -> Scheduler:
         return value
     if not isinstance(value, LRScheduler):
         return ConstantRate(values.rate(value, place))
-    try:
-        inspect.signature(value.step).bind()
-    except TypeError:
-        problem = f"{type(value).__name__}.step() needs an argument; to follow a metric, use custom_lr.ReduceOnPlateau"
-        raise place.error(problem) from None
+    first = next(iter(inspect.signature(value.step).parameters.values()), None)
+    if first and first.kind is first.POSITIONAL_OR_KEYWORD and (first.name != "epoch" or first.default is first.empty):
+        problem = f"{type(value).__name__}.step() takes {first.name}; to follow a metric, use custom_lr.ReduceOnPlateau"
+        raise place.error(problem)
     return Replayed(value)
 
 

@@ -8,6 +8,7 @@ from paddle.optimizer import lr
 from .. import curves
 from ..config.errors import argument
 from ..config.values import Function, LastEpoch, Length, Positive, PositiveCount, Rate, Share, exact
+from ._paddle import warn_if_rising
 from ._scheduler import Scheduler, checked_arguments
 
 
@@ -18,12 +19,15 @@ class CosineAnnealingDecay(Scheduler, lr.CosineAnnealingDecay):
     def __init__(
         self, learning_rate: Rate, T_max: Length, eta_min: Rate = 0, last_epoch: LastEpoch = -1, verbose: bool = False
     ) -> None:
+        warn_if_rising(learning_rate, eta_min, "eta_min")
         super().__init__(curves.Cosine(learning_rate, eta_min, T_max, waves=True), learning_rate, last_epoch, verbose)
 
 
 @checked_arguments
 class CosineAnnealingWarmRestarts(Scheduler, lr.CosineAnnealingWarmRestarts):
     """Cosine decays to `eta_min`. The first takes `T_0`, and each later one `T_mult` times the last."""
+
+    _takes_fractional_epochs = True
 
     def __init__(
         self,
@@ -34,6 +38,7 @@ class CosineAnnealingWarmRestarts(Scheduler, lr.CosineAnnealingWarmRestarts):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
+        warn_if_rising(learning_rate, eta_min, "eta_min")
         curve = curves.cosine_restarts(learning_rate, eta_min, T_0, T_mult)
         super().__init__(curve, learning_rate, last_epoch, verbose)
 
@@ -56,6 +61,7 @@ class OneCycleLR(Scheduler, lr.OneCycleLR):
     ) -> None:
         if three_phase and phase_pct >= 0.5:
             raise argument("phase_pct").error(f"must be below 0.5 with three_phase, got {phase_pct}")
+        warn_if_rising(max_learning_rate, end_learning_rate, "end_learning_rate")
         initial = max_learning_rate / divide_factor
         peak = float(exact(phase_pct) * exact(total_steps) - 1)
         corners = [(0.0, initial), (peak, max_learning_rate), (total_steps - 1, end_learning_rate)]

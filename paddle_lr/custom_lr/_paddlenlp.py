@@ -10,15 +10,31 @@ from ._paddle import LambdaDecay, warn_if_rising
 from ._scheduler import Scheduler, checked_arguments
 
 
+def _warn_of_odd_warmup(key: str, steps: float, total_steps: Optional[float]) -> None:
+    if 0 < steps < 1:
+        argument(key).warn(f"counts steps, so {steps} is less than one step and not a share of the run")
+    elif total_steps is not None and steps >= total_steps:
+        argument(key).warn(f"a warm-up of {steps} steps leaves nothing of the run's {total_steps}")
+
+
 def _warmup_steps(warmup: float, total_steps: Optional[float]) -> int:
     """An int counts steps, and a float is a share of `total_steps`."""
     if isinstance(warmup, int):
-        return warmup
-    if warmup > 1:
+        steps = warmup
+    elif warmup > 1:
         raise argument("warmup").error(f"the float {warmup} is a share of total_steps; write an integer to count steps")
-    if total_steps is None:
+    elif total_steps is None:
         raise argument("total_steps").error("this key is missing; a float warmup is a share of it")
-    return math.floor(exact(warmup) * exact(total_steps))
+    else:
+        steps = math.floor(exact(warmup) * exact(total_steps))
+    _warn_of_odd_warmup("warmup", steps, total_steps)
+    return steps
+
+
+def _up_and_down(warmup_steps: float, max_steps: float) -> curves.Curve:
+    span = max(1, max_steps - warmup_steps)
+    decay = curves.Piece(warmup_steps, curves.Linear(1.0, 0.0, span), max_steps - span)
+    return curves.chain(curves.Linear(0.0, 1.0, max(1, warmup_steps)), decay)
 
 
 @checked_arguments
@@ -35,15 +51,15 @@ class LinearSchedulerWarmup(LambdaDecay):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        span = max(1, max_steps - warmup_steps)
-        decay = curves.Piece(warmup_steps, curves.Linear(1.0, 0.0, span), max_steps - span)
-        factor = curves.chain(curves.Linear(0.0, 1.0, max(1, warmup_steps)), decay)
-        super().__init__(learning_rate, factor.at, last_epoch, verbose)
+        _warn_of_odd_warmup("warmup_steps", warmup_steps, max_steps)
+        super().__init__(learning_rate, _up_and_down(warmup_steps, max_steps).at, last_epoch, verbose)
 
 
 @checked_arguments
-class LinearDecayWithWarmup(LinearSchedulerWarmup):
+class LinearDecayWithWarmup(LambdaDecay):
     """`LinearSchedulerWarmup`, whose warm-up may be a share of the run."""
+
+    iter_step = True
 
     def __init__(
         self,
@@ -53,7 +69,8 @@ class LinearDecayWithWarmup(LinearSchedulerWarmup):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        super().__init__(learning_rate, _warmup_steps(warmup, total_steps), total_steps, last_epoch, verbose)
+        factor = _up_and_down(_warmup_steps(warmup, total_steps), total_steps)
+        super().__init__(learning_rate, factor.at, last_epoch, verbose)
 
 
 class _WarmupThen(Scheduler):
@@ -141,6 +158,7 @@ class _Annealing(Scheduler):
         verbose: bool = False,
     ) -> None:
         warn_if_rising(max_lr, min_lr, "min_lr")
+        _warn_of_odd_warmup("warmup_step", warmup_step, decay_step)
         decay = self._shape(max_lr, min_lr, decay_step - warmup_step)
         # The step at warmup_step is at max_lr even when no decay follows it.
         rest = curves.Piece(math.floor(warmup_step) + 1, decay, warmup_step)

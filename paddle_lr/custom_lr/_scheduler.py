@@ -59,6 +59,8 @@ class Scheduler(LRScheduler):
     last_epoch: int
     iter_step = False
     num_iters: int | None = None
+    # Elsewhere a float given to step() is most likely a metric, and would rewind the schedule.
+    _takes_fractional_epochs = False
     base_lr: Any = _WriteOnce("base_lr")
 
     def __init_subclass__(cls) -> None:
@@ -84,8 +86,8 @@ class Scheduler(LRScheduler):
             self.last_epoch = position
             if self.verbose:
                 self._report()
-        elif self._plateaus and not isinstance(epoch, numbers.Integral):
-            raise TypeError(f"step() takes a step number, not {shown(epoch)}; report a metric with observe()")
+        elif not isinstance(epoch, numbers.Integral) and not self._takes_fractional_epochs:
+            raise TypeError(f"step() takes a whole step number, not {shown(epoch)}; report a metric with observe()")
         else:
             self._move_to(values.non_negative(epoch, Place(("epoch",))))
 
@@ -115,7 +117,7 @@ class Scheduler(LRScheduler):
         for plateau, plateau_state in zip(self._plateaus, plateau_states):
             plateau.restore(plateau_state)
         self._move_to(position)
-        _state.warn_if_clock_is_doubtful(state_dict, self.last_lr)
+        _state.warn_if_clock_is_doubtful(state_dict, self._clock(), self.last_lr)
 
     set_dict = set_state_dict
 

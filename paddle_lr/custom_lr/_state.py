@@ -55,9 +55,11 @@ def read(state: Mapping[str, Any], clock: Clock, plateaus: Sequence[Plateau]) ->
         raise _STATE.at(*error.args).error("this key is missing") from None
 
 
-def warn_if_clock_is_doubtful(state: Mapping[str, Any], rate: float) -> None:
-    """Paddle's state does not name its clock. Another rate at the same position is the only sign of a wrong one."""
-    if "version" not in state and not math.isclose(float(state.get("last_lr", rate)), rate, rel_tol=1e-6):
+def warn_if_clock_is_doubtful(state: Mapping[str, Any], clock: Clock, rate: float) -> None:
+    """Where a position could not be converted, another rate there is the only sign of a wrong clock."""
+    is_converted = state.get("num_iters") is not None and clock.num_iters is not None
+    is_doubtful = not is_converted and state.get("iter_step") != clock.iter_step
+    if is_doubtful and not math.isclose(float(state.get("last_lr", rate)), rate, rel_tol=1e-6):
         _STATE.warn(
             f"the state was saved at the rate {state['last_lr']:g}, but step {state['last_epoch']} of this schedule "
             f"has {rate:g}; unless the config changed, the old scheduler was stepped on another clock"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,6 +43,8 @@ def create_dataloader(
     if not isinstance(mode, str):
         raise TypeError(f"mode must be a string such as 'train' or 'eval', got {mode!r}")
     if mode.lower() != "train":
+        if "train" in mode.lower():
+            warnings.warn(f"mode {mode!r} is neither shuffled nor sharded; only 'train' is", stacklevel=2)
         return _Loader(samples, batch_size=batch_size, collate_fn=batchify_fn, num_workers=num_workers)
     if len(samples) == 0:
         raise ValueError("the training set is empty")
@@ -74,14 +77,34 @@ class _Transformed(paddle.io.Dataset):
 class _Loader(paddle.io.DataLoader):
     """Its epoch advances when the last batch is handed out, so that a peek on one rank leaves the ranks in step."""
 
+    _unfinished_epoch: int | None = None
+
     def __iter__(self) -> Iterator[Any]:
         sampler = self.batch_sampler
-        epoch = getattr(sampler, "epoch", None)
-        for count, (_, batch) in enumerate(paddle.io.DataLoader.__iter__(self._prefetcher()), start=1):
+        if not isinstance(sampler, ShardedBatchSampler):
+            yield from self._batches()
+            return
+        epoch = sampler.epoch
+        if self._unfinished_epoch == epoch:
+            warnings.warn(
+                f"epoch {epoch} was left early and starts over in the same order; "
+                "call loader.batch_sampler.set_epoch(epoch) at the start of each epoch",
+                stacklevel=2,
+            )
+        for count, batch in enumerate(self._batches(), start=1):
+            # The first batch may be a peek even if it is the only one.
+            if count > 1:
+                self._unfinished_epoch = epoch if count < len(sampler) else None
+                if count == len(sampler):
+                    sampler.set_epoch(epoch + 1)
+            yield batch
+        if sampler.epoch == epoch:
+            sampler.set_epoch(epoch + 1)
+
+    def _batches(self) -> Iterator[Any]:
+        for _, batch in paddle.io.DataLoader.__iter__(self._prefetcher()):
             if isinstance(batch, Exception):
                 raise batch
-            if epoch is not None and count == len(sampler):
-                sampler.set_epoch(epoch + 1)
             yield batch
 
     def _prefetcher(self) -> _Loader:

@@ -29,6 +29,8 @@ def convert_example(example: Any, template: Any, tokenizer_wrapper: Any = None, 
     `paddlenlp.prompt`, and a `verbalizer` turns the label under `labels` into its class index.
     """
     if tokenizer_wrapper is not None:
+        if not hasattr(tokenizer_wrapper, "tokenize_one_example"):
+            raise TypeError(f"{type(tokenizer_wrapper).__name__} is no tokenizer_wrapper; pass a verbalizer by keyword")
         if hasattr(verbalizer, "wrap_one_example"):
             example = verbalizer.wrap_one_example(example)
         wrapped = template.wrap_one_example(example)

@@ -175,3 +175,8 @@ def test_a_users_text_reaches_the_terminal_as_text():
         build_lr(HALVING | {"\x1b[2J" + "x" * 10**6: 1}, 1)
     assert "\x1b" not in str(caught.value)
     assert len(str(caught.value)) < 500
+
+
+def test_a_whole_section_is_told_apart_from_its_schedule(write):
+    with pytest.raises(ConfigError, match="takes the learning_rate"):
+        build_lr(load_config(write(FILE))["OPTIMIZER"], 1)

@@ -160,9 +160,11 @@ def test_master_weights_under_o2(name, use_amp, level, masters):
         ({}, "OPTIMIZER.name: this key is missing"),
         ({"name": "AdamV"}, "unknown optimizer 'AdamV' .did you mean 'Adam"),
         ({"name": "Momentum", "momentun": 0.9}, "did you mean 'momentum'"),
-        ({"name": "Momentum", "momentum": -0.9}, "momentum: must not be negative"),
+        ({"name": "Momentum", "momentum": -0.9}, "momentum: must be between 0 and 1"),
         ({"name": "Momentum", "use_nesterov": "maybe"}, "true or false"),
-        ({"name": "Adam", "beta1": 1.5}, "Adam refused its arguments"),
+        ({"name": "Adam", "beta1": 1.5}, "beta1: must be between 0 and 1"),
+        ({"name": "Adam", "beta1": 1}, "Adam refused its arguments"),
+        ({"name": "AdamW", "lr": 1}, "did you mean 'learning_rate'"),
         ({"name": "SGD", "parameters": []}, "unknown key 'parameters'"),
         ({"name": "SGD", "weight_decay": -1}, "negative"),
         ({"name": "SGD", "weight_decay": {"name": "L3", "value": 1}}, "unknown weight decay"),
@@ -174,7 +176,7 @@ def test_master_weights_under_o2(name, use_amp, level, masters):
         ({"name": "AdamW", "apply_decay_param_fun": bool, "no_weight_decay_name": "bias"}, "cannot be combined"),
         ({"name": "SGD", "grad_clip": 1.0}, "ClipGradByGlobalNorm"),
         ({"name": "SGD", "grad_clip": {"name": "ClipGradByNorm", "value": 0}}, "greater than 0"),
-        ({"name": "LBFGS", "weight_decay": 0.1}, "does not apply weight decay"),
+        ({"name": "LBFGS", "weight_decay": 0.1}, "does not apply a weight_decay"),
         ({"name": "LBFGS", "grad_clip": {"name": "ClipGradByNorm", "value": 1}}, "does not clip"),
         ({"name": "LBFGS"}, "cannot follow a schedule"),
     ],
@@ -207,3 +209,24 @@ def test_a_users_optimizer_honours_exemptions_or_is_refused():
     assert len(same(moves_of(section | {"name": "Forwarding"}), moves_of(section | {"name": "AdamW"}))) == 3
     with pytest.raises(ConfigError, match="OwnDecay applies weight decay in a way of its own"):
         moves_of(section | {"name": "OwnDecay"})
+
+
+@pytest.mark.usefixtures("clean_registries")
+def test_a_decay_inherited_from_adamw_is_not_overlooked():
+    @register_optimizer
+    class Narrow(paddle.optimizer.AdamW):
+        def __init__(self, learning_rate, parameters):
+            super().__init__(learning_rate, parameters=parameters)
+
+    with pytest.raises(ConfigError, match="Narrow applies weight decay"):
+        moves_of({"name": "Narrow", "no_weight_decay_name": "bias"})
+
+
+def test_a_deep_copy_keeps_its_own_exemptions():
+    model = Net()
+    optimizer = build_optimizer({"name": "Momentum", "weight_decay": 0.5, "no_weight_decay_name": "bias"}, 0.1, model)
+    twin, twins_optimizer = copy.deepcopy((model, optimizer))
+    moved = moves(twins_optimizer, twin, gradient=0)
+    assert moved["fc.weight"].all()
+    assert not moved["fc.bias"].any()
+    assert not optimizer.state_dict()

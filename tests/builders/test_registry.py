@@ -124,3 +124,36 @@ def test_entry_points(tmp_path, monkeypatch):
     for name, message in [("broken", "failed to load"), ("sgdr", "claimed by"), ("pluged", "did you mean 'plugged'")]:
         with pytest.raises(ConfigError, match=message):
             build_lr({"name": name}, 1)
+
+
+def test_an_interrupted_preview_changes_nothing():
+    interruptions = [KeyboardInterrupt]
+
+    @register_lr_scheduler
+    class Interrupted(LRScheduler):
+        def get_lr(self):
+            if self.last_epoch == 2 and interruptions:
+                raise interruptions.pop()
+            return float(self.last_epoch)
+
+    scheduler = build_lr({"name": "Interrupted"}, 1)
+    with pytest.raises(KeyboardInterrupt):
+        scheduler.lr_at(3)
+    assert rates(scheduler, 5) == [0, 1, 2, 3, 4]
+
+
+def test_kwargs_may_take_num_iters_or_pass_everything_on():
+    @register_lr_scheduler
+    class Taking(paddle.optimizer.lr.StepDecay):
+        def __init__(self, **kwargs):
+            super().__init__(1.0, kwargs["num_iters"], kwargs.get("gamma", 0.5))
+
+    @register_lr_scheduler
+    class Passing(paddle.optimizer.lr.StepDecay):
+        def __init__(self, **kwargs):
+            super().__init__(1.0, 2, **kwargs)
+
+    for name in ("Taking", "Passing"):
+        assert rates(build_lr({"name": name, "iter_step": True, "gamma": 0.25}, 2), 3) == [1, 1, 0.25]
+    with pytest.warns(UserWarning, match="did you mean 'gamma'"):
+        build_lr({"name": "Taking", "iter_step": True, "gama": 0.25}, 2)

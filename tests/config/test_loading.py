@@ -47,7 +47,7 @@ def test_every_way_to_save_gives_the_same_mapping(write, content):
     ],
 )
 def test_scalars(write, text, value):
-    loaded = load_config(write(f"key: {text}"))["key"]
+    loaded = load_config(write(f"OPTIMIZER: {text}"))["OPTIMIZER"]
     assert (loaded, type(loaded)) == (value, type(value))
 
 
@@ -61,7 +61,7 @@ json_values = st.recursive(
 def test_json_reads_back(tmp_path_factory, value):
     path = tmp_path_factory.mktemp("json") / "config.json"
     config = {"OPTIMIZER": value, "prompt": "😀 \\ud83d\\ude00"}
-    path.write_text(json.dumps(config))
+    path.write_text("\t" + json.dumps(config))
     assert load_config(path) == config
 
 
@@ -77,9 +77,11 @@ def test_other_sections_are_left_alone(write, tmp_path):
         TRAIN: &again 1
         TRAIN: &again !Schedule {{steps: 5}}
         HOOK: !!python/object/apply:os.mkdir ['{tmp_path}/ran']
+        RUN: [0755, 12e3456, 2e-5]
         OPTIMIZER: {{name: SGD}}
         """)
     )
+    assert config["RUN"] == [0o755, "12e3456", 2e-5]
     assert config["MODEL"] == {"depth": 50, (1, 2): "pair", "<<": 3}
     assert config["TRAIN"] == {"steps": 5}
     assert not (tmp_path / "ran").exists()

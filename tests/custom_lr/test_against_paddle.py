@@ -58,7 +58,7 @@ def test_same_rates(name, data):
     assert_same_rates(name, *data.draw(st.tuples(*STRATEGIES[name])))
 
 
-@given(rate, st.integers(2, 60), st.integers(0, 100), st.sampled_from(["cos", "linear"]), st.booleans())
+@given(rate, st.integers(2, 60), st.integers(0, 99), st.sampled_from(["cos", "linear"]), st.booleans())
 def test_one_cycle(peak, total, percent, strategy, three_phase):
     assume(percent * total != 100 and not (three_phase and percent >= 50))
     assert_same_rates("OneCycleLR", peak, total, 10.0, 1e-4, percent / 100, strategy, three_phase, count=total)

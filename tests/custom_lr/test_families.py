@@ -12,6 +12,7 @@ from .catalogue import PADDLENLP, config_of
 lengths = st.integers(0, 20) | st.floats(0, 20)
 
 
+@pytest.mark.filterwarnings("ignore:warmup_steps")
 @given(lengths, lengths)
 def test_linear_scheduler_warmup_follows_its_formula(warmup, total):
     def factor(step):
@@ -53,6 +54,7 @@ def test_boundaries_are_exact_where_floats_are_not():
 
 
 @pytest.mark.nlp
+@pytest.mark.filterwarnings("ignore:.*leaves nothing")
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -98,6 +100,10 @@ def test_arguments_that_contradict_each_other(name, changes, message):
         ("CustomWarmupPiecewiseDecay", {"max_epoch": 4}, "steps"),
         ("CustomPiecewiseDecay", {"iter_step": False}, "boundaries"),
         ("default", {"eta": 0.1}, "eta"),
+        ("OneCycleLR", {"max_learning_rate": 2e-5}, "end_learning_rate"),
+        ("CosineAnnealingDecay", {"eta_min": 1}, "eta_min"),
+        ("LinearSchedulerWarmup", {"warmup_steps": 0.1}, "warmup_steps"),
+        ("LinearDecayWithWarmup", {"warmup": 500}, "warmup"),
         ("CyclicLR", {"exp_gamma": 0.9}, "exp_gamma"),
         ("LinearWarmup", {"learning_rate": {"name": "cosine", "last_epoch": 3}}, "learning_rate.last_epoch"),
     ],

@@ -163,3 +163,14 @@ def test_an_override_that_would_do_nothing_is_refused():
 def test_verbose_reports_each_rate(capsys):
     custom_lr.ExponentialDecay(1.0, 0.5, verbose=True).step()
     assert capsys.readouterr().out.splitlines()[-1] == "ExponentialDecay: the rate at step 1 is 0.5"
+
+
+def test_a_hand_built_schedulers_state_on_another_clock_warns():
+    per_epoch = custom_lr.ExponentialDecay(1.0, 0.5, last_epoch=4)
+    with pytest.warns(UserWarning, match="another clock"):
+        schedule_from_config({"OPTIMIZER": {"learning_rate": PER_EPOCH}}, 10).set_state_dict(per_epoch.state_dict())
+
+
+def test_a_metric_is_not_taken_for_a_step():
+    with pytest.raises(TypeError, match="observe"):
+        build_lr(PER_EPOCH, 10).step(0.37)

@@ -1,4 +1,5 @@
 import copy
+from itertools import islice
 
 import numpy as np
 import paddle
@@ -39,10 +40,18 @@ def test_without_a_seed_the_order_follows_set_seed():
     assert first_epoch(1) == first_epoch(1) != first_epoch(2)
 
 
-def test_a_peek_changes_nothing():
-    peeked, fresh = (create_dataloader(list(range(8)), "train", 4, seed=0) for _ in range(2))
+@pytest.mark.parametrize("batch_size", [4, 8])
+def test_a_peek_changes_nothing(batch_size):
+    peeked, fresh = (create_dataloader(list(range(8)), "train", batch_size, seed=0) for _ in range(2))
     next(iter(peeked))
-    assert order(peeked) == order(fresh)
+    assert order(peeked) == order(fresh) != order(peeked)
+
+
+def test_an_epoch_that_is_left_early_and_started_over_warns():
+    loader = create_dataloader(list(range(8)), "train", 2)
+    order(islice(loader, 3))
+    with pytest.warns(UserWarning, match="set_epoch"):
+        order(loader)
 
 
 @pytest.mark.parametrize("mode", ["eval", "test", "dev"])

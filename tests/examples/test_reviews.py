@@ -38,6 +38,7 @@ def test_unbalanced_quotes_in_a_tsv_are_text(write):
         ("good,1\nbad, very,0\n", "line 2: more than 2 columns"),
         ('good,1\n"bad,0\nfine,1\n', "quote"),
         ("7,good,1\n", "line 1: expected a text and a label"),
+        ("nice\t5\nawful\t1\n", "line 1: the label"),
         ("", "no row"),
         ("好\t1".encode("gbk"), "UTF-8"),
     ],
