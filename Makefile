@@ -34,11 +34,11 @@ $(UV):
 
 .venv/main/ready: setup.py | $(UV)
 	$(UV) venv --quiet --clear --python ">=3.10,<3.13" .venv/main
-	$(UV) pip install --quiet --python $(MAIN)/python --editable ".[cpu,nlp,dev]" paddlepaddle==3.3.1
+	$(UV) pip install --quiet --python $(MAIN)/python --editable ".[cpu,nlp,fused,dev]" paddlepaddle==3.3.1
 	touch $@
 
 # uv downloads Python 3.9 if there is none. PYENV_VERSION lets it find one that pyenv holds.
 .venv/oldest/ready: setup.py | $(UV)
 	PYENV_VERSION=3.9 $(UV) venv --quiet --clear --python 3.9 .venv/oldest
-	$(UV) pip install --quiet --python $(OLDEST)/python --editable ".[cpu]" paddlepaddle==2.6.2 hypothesis pytest
+	$(UV) pip install --quiet --python $(OLDEST)/python --editable ".[cpu,fused]" paddlepaddle==2.6.2 hypothesis pytest
 	touch $@

@@ -13,9 +13,12 @@ if TYPE_CHECKING:
     from .config.loading import load_config
     from .data.loader import create_dataloader
     from .data.prompts import convert_example
+    from .lars.optimizer import LARS
+    from .lars.rule import multi_lars
     from .scripts import check_args, set_seed
 
 __all__ = [
+    "LARS",
     "ConfigError",
     "build_lr",
     "build_optimizer",
@@ -25,6 +28,7 @@ __all__ = [
     "custom_lr",
     "from_config",
     "load_config",
+    "multi_lars",
     "register_lr_scheduler",
     "register_optimizer",
     "schedule_from_config",
@@ -33,6 +37,7 @@ __all__ = [
 
 # Names resolve on first use: Paddle takes seconds to import, and reading a config does not need it.
 _MODULES = {
+    "LARS": "lars.optimizer",
     "ConfigError": "config.errors",
     "build_lr": "builders.lr",
     "build_optimizer": "builders.optimizer",
@@ -42,6 +47,7 @@ _MODULES = {
     "custom_lr": "custom_lr",
     "from_config": "builders.section",
     "load_config": "config.loading",
+    "multi_lars": "lars.rule",
     "register_lr_scheduler": "builders.registry",
     "register_optimizer": "builders.registry",
     "schedule_from_config": "builders.section",

@@ -12,6 +12,7 @@ from .. import paddle_internals
 from ..config import values
 from ..config.arguments import check_keys, schema_of
 from ..config.errors import Place, shown
+from ..lars.optimizer import LARS
 
 KEYS = ("weight_decay", "no_weight_decay_name", "one_dim_param_no_weight_decay")
 
@@ -48,7 +49,9 @@ class Decay:
 
     def apply_to(self, optimizer: paddle.optimizer.Optimizer) -> None:
         """Exempt parameters from the decay that goes through regularizers: the optimizer's, or their own."""
-        regularized = isinstance(optimizer, paddle.optimizer.Momentum) or getattr(optimizer, "regularization", None)
+        regularized = isinstance(optimizer, (paddle.optimizer.Momentum, LARS)) or getattr(
+            optimizer, "regularization", None
+        )
         if self.exempt and self.value != 0 and not regularized and not self._exemption_hook and self._has_decay:
             raise self.place.error(
                 f"{self.cls.__name__} applies weight decay in a way of its own; to exempt parameters, "

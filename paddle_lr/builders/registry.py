@@ -14,6 +14,7 @@ from .. import custom_lr
 from ..config.arguments import require_key
 from ..config.errors import Place, shown
 from ..config.values import one_of
+from ..lars.optimizer import LARS
 
 
 @cache
@@ -82,7 +83,7 @@ SCHEDULERS = Registry("scheduler", paddle.optimizer.lr.LRScheduler, vars(custom_
 OPTIMIZERS = Registry(
     "optimizer",
     paddle.optimizer.Optimizer,
-    {name: getattr(paddle.optimizer, name) for name in paddle.optimizer.__all__},
+    {name: getattr(paddle.optimizer, name) for name in paddle.optimizer.__all__} | {"LARS": LARS},
     "paddle_lr.optimizers",
 )
 

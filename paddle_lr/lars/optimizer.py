@@ -1,0 +1,136 @@
+"""`LARS`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from ..config import values
+from ..config.errors import Place, argument
+from ..paddle_internals import Gradients, WholeStepOptimizer
+from . import state, tensor_ops
+from .fused import Fused, kernels_for
+from .groups import read_decay, read_slots
+from .slot import Group, Slot, Update
+from .table import RATE, Layout, Rule, Settings
+
+
+class LARS(WholeStepOptimizer):
+    """Momentum SGD whose rate is scaled for each tensor (You, Gitman and Ginsburg, 2017).
+
+        t = eta * |w| / (|g| * rescale_grad + weight_decay * |w| + epsilon), or 1 if |w| or |g| is 0
+        v = momentum * v + lr * t * (g * rescale_grad + weight_decay * w)
+        w = w - v
+
+    `exclude_1d` leaves tensors of rank 0 or 1 without adaptation and decay. `trust_clip` sets t to min(t / lr, 1).
+    `momentum_correction` multiplies the momentum by lr / previous lr. `fused` updates all tensors in a few launches.
+    A parameter group may set `learning_rate` (a multiplier), `momentum`, `weight_decay`, `adapt` and `grad_clip`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler,
+        momentum: float = 0.9,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Any = 0.0,
+        *,
+        eta: float = 0.001,
+        epsilon: float = 0.0,
+        rescale_grad: float = 1.0,
+        exclude_1d: bool = True,
+        trust_clip: bool = False,
+        momentum_correction: bool = False,
+        grad_clip: Any = None,
+        multi_precision: bool = False,
+        fused: bool = False,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(learning_rate, LRScheduler):
+            learning_rate = values.rate(learning_rate, argument("learning_rate"))
+        self._rule = Rule(
+            values.rate(eta, argument("eta")),
+            values.rate(epsilon, argument("epsilon")),
+            values.positive(rescale_grad, argument("rescale_grad")),
+            bool(trust_clip),
+        )
+        decay = read_decay(weight_decay, argument("weight_decay"))
+        default = Group(1.0, values.share(momentum, argument("momentum")), decay, adapt=True)
+        self._slots = read_slots(parameters, default, exclude_1d)
+        self._has_group_clips = any(slot.group.grad_clip for slot in self._slots.values())
+        self._corrects_momentum = momentum_correction
+        self._fused = Fused() if fused else None
+        if fused:
+            kernels_for(next(iter(self._slots)).place)  # A missing extra shows before the first batch, not after.
+        # Paddle gets no groups: it would clip each alone, and overwrite the parameters' own multipliers and decays.
+        super().__init__(learning_rate, list(self._slots), grad_clip, multi_precision, name)
+
+    def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
+        # All checks come before the first change, so that a refused step leaves the weights as they were.
+        for parameter, gradient in gradients:
+            if not gradient.is_dense():
+                raise ValueError(f"the parameter {parameter.name} has a sparse gradient; LARS needs sparse=False")
+        rate = float(self.get_lr())
+        kinds: dict[tuple[str, Layout], list[Update]] = defaultdict(list)
+        for parameter, gradient in self._clipped(gradients, grad_clip):
+            slot = self._slot_of(parameter)
+            if not gradient.is_contiguous():
+                gradient = gradient.detach().contiguous()
+            slot.follow(gradient, multi_precision)
+            if slot.row[-1]:
+                kinds[slot.kind].append((slot, gradient, self._settings(slot, rate)))
+        if self._fused:
+            for updates in kinds.values():
+                self._fused.prove(updates[0][0])
+        for (_, layout), updates in kinds.items():
+            (self._fused or tensor_ops).step(self._rule, layout, updates)
+            for slot, _, settings in updates:
+                slot.previous_rate = settings[RATE]
+
+    def _slot_of(self, parameter: paddle.Tensor) -> Slot:
+        if (slot := self._slots.get(parameter)) is None:
+            raise ValueError(f"{parameter.name} was not given to LARS, which cannot update slices or fused buffers")
+        return slot
+
+    def _clipped(self, gradients: Gradients, shared_clip: Any) -> Gradients:
+        if not self._has_group_clips:
+            return shared_clip(gradients) if shared_clip and gradients else gradients
+        by_clip: dict[Any, Gradients] = defaultdict(list)
+        for pair in gradients:
+            by_clip[self._slot_of(pair[0]).group.grad_clip or shared_clip or list].append(pair)
+        return [pair for clip, pairs in by_clip.items() for pair in clip(pairs)]
+
+    def _settings(self, slot: Slot, rate: float) -> Settings:
+        parameter, group = slot.parameter, slot.group
+        own_rate = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
+        # As in Paddle's optimizers, a tensor there is the rate itself, and a number multiplies it.
+        rate = rate * group.rate_multiplier * own_rate if isinstance(own_rate, (int, float)) else float(own_rate)
+        momentum = group.momentum
+        if self._corrects_momentum and slot.previous_rate:
+            momentum *= rate / slot.previous_rate
+        if slot.is_plain:
+            return rate, momentum, 0.0, False
+        regularizer = getattr(parameter, "regularizer", None)
+        decay = group.weight_decay if regularizer is None else read_decay(regularizer, Place((parameter.name,)))
+        return rate, momentum, decay, group.adapt
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = state.dump(self._slots.values())
+        if self._scheduler is not None:
+            saved[state.SCHEDULER] = self._scheduler.state_dict()
+        return saved
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load a state from either path. One that does not fit is refused, and nothing changes."""
+        restored = state.read(state_dict, self._slots.values())
+        if self._scheduler is not None:
+            if state.SCHEDULER not in state_dict:
+                raise ValueError(f"the state has no {state.SCHEDULER}, but this optimizer follows a scheduler")
+            self._scheduler.set_state_dict(state_dict[state.SCHEDULER])
+        for slot, arguments in zip(self._slots.values(), restored):
+            slot.restore(*arguments)
+
+    load_state_dict = set_state_dict

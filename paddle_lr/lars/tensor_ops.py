@@ -1,0 +1,61 @@
+"""The default step: Paddle ops, in place, with every coefficient on the device so that nothing waits for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import repeat
+
+import paddle
+
+from ..paddle_internals import filled, overwrite, scale_in_place, subtract_multiple, sum_of_squares
+from .rule import trusted_rates
+from .slot import Slot, Update
+from .table import Layout, Rule, Settings
+
+
+def step(rule: Rule, layout: Layout, updates: Sequence[Update]) -> None:
+    # Tensors with equal settings go together. Settings are then op attributes, which need no copy to the device.
+    batches: dict[Settings, list[tuple[Slot, paddle.Tensor]]] = defaultdict(list)
+    for slot, gradient, settings in updates:
+        batches[settings].append((slot, gradient))
+    for settings, batch in batches.items():
+        _step_batch(rule, layout, settings, batch)
+
+
+def _step_batch(rule: Rule, layout: Layout, settings: Settings, batch: list[tuple[Slot, paddle.Tensor]]) -> None:
+    rate, momentum, decay, adapt = settings
+    real = layout.real
+    casts_weight, casts_gradient = layout.parameter != real, layout.gradient != real
+
+    # A cast is made when it is needed and dropped at once, so that at most two exist at a time.
+    def weight_of(slot: Slot) -> paddle.Tensor:
+        return slot.master if layout.has_master else slot.parameter.astype(real) if casts_weight else slot.parameter
+
+    def widened(gradient: paddle.Tensor) -> paddle.Tensor:
+        return gradient.astype(real) if casts_gradient else gradient
+
+    one = filled(batch[0][0].velocity, 1, shape=[1])
+    if adapt:
+        weight_squares = paddle.concat([sum_of_squares(weight_of(slot)) for slot, _ in batch])
+        gradient_squares = paddle.concat([sum_of_squares(widened(gradient)) for _, gradient in batch])
+        rates = trusted_rates(
+            rule, filled(weight_squares, rate), weight_squares, gradient_squares, filled(weight_squares, decay)
+        )
+        gradient_factors = (rates * filled(rates, -rule.rescale_grad)).unbind()
+        weight_factors = (rates * filled(rates, -decay)).unbind() if decay else repeat(None)
+    else:
+        gradient_factors = repeat(filled(one, -rate * rule.rescale_grad))
+        weight_factors = repeat(filled(one, -rate * decay))
+
+    for (slot, gradient), gradient_factor, weight_factor in zip(batch, gradient_factors, weight_factors):
+        velocity = slot.velocity
+        scale_in_place(velocity, momentum)
+        subtract_multiple(velocity, gradient_factor, widened(gradient))
+        weight = weight_of(slot)
+        if decay:
+            subtract_multiple(velocity, weight_factor, weight)
+        subtract_multiple(weight, one, velocity)
+        if casts_weight:
+            overwrite(slot.parameter, weight.astype(layout.parameter))
+        del weight
