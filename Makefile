@@ -4,7 +4,7 @@ UV := .venv/uv/bin/uv
 MAIN := .venv/main/bin
 OLDEST := .venv/oldest/bin
 
-.PHONY: demo test lint test-main test-oldest benchmark clean
+.PHONY: demo test lint test-main test-oldest test-gpu-build benchmark clean
 
 demo: .venv/main/ready
 	$(MAIN)/python examples/prompt_tuning/train.py $(ARGS)
@@ -21,6 +21,10 @@ test-main: .venv/main/ready
 
 test-oldest: .venv/oldest/ready
 	$(OLDEST)/pytest -q -m "not nlp and not packaging"
+
+# Opt-in: it downloads over 1 GB. With a GPU it runs LARS there; without one it checks what it can.
+test-gpu-build: .venv/gpu/ready
+	.venv/gpu/bin/pytest -q -rs tests/lars --ignore tests/lars/test_two_ranks.py
 
 benchmark: .venv/main/ready
 	for script in benchmarks/*.py; do $(MAIN)/python $$script || exit 1; done
@@ -41,4 +45,11 @@ $(UV):
 .venv/oldest/ready: setup.py | $(UV)
 	PYENV_VERSION=3.9 $(UV) venv --quiet --clear --python 3.9 .venv/oldest
 	$(UV) pip install --quiet --python $(OLDEST)/python --editable ".[cpu,fused]" paddlepaddle==2.6.2 hypothesis pytest
+	touch $@
+
+# Paddle 2.6.2's GradScaler fails with the newest NumPy.
+.venv/gpu/ready: setup.py | $(UV)
+	$(UV) venv --quiet --clear --python ">=3.10,<3.13" .venv/gpu
+	$(UV) pip install --quiet --python .venv/gpu/bin/python --editable ".[fused,cuda]" paddlepaddle-gpu==2.6.2 \
+		"numpy<2.3" setuptools nvidia-cuda-nvrtc-cu12 hypothesis pytest
 	touch $@

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -57,3 +58,14 @@ def launch_two_ranks(folder, script, *arguments):
     launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", 2, "--host", "127.0.0.1"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     return run(*_loopback_only(), sys.executable, *launcher, script, *arguments, cwd=folder, env=environment)
+
+
+def enabled_scaler(**options):
+    """A real GradScaler. Its ops run on the CPU, but it turns itself off unless it sees a GPU and float16."""
+    import paddle
+    from paddle.amp.grad_scaler import amp_global_state
+
+    amp_global_state().amp_dtype = "float16"
+    tracer = mock.Mock(_expected_place=mock.Mock(is_gpu_place=lambda: True))
+    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer", return_value=tracer):
+        return paddle.amp.GradScaler(**options)

@@ -13,6 +13,7 @@ from .table import SIZE, Layout, Rule
 
 THREADS = 256
 CHUNK = 4096
+OPTIONS = ("--std=c++14",)
 _KERNELS = ("sum_squares", "find_factors", "update")
 
 
@@ -31,7 +32,7 @@ def source(layout: Layout) -> str:
 
 @cache
 def _kernels(layout: Layout) -> list[Any]:
-    return [cupy.RawKernel(source(layout), name, options=("--std=c++14",)) for name in _KERNELS]
+    return [cupy.RawKernel(source(layout), name, options=OPTIONS) for name in _KERNELS]
 
 
 class Launcher:

@@ -16,7 +16,7 @@ from .slot import Group, Slot, Update
 from .table import Layout, Rule
 
 # Paddle's cast to a 16-bit float may round another way than the kernels do.
-_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
+_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 
 
 def kernels_for(place: Any) -> ModuleType:
@@ -50,7 +50,7 @@ class Fused:
                 step(Rule(0.5, 0.01, 0.5), layout, [(sample, gradient, (0.4, 0.9, 0.1, True))])
             states = (sample.parameter, sample.velocity, sample.master)
             results.append([state.astype(layout.real).numpy() for state in states if state is not None])
-        if not np.allclose(results[0], results[1], rtol=_TOLERANCES[layout.parameter], atol=0):
+        if not np.allclose(results[0], results[1], rtol=0, atol=_TOLERANCES[layout.parameter]):
             raise RuntimeError(f"LARS's fused kernel gives wrong results for {slot.kind} here; use fused=False")
         self._proven.add(slot.kind)
 

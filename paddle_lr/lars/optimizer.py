@@ -107,7 +107,7 @@ class LARS(WholeStepOptimizer):
         parameter, group = slot.parameter, slot.group
         own_rate = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
         # As in Paddle's optimizers, a tensor there is the rate itself, and a number multiplies it.
-        rate = rate * group.rate_multiplier * own_rate if isinstance(own_rate, (int, float)) else float(own_rate)
+        rate = rate * group.rate_multiplier * own_rate if isinstance(own_rate, (int, float)) else own_rate.item()
         momentum = group.momentum
         if self._corrects_momentum and slot.previous_rate:
             momentum *= rate / slot.previous_rate

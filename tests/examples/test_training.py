@@ -68,3 +68,11 @@ def test_the_real_bert_loads_whole():
         logits = model(paddle.to_tensor([ids]))[0, ids.index(tokenizer.mask_token_id)]
     probability = paddle.nn.functional.softmax(logits)[tokenizer.convert_tokens_to_ids("paris")]
     assert float(probability) == pytest.approx(0.417, abs=0.002)
+
+
+def test_the_large_batch_comparison_trains_both_and_plots(tmp_path):
+    pytest.importorskip("sklearn")
+    script = ROOT / "examples/large_batch/compare.py"
+    output = run(sys.executable, script, "--batch-sizes", 1024, "--seeds", 0, cwd=tmp_path)
+    assert [float(value) > 0.85 for value in re.findall(r"accuracy ([\d.]+)", output)] == [True, True]
+    assert (tmp_path / "large_batch.png").read_bytes().startswith(b"\x89PNG")
