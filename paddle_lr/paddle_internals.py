@@ -109,3 +109,8 @@ def subtract_multiple(tensor: paddle.Tensor, factor: paddle.Tensor, other: paddl
 def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
     """`set_value` goes through the host."""
     _C_ops.assign_out_(source, tensor)
+
+
+def rows_of(tensor: paddle.Tensor, first: int, stop: int) -> paddle.Tensor:
+    """A view. Whether `tensor[first:stop]` is one depends on a flag."""
+    return tensor._slice(first, stop)

@@ -16,7 +16,7 @@ from . import state, tensor_ops
 from .fused import Fused, kernels_for
 from .groups import read_decay, read_slots
 from .slot import Group, Slot, Update
-from .table import RATE, Layout, Rule, Settings
+from .table import RATE, SIZE, Layout, Rule, Settings
 
 
 class LARS(WholeStepOptimizer):
@@ -80,7 +80,7 @@ class LARS(WholeStepOptimizer):
             if not gradient.is_contiguous():
                 gradient = gradient.detach().contiguous()
             slot.follow(gradient, multi_precision)
-            if slot.row[-1]:
+            if slot.row[SIZE]:
                 kinds[slot.kind].append((slot, gradient, self._settings(slot, rate)))
         if self._fused:
             for updates in kinds.values():

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
+from typing import Any
 
 import paddle
 
-from ..paddle_internals import filled, overwrite, scale_in_place, subtract_multiple, sum_of_squares
+from ..paddle_internals import filled, overwrite, rows_of, scale_in_place, subtract_multiple, sum_of_squares
 from .rule import trusted_rates
 from .slot import Slot, Update
-from .table import Layout, Rule, Settings
+from .table import SIZE, Layout, Rule, Settings
+
+# Smaller blocks lose more to the cost of each op than they gain from the cache.
+_CACHED_ELEMENTS = 2**19
 
 
 def step(rule: Rule, layout: Layout, updates: Sequence[Update]) -> None:
@@ -48,14 +53,27 @@ def _step_batch(rule: Rule, layout: Layout, settings: Settings, batch: list[tupl
         gradient_factors = repeat(filled(one, -rate * rule.rescale_grad))
         weight_factors = repeat(filled(one, -rate * decay))
 
-    for (slot, gradient), gradient_factor, weight_factor in zip(batch, gradient_factors, weight_factors):
-        velocity = slot.velocity
-        scale_in_place(velocity, momentum)
-        subtract_multiple(velocity, gradient_factor, widened(gradient))
-        weight = weight_of(slot)
-        if decay:
-            subtract_multiple(velocity, weight_factor, weight)
-        subtract_multiple(weight, one, velocity)
+    def update(slot: Slot, whole_gradient: paddle.Tensor, gradient_factor: Any, weight_factor: Any) -> None:
+        whole_weight = weight_of(slot)
+        tensors = (slot.velocity, whole_weight, whole_gradient)
+        is_split = is_on_cpu and slot.row[SIZE] > 2 * _CACHED_ELEMENTS
+        for velocity, weight, gradient in _blocks(*tensors) if is_split else [tensors]:
+            scale_in_place(velocity, momentum)
+            subtract_multiple(velocity, gradient_factor, widened(gradient))
+            if decay:
+                subtract_multiple(velocity, weight_factor, weight)
+            subtract_multiple(weight, one, velocity)
         if casts_weight:
-            overwrite(slot.parameter, weight.astype(layout.parameter))
-        del weight
+            overwrite(slot.parameter, whole_weight.astype(layout.parameter))
+
+    is_on_cpu = one.place.is_cpu_place()
+    for (slot, gradient), gradient_factor, weight_factor in zip(batch, gradient_factors, weight_factors):
+        update(slot, gradient, gradient_factor, weight_factor)
+
+
+def _blocks(*tensors: paddle.Tensor) -> Iterator[list[paddle.Tensor]]:
+    """Matching views that stay in a CPU's cache for all passes of an update. A GPU gains more from few launches."""
+    count, *row_shape = tensors[0].shape
+    height = max(1, _CACHED_ELEMENTS // math.prod(row_shape))
+    for first in range(0, count, height):
+        yield [rows_of(tensor, first, min(first + height, count)) for tensor in tensors]

@@ -64,8 +64,9 @@ def test_twenty_million_elements(fused):
     optimizer = LARS(1.0, 0.9, [tensor], 0.01, eta=0.3, fused=fused)
     backward([tensor], [gradient])
     optimizer.step()
-    _, velocity = lars_step(weight, gradient, 0, lr=1, momentum=0.9, decay=0.01, adapt=True, eta=0.3)
+    moved, velocity = lars_step(weight, gradient, 0, lr=1, momentum=0.9, decay=0.01, adapt=True, eta=0.3)
     np.testing.assert_allclose(optimizer.state_dict()[f"{tensor.name}_velocity_0"].numpy(), velocity, rtol=1e-5)
+    np.testing.assert_allclose(tensor.numpy(), moved, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
