@@ -31,7 +31,8 @@ setup(
             "tqdm",
         ],
         "fused": ["numba"],
-        "cuda": ["cupy-cuda12x>=13"],
+        # CuPy 14 deprecates ExternalStream.
+        "cuda": ["cupy-cuda12x>=13,<15"],
         "dev": ["hypothesis", "matplotlib", "mypy", "pytest", "ruff", "scikit-learn", "types-PyYAML", "uv"],
     },
 )

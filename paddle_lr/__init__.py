@@ -1,5 +1,6 @@
 """Learning-rate schedules and optimizers for PaddlePaddle, from one YAML section."""
 
+import zlib  # noqa: F401  Paddle 2.6 breaks a zlib that is loaded after it.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from itertools import chain
 from types import ModuleType
@@ -25,6 +27,10 @@ def kernels_for(place: Any) -> ModuleType:
     module, package, extra = (
         ("cuda_kernels", "cupy", "cuda") if place.is_gpu_place() else ("cpu_kernels", "numba", "fused")
     )
+    if _has_broken_zlib():
+        raise RuntimeError(
+            f"Paddle 2.6 breaks zlib, and {package} would crash: put `import zlib` before `import paddle`"
+        )
     try:
         return import_module(f".{module}", __package__)
     except ModuleNotFoundError as error:
@@ -32,6 +38,14 @@ def kernels_for(place: Any) -> ModuleType:
             raise
         remedy = f'run `pip install ".[{extra}]"` in a clone of paddle_lr'
         raise ModuleNotFoundError(f"LARS(fused=True) needs {package}: {remedy}", name=package) from None
+
+
+@cache
+def _has_broken_zlib() -> bool:
+    """Paddle 2.6 exports half of a zlib of its own, which the system's library then binds to if it loads later."""
+    if sys.platform != "linux" or not paddle.__version__.startswith("2.") or "zlib" in sys.builtin_module_names:
+        return False
+    return next(name for name in list(sys.modules) if name == "zlib" or name.endswith(".libpaddle")) != "zlib"
 
 
 class Fused:

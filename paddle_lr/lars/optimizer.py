@@ -55,15 +55,15 @@ class LARS(WholeStepOptimizer):
             values.rate(eta, argument("eta")),
             values.rate(epsilon, argument("epsilon")),
             values.positive(rescale_grad, argument("rescale_grad")),
-            bool(trust_clip),
+            values.flag(trust_clip, argument("trust_clip")),
         )
         decay = read_decay(weight_decay, argument("weight_decay"))
         default = Group(1.0, values.share(momentum, argument("momentum")), decay, adapt=True)
-        self._slots = read_slots(parameters, default, exclude_1d)
+        self._slots = read_slots(parameters, default, values.flag(exclude_1d, argument("exclude_1d")))
         self._has_group_clips = any(slot.group.grad_clip for slot in self._slots.values())
-        self._corrects_momentum = momentum_correction
-        self._fused = Fused() if fused else None
-        if fused:
+        self._corrects_momentum = values.flag(momentum_correction, argument("momentum_correction"))
+        self._fused = Fused() if values.flag(fused, argument("fused")) else None
+        if self._fused:
             kernels_for(next(iter(self._slots)).place)  # A missing extra shows before the first batch, not after.
         # Paddle gets no groups: it would clip each alone, and overwrite the parameters' own multipliers and decays.
         super().__init__(learning_rate, list(self._slots), grad_clip, multi_precision, name)
@@ -82,9 +82,8 @@ class LARS(WholeStepOptimizer):
             slot.follow(gradient, multi_precision)
             if slot.row[SIZE]:
                 kinds[slot.kind].append((slot, gradient, self._settings(slot, rate)))
-        if self._fused:
-            for updates in kinds.values():
-                self._fused.prove(updates[0][0])
+        for updates in kinds.values():
+            (self._fused or tensor_ops).prove(updates[0][0])
         for (_, layout), updates in kinds.items():
             (self._fused or tensor_ops).step(self._rule, layout, updates)
             for slot, _, settings in updates:
@@ -107,7 +106,9 @@ class LARS(WholeStepOptimizer):
         parameter, group = slot.parameter, slot.group
         own_rate = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
         # As in Paddle's optimizers, a tensor there is the rate itself, and a number multiplies it.
-        rate = rate * group.rate_multiplier * own_rate if isinstance(own_rate, (int, float)) else own_rate.item()
+        rate = (
+            own_rate.item() if isinstance(own_rate, paddle.Tensor) else rate * group.rate_multiplier * float(own_rate)
+        )
         momentum = group.momentum
         if self._corrects_momentum and slot.previous_rate:
             momentum *= rate / slot.previous_rate

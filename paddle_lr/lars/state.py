@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any
 
 import paddle
@@ -18,7 +20,14 @@ def _keys(slot: Slot) -> tuple[str, str]:
     return f"{slot.parameter.name}_velocity_0", f"{slot.parameter.name}_previous_rate_0"
 
 
+def _check_names(slots: Collection[Slot]) -> None:
+    for name, count in Counter(slot.parameter.name for slot in slots).items():
+        if count > 1:
+            raise ValueError(f"{count} parameters have the name {name}, so their states cannot be told apart")
+
+
 def dump(slots: Collection[Slot]) -> dict[str, Any]:
+    _check_names(slots)
     state: dict[str, Any] = {}
     for slot in slots:
         if slot.velocity is not None:
@@ -31,8 +40,12 @@ def dump(slots: Collection[Slot]) -> dict[str, Any]:
 
 def read(state: Mapping[str, Any], slots: Collection[Slot]) -> list[tuple[Any, Any, float]]:
     """The arguments of each slot's `restore`, as copies. Changes nothing."""
+    _check_names(slots)
     masters = state.get(_MASTERS, {})
-    foreign = set(state).difference([SCHEDULER, _MASTERS], *map(_keys, slots))
+    known = {SCHEDULER, _MASTERS, "StructuredToParameterName@@", *chain.from_iterable(map(_keys, slots))}
+    # `paddle.Model.load` adds that table of names, and a second key for every tensor.
+    loaded = {id(value) for key, value in state.items() if key in known}
+    foreign = {key for key, value in state.items() if id(value) not in loaded}
     foreign |= set(masters).difference(slot.parameter.name for slot in slots)
     if foreign:
         raise ValueError(f"the state is for other parameters or another optimizer: it has {shown(sorted(foreign))}")

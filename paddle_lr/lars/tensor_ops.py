@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import repeat
 from typing import Any
 
@@ -17,6 +18,17 @@ from .table import SIZE, Layout, Rule, Settings
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _CACHED_ELEMENTS = 2**19
+
+
+def prove(slot: Slot) -> None:
+    is_unguarded = slot.kind[1].parameter == "bfloat16" and slot.master is None
+    if is_unguarded and slot.parameter.place.is_cpu_place() and cpu_truncates_to_bfloat16():
+        raise slot.refusal("would shrink at every step, as this Paddle truncates to bfloat16; set multi_precision")
+
+
+@cache
+def cpu_truncates_to_bfloat16() -> bool:
+    return paddle.to_tensor([0.9999], "float32", paddle.CPUPlace()).astype("bfloat16").astype("float32").item() < 1
 
 
 def step(rule: Rule, layout: Layout, updates: Sequence[Update]) -> None:

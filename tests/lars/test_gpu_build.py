@@ -8,6 +8,7 @@ import paddle
 import pytest
 
 from paddle_lr import LARS
+from paddle_lr.lars import tensor_ops
 from paddle_lr.lars.table import DTYPES
 
 from .tensors import backward, parameter
@@ -49,7 +50,8 @@ def has_gpu_kernel(name, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("masters", [False, True])
-def test_every_op_of_a_step_has_a_gpu_kernel(dtype, masters):
+def test_every_op_of_a_step_has_a_gpu_kernel(dtype, masters, monkeypatch):
+    monkeypatch.setattr(tensor_ops, "cpu_truncates_to_bfloat16", lambda: False)  # Only the ops matter here.
     parameters = [parameter([[1, 2]], dtype), parameter([1, 2], dtype)]
     backward(parameters, [[[1, 1]], [1, 1]])
     called = kernels_called(LARS(0.1, 0.9, parameters, 0.1, trust_clip=True, multi_precision=masters).step)

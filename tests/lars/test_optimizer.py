@@ -1,4 +1,6 @@
+import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import paddle
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_lr import LARS, ConfigError, custom_lr, from_config
+from paddle_lr.lars.tensor_ops import cpu_truncates_to_bfloat16
 
 from ..support import enabled_scaler
 from .oracle import TOLERANCES, lars_step
@@ -83,10 +86,49 @@ def test_master_weights_gather_steps_too_small_for_the_parameter(fused, dtype):
 
 
 def test_mixed_dtypes_without_master_weights(fused):
-    parameters = [parameter(ONES, dtype) for dtype in TOLERANCES]
+    dtypes = [dtype for dtype in TOLERANCES if fused or dtype != "bfloat16" or not cpu_truncates_to_bfloat16()]
+    parameters = [parameter(ONES, dtype) for dtype in dtypes]
     backward(parameters, [ONES] * 4)
     LARS(0.5, parameters=parameters, eta=0.5, fused=fused).step()
-    assert [read(tensor).tolist() for tensor in parameters] == [(ONES * 0.75).tolist()] * 4
+    assert [read(tensor).tolist() for tensor in parameters] == [(ONES * 0.75).tolist()] * len(dtypes)
+
+
+def test_a_tiny_step_does_not_round_a_bfloat16_weight_down(device, fused):
+    tensor = parameter(ONES, "bfloat16")
+    backward([tensor], [ONES])
+    is_refused = device == "cpu" and not fused and cpu_truncates_to_bfloat16()
+    with pytest.raises(ValueError, match="multi_precision") if is_refused else nullcontext():
+        LARS(0.1, parameters=[tensor], fused=fused).step()
+    assert read(tensor).tolist() == ONES.tolist()
+
+
+@pytest.mark.parametrize(("set_to_zero", "moved_to"), [(True, 0.5), (False, 1)])
+def test_a_zeroed_gradient_decays_and_an_absent_one_does_not(fused, set_to_zero, moved_to):
+    tensor = parameter(ONES)
+    optimizer = LARS(1, 0, [tensor], 0.5, fused=fused)
+    backward([tensor], [ONES])
+    optimizer.clear_grad(set_to_zero)
+    optimizer.step()
+    assert read(tensor).tolist() == (ONES * moved_to).tolist()
+
+
+def test_a_numpy_multiplier_is_no_absolute_rate():
+    tensor = parameter([1.0])
+    tensor.optimize_attr["learning_rate"] = np.float32(0.5)
+    backward([tensor], [[1.0]])
+    LARS(0.5, parameters=[tensor]).step()
+    assert read(tensor).tolist() == [0.75]
+
+
+@pytest.mark.parametrize("imports", ["paddle, paddle_lr", "paddle_lr, paddle"])
+def test_the_order_of_imports_never_crashes_the_fused_path(imports):
+    pytest.importorskip("numba")
+    code = (
+        f"import {imports}; paddle.set_device('cpu'); layer = paddle.nn.Linear(2, 2); layer.weight.sum().backward();"
+        "paddle_lr.LARS(0.1, parameters=layer.parameters(), fused=True).step()"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0 or (imports.startswith("paddle,") and "`import zlib` before" in result.stderr)
 
 
 def test_a_model_that_is_cast_between_steps(fused):
@@ -177,6 +219,7 @@ def test_from_a_section(fused):
         (lambda p: LARS(-1, parameters=[p]), "learning_rate"),
         (lambda p: LARS(1, 9, [p]), "momentum"),
         (lambda p: LARS(1, parameters=[p], eta=float("nan")), "eta"),
+        (lambda p: LARS(1, parameters=[p], trust_clip="maybe"), "trust_clip"),
         (lambda p: LARS(1), "list of tensors"),
         (lambda p: LARS(1, parameters=[]), "nothing"),
         (lambda p: LARS(1, parameters=[{"params": [p], "adpt": False}]), "did you mean 'adapt'"),

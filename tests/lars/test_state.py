@@ -72,7 +72,7 @@ def test_version_1_loads_whole(fused):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state, key: state.update(stranger=state[key]), "other parameters"),
+        (lambda state, key: state.update(stranger=state[key].clone()), "other parameters"),
         (lambda state, key: state.update({key: paddle.ones([2])}), "shape"),
         (lambda state, key: state.pop(key), "both"),
         (lambda state, key: state.pop("LR_Scheduler"), "LR_Scheduler"),
@@ -86,3 +86,28 @@ def test_a_state_that_does_not_fit_changes_nothing(damage, message):
     with pytest.raises(ValueError, match=message):
         second[1].set_state_dict(state)
     assert second[1].state_dict() == new_run(False, "float32")[1].state_dict()
+
+
+def test_paddles_model_class_resumes(tmp_path):
+    def prepared():
+        with paddle.utils.unique_name.guard():
+            model = paddle.Model(paddle.nn.Linear(2, 1))
+        optimizer = LARS(0.1, parameters=model.parameters())
+        model.prepare(optimizer, paddle.nn.MSELoss())
+        return model, optimizer
+
+    (first, saved), (second, loaded) = prepared(), prepared()
+    first.train_batch([np.ones((1, 2), "float32")], [np.full((1, 1), 5, "float32")])
+    first.save(str(tmp_path / "model"))
+    second.load(str(tmp_path / "model"))
+    assert len(saved.state_dict()) == 4
+    assert all(np.array_equal(value, loaded.state_dict()[key]) for key, value in saved.state_dict().items())
+
+
+def test_parameters_with_one_name_are_refused():
+    with paddle.utils.unique_name.guard():
+        first = paddle.nn.Linear(2, 2)
+    with paddle.utils.unique_name.guard():
+        second = paddle.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="2 parameters have the name"):
+        LARS(0.1, parameters=first.parameters() + second.parameters()).state_dict()
