@@ -4,7 +4,7 @@ UV := .venv/uv/bin/uv
 MAIN := .venv/main/bin
 OLDEST := .venv/oldest/bin
 
-.PHONY: demo test lint test-main test-oldest test-gpu-build benchmark clean
+.PHONY: demo test lint test-main test-oldest test-gpu-build benchmark docs clean
 
 demo: .venv/main/ready
 	$(MAIN)/python examples/prompt_tuning/train.py $(ARGS)
@@ -28,6 +28,9 @@ test-gpu-build: .venv/gpu/ready
 
 benchmark: .venv/main/ready
 	for script in benchmarks/*.py; do $(MAIN)/python $$script || exit 1; done
+
+docs: .venv/main/ready
+	$(MAIN)/python docs/generate.py
 
 clean:
 	rm -rf .venv

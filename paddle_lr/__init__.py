@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import custom_lr
+    from .builders.group_rates import group_lrs
     from .builders.lr import build_lr
     from .builders.optimizer import build_optimizer
     from .builders.registry import register_lr_scheduler, register_optimizer
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from .config.loading import load_config
     from .data.loader import create_dataloader
     from .data.prompts import convert_example
+    from .integrations.fit import FitCallback
+    from .integrations.loop import apply_update
+    from .integrations.paddlenlp import configure_trainer
     from .lars.optimizer import LARS
     from .lars.rule import multi_lars
     from .scripts import check_args, set_seed
@@ -21,13 +25,17 @@ if TYPE_CHECKING:
 __all__ = [
     "LARS",
     "ConfigError",
+    "FitCallback",
+    "apply_update",
     "build_lr",
     "build_optimizer",
     "check_args",
+    "configure_trainer",
     "convert_example",
     "create_dataloader",
     "custom_lr",
     "from_config",
+    "group_lrs",
     "load_config",
     "multi_lars",
     "register_lr_scheduler",
@@ -53,6 +61,10 @@ _MODULES = {
     "register_optimizer": "builders.registry",
     "schedule_from_config": "builders.section",
     "set_seed": "scripts",
+    "group_lrs": "builders.group_rates",
+    "configure_trainer": "integrations.paddlenlp",
+    "FitCallback": "integrations.fit",
+    "apply_update": "integrations.loop",
 }
 
 

@@ -6,9 +6,8 @@ Lengths may be fractional. Evaluation is the method `at`, which Python calls fas
 from __future__ import annotations
 
 import math
-from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -99,12 +98,25 @@ class InverseTime:
 
 @dataclass(frozen=True)
 class InverseSqrt:
-    """start / sqrt(max(1, step))."""
+    """start / sqrt(1 + speed * step)."""
 
     start: float
+    speed: float
 
     def at(self, step: float) -> float:
-        return self.start / math.sqrt(step) if step > 1 else self.start
+        return self.start / math.sqrt(1 + self.speed * step)
+
+
+@dataclass(frozen=True)
+class SquareRoot:
+    """start + (end - start) * sqrt(step / length), then `end`."""
+
+    start: float
+    end: float
+    length: float
+
+    def at(self, step: float) -> float:
+        return self.end if step >= self.length else self.start + (self.end - self.start) * math.sqrt(step / self.length)
 
 
 @dataclass(frozen=True)
@@ -242,40 +254,22 @@ class Product:
         return self.left.at(step) * self.right.at(step)
 
 
-def _refusal(value: float, step: float) -> ValueError:
-    return ValueError(f"the schedule gives {value} at step {step}; a rate must be finite and not negative")
-
-
 @dataclass(frozen=True)
-class FromFunction:
-    """scale * function(step + offset), for a function that a user wrote."""
+class Scaled:
+    """factor * curve(step - delay), and 0 before `delay`; see `scaled`."""
 
-    function: Callable[..., float]
-    scale: float = 1.0
-    offset: int = 0
-
-    def at(self, step: float) -> float:
-        value = self.scale * float(self.function(step + self.offset))
-        if not 0 <= value < math.inf:
-            raise _refusal(value, step)
-        return value
-
-
-class Recurrence:
-    """`first`, then `advance(step, previous rate)`. Each rate is computed once and kept, in 8 bytes."""
-
-    def __init__(self, first: float, advance: Callable[[int, float], float]) -> None:
-        self._rates = array("d")
-        self._advance = advance
-        self._keep(first)
+    curve: Curve
+    factor: float
+    delay: float
 
     def at(self, step: float) -> float:
-        rates = self._rates
-        while len(rates) <= step:
-            self._keep(self._advance(len(rates), rates[-1]))
-        return rates[int(step)]
+        return self.factor * self.curve.at(step - self.delay) if step >= self.delay else 0.0
 
-    def _keep(self, rate: float) -> None:
-        if not 0 <= rate < math.inf:
-            raise _refusal(rate, len(self._rates))
-        self._rates.append(rate)
+
+def scaled(curve: Curve, factor: float, delay: float = 0) -> Curve:
+    """Scaling a scaled curve adds no level, so a chain of any length is read in constant time."""
+    if isinstance(curve, Scaled):
+        return Scaled(curve.curve, factor * curve.factor, delay + curve.delay)
+    if isinstance(curve, Constant) and not delay:
+        return Constant(factor * curve.value)
+    return curve if factor == 1 and not delay else Scaled(curve, factor, delay)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -73,3 +75,15 @@ class Plateau:
             return math.isfinite(metric)
         margin = self.threshold * abs(best) if self.relative else self.threshold
         return metric > best + margin if self.maximize else metric < best - margin
+
+
+class Listener(NamedTuple):
+    """A plateau that takes metrics before the tick `until`. Later ones would move the phases that follow it."""
+
+    plateau: Plateau
+    until: float = math.inf
+
+
+def moved(listeners: Iterable[Listener], offset: float, scale: float = 1, until: float = math.inf) -> list[Listener]:
+    """The listeners of a schedule, on the clock of the one around it."""
+    return [Listener(plateau, min(until, offset + scale * own)) for plateau, own in listeners]

@@ -14,9 +14,17 @@ def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def skeleton():
+    """The names of a prompt model."""
+    nn = paddle.nn
+    layers = nn.LayerList(nn.LayerNorm(2) for _ in range(2))
+    plm = nn.LayerDict({"embeddings": nn.Embedding(2, 2), "layers": layers, "norm": nn.LayerNorm(2)})
+    return nn.LayerDict({"plm": plm, **{name: nn.Linear(2, 2) for name in ("template", "verbalizer", "classifier")}})
+
+
 @pytest.mark.parametrize("section", [snippet for page in PAGES for snippet in snippets(page, "yaml")])
 def test_each_section_builds(write, section):
-    _, scheduler = from_config(write(section), paddle.nn.Linear(2, 2), num_iters=100)
+    _, scheduler = from_config(write(section), skeleton(), num_iters=100, global_batch_size=512)
     assert scheduler.lr_at(100) > 0
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 
-from .. import paddle_internals
 from ..config import values
 from ..config.arguments import check_keys, schema_of
 from ..config.errors import Place, shown
 from ..lars.optimizer import LARS
+from ..paddle_internals.overrides import Overrides
 
 KEYS = ("weight_decay", "no_weight_decay_name", "one_dim_param_no_weight_decay")
 
 # An optimizer with one of these arguments decays by itself. The first is asked about a name, the second a tensor.
 _DECAYS_NAME = "apply_decay_param_fun"
 _EXCLUDES_TENSOR = "exclude_from_weight_decay_fn"
+_NO_DECAY = paddle.regularizer.L2Decay(0.0)
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Decay:
 
     @classmethod
     def read(cls, cfg: Mapping[str, Any], place: Place, optimizer: type, named: Mapping[str, paddle.Tensor]) -> Decay:
-        value, is_l1 = _read_strength(cfg.get("weight_decay"), place.at("weight_decay"))
+        value, is_l1 = read_strength(cfg.get("weight_decay"), place.at("weight_decay"))
         return cls(optimizer, place, value, is_l1, _read_exempt(cfg, place, named))
 
     def add_to(self, arguments: dict[str, Any]) -> None:
@@ -47,19 +48,32 @@ class Decay:
             hooks = {_DECAYS_NAME: lambda name: name not in names, _EXCLUDES_TENSOR: lambda p: p.name in names}
             arguments[hook] = hooks[hook]
 
-    def apply_to(self, optimizer: paddle.optimizer.Optimizer) -> None:
+    def override(self, optimizer: paddle.optimizer.Optimizer, overrides: Overrides) -> None:
         """Exempt parameters from the decay that goes through regularizers: the optimizer's, or their own."""
-        regularized = isinstance(optimizer, (paddle.optimizer.Momentum, LARS)) or getattr(
-            optimizer, "regularization", None
-        )
+        regularized = _is_regularized(optimizer)
         if self.exempt and self.value != 0 and not regularized and not self._exemption_hook and self._has_decay:
             raise self.place.error(
                 f"{self.cls.__name__} applies weight decay in a way of its own; to exempt parameters, "
                 f"it must take {_DECAYS_NAME} like AdamW or {_EXCLUDES_TENSOR} like Lamb"
             )
-        affected = [p for p in self.exempt if regularized or getattr(p, "regularizer", None) is not None]
-        if affected:
-            paddle_internals.override_regularizers(optimizer, affected, paddle.regularizer.L2Decay(0.0))
+        for parameter in self.exempt:
+            if regularized or _has_regularizer(parameter) or parameter in overrides.regularizers:
+                overrides.regularizers[parameter] = _NO_DECAY
+
+    def override_for_group(
+        self, optimizer: Any, overrides: Overrides, members: Iterable[paddle.Tensor], cfg: Any, place: Place
+    ) -> None:
+        """A group's decay stands in for the section's, so a parameter's own regularizer outranks it too."""
+        value, is_l1 = read_strength(cfg, place)
+        if value is None:
+            return
+        if is_l1 and (self._exemption_hook or isinstance(optimizer, LARS)):
+            raise place.error(f"{self.cls.__name__} has its own decay, which cannot be L1; give a number or L2")
+        if self._exemption_hook:
+            overrides.own_decays.update(dict.fromkeys(members, value))
+        elif value or _is_regularized(optimizer):
+            regularizer = (paddle.regularizer.L1Decay if is_l1 else paddle.regularizer.L2Decay)(value)
+            overrides.regularizers.update({p: regularizer for p in members if not _has_regularizer(p)})
 
     @property
     def _has_decay(self) -> bool:
@@ -90,7 +104,15 @@ class Decay:
             arguments[key] = value
 
 
-def _read_strength(cfg: Any, place: Place) -> tuple[float | None, bool]:
+def _is_regularized(optimizer: paddle.optimizer.Optimizer) -> bool:
+    return isinstance(optimizer, (paddle.optimizer.Momentum, LARS)) or bool(getattr(optimizer, "regularization", None))
+
+
+def _has_regularizer(parameter: paddle.Tensor) -> bool:
+    return getattr(parameter, "regularizer", None) is not None
+
+
+def read_strength(cfg: Any, place: Place) -> tuple[float | None, bool]:
     if not isinstance(cfg, Mapping):
         return None if cfg is None else values.rate(cfg, place), False
     check_keys(cfg, ("name", "value"), ("name", "value"), place)

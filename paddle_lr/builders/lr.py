@@ -2,44 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import partial
+from itertools import count
 from typing import Any
 
-from ..config import values
+from ..config import durations, values
 from ..config.arguments import Schema, schema_of
+from ..config.durations import Run
 from ..config.errors import Place, constructing, shown
 from ..config.loading import SECTION, place_of
 from ..config.nodes import MAX_LEVELS
-from ..custom_lr._adapters import PerEpoch, as_scheduler, has_plateau, schedule
+from ..custom_lr._adapters import BUILD_NESTED, PerEpoch, as_scheduler, has_plateau
 from ..custom_lr._scheduler import Scheduler
+from ..phases import MAX_PHASES
 from .registry import SCHEDULERS
 
 _OUR_KEYS = ("name", "iter_step")
+_NOT_A_LENGTH = re.compile(r"(^|_)(ratio|pct|percent|frac|fraction|proportion|factor|gamma|rate|lr)s?$", re.IGNORECASE)
 
 
 def build_lr(cfg: Mapping[str, Any] | float, num_iters: int, *, epochs: float | None = None) -> Scheduler:
     """Build the schedule that a `learning_rate` mapping, or a number, describes.
 
     `num_iters` is the number of optimizer updates in an epoch. Step the result after every update if its
-    `iter_step` is true, and after every epoch otherwise. `cfg` is not changed.
+    `iter_step` is true, and after every epoch otherwise. `epochs` is the length of the run, which percentages need.
+    `cfg` is not changed.
     """
     place = place_of(cfg, Place(("learning_rate",)))
     if isinstance(cfg, Mapping) and (SECTION in cfg or place.path == (SECTION,)):
         raise place.error(
             f"build_lr takes the learning_rate of an {SECTION} section; schedule_from_config takes a file"
         )
-    return build_schedule(cfg, place, num_iters, epochs)
+    return build_schedule(cfg, place, run_of(num_iters, place.at("num_iters"), epochs, Place(("epochs",))))
 
 
-def build_schedule(cfg: Any, place: Place, num_iters: int, epochs: float | None) -> Scheduler:
-    num_iters = values.whole(1)(num_iters, place.at("num_iters"))
+def run_of(num_iters: Any, num_iters_place: Place, epochs: Any, epochs_place: Place) -> Run:
+    num_iters = values.whole(1)(num_iters, num_iters_place)
     if epochs is not None:
-        values.positive(epochs, Place(("epochs",)))
+        number = values.positive(epochs, epochs_place)
+        epochs = values.exact(epochs if isinstance(epochs, Fraction) else number)
+    return Run(num_iters, epochs, room=epochs)
+
+
+def build_schedule(cfg: Any, place: Place, run: Run) -> Scheduler:
     if isinstance(cfg, Mapping):
-        return _build_node(cfg, place, _Enclosure(num_iters))
+        return _build_node(_Enclosure(), cfg, place, run)
     constant = as_scheduler(values.rate(cfg, place), place)
-    constant.num_iters = num_iters
+    constant.num_iters = run.num_iters
     return constant
 
 
@@ -47,32 +60,41 @@ def build_schedule(cfg: Any, place: Place, num_iters: int, epochs: float | None)
 class _Enclosure:
     """What a node inherits. `iter_step` is None until a node above has settled the clock."""
 
-    num_iters: int
     iter_step: bool | None = None
     depth: int = 0
+    nodes: Iterator[int] = field(default_factory=count)
 
 
-def _build_node(cfg: Mapping[Any, Any], place: Place, outer: _Enclosure) -> Scheduler:
+def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, run: Run) -> Scheduler:
+    place, num_iters = place_of(cfg, place), run.num_iters or 1
     if outer.depth >= MAX_LEVELS:
         raise place.error(f"the schedule contains itself, or is nested more than {MAX_LEVELS} levels deep")
+    if next(outer.nodes) > MAX_PHASES:
+        raise place.error(f"with its repeats, the schedule has more than {MAX_PHASES:,} parts")
     cls = SCHEDULERS.named_in(cfg, place)
     schema = schema_of(cls)
     settled = _settled_iter_step(cls, cfg, place, outer)
     iter_step = bool(settled)
     given = {key: value for key, value in cfg.items() if key not in _OUR_KEYS}
-    _inject_num_iters(given, schema, place, outer.num_iters if iter_step else None)
+    _inject_num_iters(given, schema, place, num_iters if iter_step else None)
     schema.check_keys(given, place, extra=_OUR_KEYS)
 
     inner = replace(outer, iter_step=settled, depth=outer.depth + 1)
-    arguments = {key: _argument(key, value, schema, place.at(key), inner) for key, value in given.items()}
-    if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
-        raise place.error(f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it")
-    with constructing(cls.__name__, place):
-        scheduler = as_scheduler(_construct(cls, arguments), place)
-    scheduler.iter_step, scheduler.num_iters = iter_step, outer.num_iters
+    token = BUILD_NESTED.set(partial(_build_node, inner))
+    try:
+        with durations.during(replace(run, iter_step=iter_step)):
+            arguments = {key: _argument(key, value, schema, place.at(key), inner) for key, value in given.items()}
+            if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
+                problem = f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it"
+                raise place.error(problem)
+            with constructing(cls.__name__, place):
+                scheduler = as_scheduler(_construct(cls, arguments), place)
+    finally:
+        BUILD_NESTED.reset(token)
+    scheduler.iter_step, scheduler.num_iters = iter_step, num_iters
     if outer.depth and arguments.get("verbose"):
         place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one")
-    return PerEpoch(scheduler, outer.num_iters) if outer.depth and iter_step and not outer.iter_step else scheduler
+    return PerEpoch(scheduler, num_iters) if outer.depth and iter_step and not outer.iter_step else scheduler
 
 
 def _construct(cls: type, arguments: dict[str, Any]) -> Any:
@@ -115,11 +137,22 @@ def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, num_i
 
 
 def _argument(key: str, value: Any, schema: Schema, place: Place, inner: _Enclosure) -> Any:
-    check = schema.check_for(key)
-    is_foreign_rate = key == "learning_rate" and check is None
-    if isinstance(value, Mapping) and (check is schedule or is_foreign_rate):
-        return _build_node(value, place_of(value, place), inner)
-    if is_foreign_rate and isinstance(value, (str, int, float)):
+    if schema.check_for(key):
+        return value  # Our own constructors check their arguments themselves.
+    if key == "learning_rate" and isinstance(value, Mapping):
+        return _build_node(inner, value, place, durations.current_run())
+    if key == "learning_rate" and isinstance(value, (str, int, float)):
         return values.rate(value, place)
-    # Our own constructors check their arguments themselves.
-    return value if check else schema.checked(key, value, place)
+    return schema.checked(key, value if schema.takes_text(key) else _without_units(key, value, place), place)
+
+
+def _without_units(key: str, value: Any, place: Place) -> Any:
+    """For a user's own class, the argument's name is all that tells what it counts."""
+    if isinstance(value, (list, tuple)):
+        return [_without_units(key, item, place.at(index)) for index, item in enumerate(value)]
+    if not durations.has_unit(value):
+        return value
+    if _NOT_A_LENGTH.search(key):
+        raise place.error(f"{shown(value)} is a duration, which this argument does not seem to take; write a number")
+    amount = (durations.EPOCHS if "epoch" in key.lower() else durations.TICKS)(value, place)
+    return amount if isinstance(amount, int) else float(amount)

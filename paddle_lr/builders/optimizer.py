@@ -8,16 +8,18 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from .. import paddle_internals
 from ..config import values
 from ..config.arguments import check_keys, schema_of
 from ..config.errors import Place, constructing, shown
 from ..config.loading import SECTION, place_of
 from ..custom_lr._adapters import is_constant
-from . import decay
+from ..models import named_parameters
+from ..paddle_internals.optimizers import keep_master_weights
+from ..paddle_internals.overrides import Overrides
+from . import decay, group_rates, groups
 from .registry import OPTIMIZERS
 
-_SECTION_KEYS = ("name", "learning_rate", "grad_clip", *decay.KEYS)
+_SECTION_KEYS = ("name", "learning_rate", "grad_clip", "groups", "scale_lr", *decay.KEYS)
 _CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
 _FUNCTION_KEYS = ("apply_decay_param_fun", "exclude_from_weight_decay_fn", "lr_ratio")
 _AVERAGING_KEYS = ("momentum", "rho", "beta1", "beta2")
@@ -34,12 +36,15 @@ def build_optimizer(
 ) -> paddle.optimizer.Optimizer:
     """Build the optimizer of an `OPTIMIZER` section for `model`. Neither `cfg` nor the model is changed.
 
-    The rate comes from `lr_scheduler`. Under `use_amp` with the level `O2`, the optimizer keeps master weights.
+    The rate comes from `lr_scheduler`; for a section with `groups` or `scale_lr`, that must be the result of
+    `schedule_from_config`. Under `use_amp` with the level `O2`, the optimizer keeps master weights.
     """
     place = place_of(cfg, Place((SECTION,)))
     cls = optimizer_class(values.mapping(cfg, place), place)
     schema = schema_of(cls)
-    named = _named_parameters(model)
+    group_rates.check_origin(lr_scheduler, cfg, place)
+    if not (named := named_parameters(model)):
+        raise ValueError("the model has no parameters to optimize")
     arguments = {
         key: _own_argument(cls, key, value, place.at(key)) for key, value in cfg.items() if key not in _SECTION_KEYS
     }
@@ -54,8 +59,12 @@ def build_optimizer(
     rate = _learning_rate(cls, lr_scheduler, place.at("learning_rate"))
     with constructing(cls.__name__, place):
         optimizer = cls(learning_rate=rate, parameters=list(named.values()), **arguments)
-    weight_decay.apply_to(optimizer)
-    if master_weights and "multi_precision" not in arguments and not paddle_internals.keep_master_weights(optimizer):
+    overrides = Overrides()
+    if cfg.get("groups"):
+        groups.override(optimizer, overrides, lr_scheduler, cfg["groups"], place.at("groups"), named, weight_decay)
+    weight_decay.override(optimizer, overrides)
+    overrides.install(optimizer)
+    if master_weights and "multi_precision" not in arguments and not keep_master_weights(optimizer):
         raise place.at("name").error(f"{cls.__name__} keeps no master weights, which the AMP level O2 needs")
     return optimizer
 
@@ -73,17 +82,6 @@ def check_section_keys(cfg: Mapping[str, Any], place: Place) -> None:
         optimizer_class(cfg, place)
     else:
         check_keys(cfg, _SECTION_KEYS, (), place)
-
-
-def _named_parameters(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
-    if not isinstance(model, paddle.nn.Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
-    # The wrapper prefixes every name, and a section must mean the same on one rank as on many.
-    if isinstance(model, paddle.DataParallel):
-        model = next(model.children())
-    if not (named := dict(model.named_parameters())):
-        raise ValueError("the model has no parameters to optimize")
-    return named
 
 
 def _own_argument(cls: type, key: str, value: Any, place: Place) -> Any:

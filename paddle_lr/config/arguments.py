@@ -53,6 +53,10 @@ class Schema:
         required = [key for key in self.required if key not in supplied]
         check_keys(given, valid.difference(supplied).union(extra), required, place)
 
+    def takes_text(self, key: str) -> bool:
+        parameter = self.parameters.get(key)
+        return parameter is not None and (isinstance(parameter.default, str) or parameter.annotation in (str, "str"))
+
     def check_for(self, key: str) -> values.Check | None:
         """The check that the argument's annotation names."""
         return _annotated_check(self.parameters[key].annotation) if key in self.parameters else None
@@ -67,7 +71,7 @@ class Schema:
             return check(value, place)
         if isinstance(default, bool):
             return values.flag(value, place)
-        if isinstance(default, str) or parameter.annotation in (str, "str"):
+        if self.takes_text(key):
             return value
         if isinstance(default, (int, float)) and isinstance(value, (str, int, float)):
             number = values.number(value, place)

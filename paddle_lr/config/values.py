@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Annotated, Any, Callable
+from typing import Annotated, Any, Callable, Union
 
 from .errors import Place, shown, unknown
 from .scalars import number_in
@@ -14,8 +14,10 @@ Check = Callable[[Any, Place], Any]
 _LARGEST_WHOLE = 2**63
 
 
-def exact(value: float) -> Fraction:
+def exact(value: Union[float, Fraction]) -> Fraction:
     """The fraction that a user meant by a float, so that 0.29 of 100 is 29 and a third of 300 is 100."""
+    if isinstance(value, Fraction):
+        return value
     return Fraction(value).limit_denominator(10**9) or Fraction(value)
 
 
@@ -109,14 +111,6 @@ def list_of(check_item: Check) -> Check:
     return check
 
 
-def boundaries(value: Any, place: Place) -> list[float]:
-    points = list_of(non_negative)(value, place)
-    for index in range(1, len(points)):
-        if points[index] <= points[index - 1]:
-            raise place.at(index).error(f"must be in increasing order, but {points[index]} follows {points[index - 1]}")
-    return points
-
-
 Rate = Annotated[float, rate]
 Rates = Annotated[Sequence[float], list_of(rate)]
 NonNegative = Annotated[float, non_negative]
@@ -126,11 +120,3 @@ Count = Annotated[int, whole(0)]
 PositiveCount = Annotated[int, whole(1)]
 LastEpoch = Annotated[int, whole(-1)]
 Function = Annotated[Callable[[int], float], function]
-
-Length = Annotated[float, positive]
-WarmupLength = Annotated[float, non_negative]
-Boundaries = Annotated[Sequence[float], boundaries]
-
-Epochs = Annotated[float, positive]
-WarmupEpochs = Annotated[float, non_negative]
-EpochBoundaries = Annotated[Sequence[float], boundaries]

@@ -33,6 +33,7 @@ from ._paddlevideo import (
     CustomWarmupCosineStepDecay,
     CustomWarmupPiecewiseDecay,
 )
+from ._phases import InverseSqrt, Phases, WarmupCosine, WarmupLinear, WarmupStableDecay
 
 __all__ = [
     "ConstScheduleWithWarmup",
@@ -47,6 +48,7 @@ __all__ = [
     "CustomWarmupPiecewiseDecay",
     "CyclicLR",
     "ExponentialDecay",
+    "InverseSqrt",
     "InverseTimeDecay",
     "LambdaDecay",
     "LinearAnnealingWithWarmupDecay",
@@ -59,11 +61,15 @@ __all__ = [
     "NaturalExpDecay",
     "NoamDecay",
     "OneCycleLR",
+    "Phases",
     "PiecewiseDecay",
     "PolyDecayWithWarmup",
     "PolynomialDecay",
     "ReduceOnPlateau",
     "StepDecay",
+    "WarmupCosine",
+    "WarmupLinear",
+    "WarmupStableDecay",
     "clr",
     "composite",
     "cosine",

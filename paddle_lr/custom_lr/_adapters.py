@@ -2,13 +2,16 @@
 
 import copy
 import inspect
-from typing import Annotated, Any, Optional, Union
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Annotated, Any, Callable, Optional, Union
 
 from paddle.optimizer.lr import LRScheduler
 
-from .. import curves
-from ..config import values
-from ..config.errors import Place
+from .. import curves, functions
+from ..config import durations, values
+from ..config.errors import Place, argument
+from ..plateau import moved
 from ._scheduler import Scheduler
 
 
@@ -26,7 +29,9 @@ class Replayed(Scheduler):
         original.verbose = False
         if start:
             original.step(0)
-        curve = curves.Recurrence(float(original()), _Player(original).rate_at)
+        curve = functions.Recurrence(float(original()), _Player(original).rate_at)
+        if hasattr(plain, "warmup_steps"):
+            self.warmup_steps = plain.warmup_steps  # `composite` asks for it.
         super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), start - 1, getattr(plain, "verbose", False))
 
 
@@ -56,7 +61,9 @@ class PerUpdate(Scheduler):
     def __init__(self, per_epoch: Scheduler, num_iters: int) -> None:
         curve = per_epoch._curve if is_constant(per_epoch) else curves.Staircase(per_epoch._curve, num_iters)
         last_epoch = per_epoch._start * num_iters - 1
-        super().__init__(curve, per_epoch.base_lr, last_epoch, per_epoch.verbose, per_epoch._plateaus)
+        super().__init__(
+            curve, per_epoch.base_lr, last_epoch, per_epoch.verbose, moved(per_epoch._plateaus, 0, num_iters)
+        )
         self.num_iters = num_iters
 
 
@@ -65,7 +72,8 @@ class PerEpoch(Scheduler):
 
     def __init__(self, per_update: Scheduler, num_iters: int) -> None:
         curve = curves.Stride(per_update._curve, num_iters)
-        super().__init__(curve, per_update.base_lr, per_update._start - 1, False, per_update._plateaus)
+        plateaus = moved(per_update._plateaus, 0, 1 / num_iters)
+        super().__init__(curve, per_update.base_lr, per_update._start - 1, False, plateaus)
         self.num_iters = num_iters
 
 
@@ -90,16 +98,36 @@ def as_scheduler(value: Any, place: Place) -> Scheduler:
     return Replayed(value)
 
 
-def schedule(value: Any, place: Place) -> Union[float, LRScheduler]:
-    return value if isinstance(value, LRScheduler) else values.rate(value, place)
+def schedule(value: Any, place: Place) -> Any:
+    return value if isinstance(value, (LRScheduler, Mapping)) else values.rate(value, place)
 
 
 Schedule = Annotated[Union[float, LRScheduler], schedule]
 
+# `build_lr` leaves a nested mapping to the constructor around it, which alone knows how much of the run remains for it.
+BUILD_NESTED: ContextVar[Callable[[Mapping[str, Any], Place, durations.Run], Scheduler]] = ContextVar("build_nested")
 
-def nested(value: Schedule, place: Place, last_epoch: int) -> Scheduler:
-    """A schedule inside one that starts after `last_epoch`. As in Paddle, the outer one sets the position."""
-    inner = as_scheduler(value, place)
-    if inner._start not in (0, last_epoch + 1):
-        place.at("last_epoch").warn("has no effect in a nested schedule; set it on the outermost one")
+
+def nested(value: Any, place: Place, last_epoch: int, first: float, length: Optional[float] = None) -> Scheduler:
+    """A schedule from the tick `first` of one that starts after `last_epoch`. The outer one sets the position."""
+    if not isinstance(value, Mapping):
+        inner = as_scheduler(value, place)
+    elif build := BUILD_NESTED.get(None):
+        inner = build(value, place, durations.current_run().part(place, first, length))
+    else:
+        raise place.error("a mapping is for build_lr; a constructor takes a number or a scheduler")
+    check_start(inner, last_epoch + 1, place)
+    return inner
+
+
+def check_start(inner: Scheduler, outer_start: int, place: Place) -> None:
+    if inner._start not in (0, outer_start):
+        place.at("last_epoch").warn("has no effect in a nested schedule or a group; set it on the outermost one")
+
+
+def nested_argument(outer: Scheduler, key: str, last_epoch: int, first: float) -> Scheduler:
+    """`nested`, for an argument. As in Paddle, its attribute then holds the scheduler."""
+    inner = nested(value := getattr(outer, key), argument(key), last_epoch, first)
+    if isinstance(value, Mapping):
+        outer.__dict__[key] = inner
     return inner

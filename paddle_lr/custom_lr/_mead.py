@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Optional
 
 from .. import curves
+from ..config.durations import Boundaries, Length, WarmupLength
 from ..config.errors import argument
-from ..config.values import Boundaries, LastEpoch, Length, NonNegative, Positive, Rate, Rates, Share, WarmupLength
-from ._adapters import Schedule, nested
+from ..config.values import LastEpoch, NonNegative, Positive, Rate, Rates, Share
+from ..plateau import moved
+from ._adapters import Schedule, nested_argument
 from ._paddle import piecewise_curve
 from ._scheduler import Scheduler, checked_arguments
 
@@ -194,9 +196,11 @@ class composite(_CountsUpdates):
     """`warm` for its `warmup_steps`, then `rest` from its own start."""
 
     def __init__(self, warm: Schedule, rest: Schedule, *, last_epoch: LastEpoch = -1, verbose: bool = False) -> None:
-        length = getattr(warm, "warmup_steps", None)
+        first = nested_argument(self, "warm", last_epoch, 0)
+        length = getattr(first, "warmup_steps", None)
         if length is None:
             raise argument("warm").error("must be a schedule with warmup_steps on this one's clock, like warmup_linear")
-        first, second = nested(warm, argument("warm"), last_epoch), nested(rest, argument("rest"), last_epoch)
+        second = nested_argument(self, "rest", last_epoch, length)
         curve = curves.chain(first._curve, curves.Piece(length, second._curve, length))
-        super().__init__(curve, second.base_lr, last_epoch, verbose, first._plateaus + second._plateaus)
+        plateaus = [*first._plateaus, *moved(second._plateaus, length)]
+        super().__init__(curve, second.base_lr, last_epoch, verbose, plateaus)

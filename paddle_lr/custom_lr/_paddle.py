@@ -7,23 +7,12 @@ from typing import Any, Callable, Literal, Optional
 
 from paddle.optimizer import lr
 
-from .. import curves
+from .. import curves, functions
+from ..config.durations import Boundaries, Length, WarmupLength
 from ..config.errors import argument
-from ..config.values import (
-    Boundaries,
-    Count,
-    Function,
-    LastEpoch,
-    Length,
-    NonNegative,
-    Positive,
-    Rate,
-    Rates,
-    Share,
-    WarmupLength,
-)
-from ..plateau import Plateau
-from ._adapters import Schedule, nested
+from ..config.values import Count, Function, LastEpoch, NonNegative, Positive, Rate, Rates, Share
+from ..plateau import Listener, Plateau, moved
+from ._adapters import Schedule, nested_argument
 from ._scheduler import Scheduler, checked_arguments
 
 
@@ -51,9 +40,10 @@ class NoamDecay(Scheduler, lr.NoamDecay):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        decay = curves.InverseSqrt(learning_rate / math.sqrt(d_model))
-        ramp = curves.Linear(0.0, decay.at(warmup_steps), warmup_steps)
-        super().__init__(curves.chain(ramp, curves.Piece(warmup_steps, decay, 0)), learning_rate, last_epoch, verbose)
+        knee = max(1, warmup_steps)
+        peak = learning_rate / math.sqrt(d_model * knee)
+        curve = curves.warm_up(0.0 if warmup_steps else peak, peak, knee, curves.InverseSqrt(peak, 1 / knee))
+        super().__init__(curve, learning_rate, last_epoch, verbose)
 
 
 @checked_arguments
@@ -118,9 +108,9 @@ class LinearWarmup(Scheduler, lr.LinearWarmup):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        rest = nested(learning_rate, argument("learning_rate"), last_epoch)
+        rest = nested_argument(self, "learning_rate", last_epoch, warmup_steps)
         curve = curves.warm_up(start_lr, end_lr, warmup_steps, rest._curve)
-        super().__init__(curve, start_lr, last_epoch, verbose, rest._plateaus)
+        super().__init__(curve, start_lr, last_epoch, verbose, moved(rest._plateaus, warmup_steps))
 
 
 @checked_arguments
@@ -169,7 +159,7 @@ class LambdaDecay(Scheduler, lr.LambdaDecay):
     def __init__(
         self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
     ) -> None:
-        super().__init__(curves.FromFunction(lr_lambda, learning_rate), learning_rate, last_epoch, verbose)
+        super().__init__(functions.FromFunction(lr_lambda, learning_rate), learning_rate, last_epoch, verbose)
 
 
 @checked_arguments
@@ -179,7 +169,7 @@ class MultiplicativeDecay(Scheduler, lr.MultiplicativeDecay):
     def __init__(
         self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
     ) -> None:
-        curve = curves.Recurrence(learning_rate, partial(_times_factor, lr_lambda))
+        curve = functions.Recurrence(learning_rate, partial(_times_factor, lr_lambda))
         super().__init__(curve, learning_rate, last_epoch, verbose)
 
 
@@ -232,7 +222,7 @@ class ReduceOnPlateau(Scheduler, lr.ReduceOnPlateau):
             patience=patience,
             cooldown=cooldown,
         )
-        super().__init__(plateau, learning_rate, -1, verbose, [plateau])
+        super().__init__(plateau, learning_rate, -1, verbose, [Listener(plateau)])
 
     def step(self, metrics: Any = None, epoch: Optional[int] = None) -> None:  # type: ignore[override]
         """As in Paddle, the first argument is a metric. Without one, only the clock advances."""

@@ -5,9 +5,10 @@ from typing import Literal, Optional
 
 from paddle.optimizer import lr
 
-from .. import curves
+from .. import curves, functions
+from ..config.durations import Length
 from ..config.errors import argument
-from ..config.values import Function, LastEpoch, Length, Positive, PositiveCount, Rate, Share, exact
+from ..config.values import Function, LastEpoch, Positive, PositiveCount, Rate, Share, exact
 from ._paddle import warn_if_rising
 from ._scheduler import Scheduler, checked_arguments
 
@@ -95,9 +96,9 @@ class CyclicLR(Scheduler, lr.CyclicLR):
         down = step_size_down or step_size_up
         height: curves.Curve
         if scale_fn is not None and scale_mode == "cycle":
-            height = curves.Staircase(curves.FromFunction(scale_fn, offset=1), step_size_up + down)
+            height = curves.Staircase(functions.FromFunction(scale_fn, offset=1), step_size_up + down)
         elif scale_fn is not None:
-            height = curves.FromFunction(scale_fn)
+            height = functions.FromFunction(scale_fn)
         elif mode == "triangular2":
             height = curves.Staircase(curves.Exponential(1.0, 0.5), step_size_up + down)
         else:

@@ -4,8 +4,9 @@ import math
 from typing import Optional
 
 from .. import curves
+from ..config.durations import Length, WarmupLength
 from ..config.errors import argument
-from ..config.values import LastEpoch, Length, Positive, Rate, WarmupLength, exact
+from ..config.values import LastEpoch, Positive, Rate, exact
 from ._paddle import LambdaDecay, warn_if_rising
 from ._scheduler import Scheduler, checked_arguments
 
@@ -19,8 +20,8 @@ def _warn_of_odd_warmup(key: str, steps: float, total_steps: Optional[float]) ->
 
 def _warmup_steps(warmup: float, total_steps: Optional[float]) -> int:
     """An int counts steps, and a float is a share of `total_steps`."""
-    if isinstance(warmup, int):
-        steps = warmup
+    if not isinstance(warmup, float):
+        steps: int = warmup
     elif warmup > 1:
         raise argument("warmup").error(f"the float {warmup} is a share of total_steps; write an integer to count steps")
     elif total_steps is None:

@@ -3,21 +3,10 @@
 from typing import Optional
 
 from .. import curves
+from ..config.durations import Boundaries, EpochBoundaries, Epochs, WarmupEpochs
 from ..config.errors import argument
-from ..config.values import (
-    Boundaries,
-    EpochBoundaries,
-    Epochs,
-    LastEpoch,
-    NonNegative,
-    PositiveCount,
-    Rate,
-    Rates,
-    Share,
-    WarmupEpochs,
-    exact,
-)
-from ._paddle import PiecewiseDecay
+from ..config.values import LastEpoch, NonNegative, PositiveCount, Rate, Rates, Share, exact
+from ._paddle import PiecewiseDecay, piecewise_curve
 from ._scheduler import Scheduler, checked_arguments
 
 
@@ -101,7 +90,7 @@ class CustomPiecewiseDecay(PiecewiseDecay, _CountsEpochs):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        super().__init__(boundaries, values, last_epoch, verbose)
+        Scheduler.__init__(self, piecewise_curve(boundaries, values), values[0], last_epoch, verbose)
         if num_iters is None:
             argument("boundaries").warn("count epochs here; set iter_step: true to count updates as PaddleVideo does")
         self._set_clock(num_iters)
@@ -123,7 +112,7 @@ class CustomWarmupCosineStepDecay(_CountsEpochs):
         verbose: bool = False,
     ) -> None:
         self._set_clock(num_iters)
-        decay = curves.Staircase(curves.Cosine(base_lr, min_lr, max_epoch, waves=True), num_iters or 1)
+        decay = curves.Staircase(curves.Cosine(base_lr, min_lr, float(max_epoch), waves=True), num_iters or 1)
         curve = curves.Product(decay, curves.Linear(warmup_ratio, 1.0, self._ticks(warmup_iters)))
         super().__init__(curve, base_lr, last_epoch, verbose)
 

@@ -14,7 +14,7 @@ from ..config import values
 from ..config.arguments import schema_of
 from ..config.errors import Place, argument, shown
 from ..curves import Curve
-from ..plateau import Plateau
+from ..plateau import Listener
 from . import _state
 
 _Class = TypeVar("_Class", bound=type)
@@ -68,11 +68,12 @@ class Scheduler(LRScheduler):
             raise TypeError(f"{cls.__name__}.get_lr would go unused: subclass paddle.optimizer.lr.LRScheduler instead")
 
     def __init__(
-        self, curve: Curve, base_lr: float, last_epoch: int, verbose: bool, plateaus: Sequence[Plateau] = ()
+        self, curve: Curve, base_lr: float, last_epoch: int, verbose: bool, plateaus: Sequence[Listener] = ()
     ) -> None:
         # Paddle's constructors are not called: they hold the checks and the recursions that these classes replace.
         self._curve = curve
-        self._plateaus = tuple(plateaus)
+        # A plateau that stands in two places takes each metric once.
+        self._plateaus = tuple({listener.plateau: listener for listener in plateaus}.values())
         self._start = last_epoch + 1
         self.__dict__.setdefault("base_lr", base_lr)
         self.verbose = verbose
@@ -103,18 +104,20 @@ class Scheduler(LRScheduler):
     def observe(self, metric: Any) -> None:
         """Report a validation metric, a number or a tensor of one, to every plateau in the schedule."""
         value = float(metric.item() if hasattr(metric, "item") else metric)
-        for plateau in self._plateaus:
-            plateau.observe(value)
+        for plateau, until in self._plateaus:
+            if self.last_epoch < until:
+                plateau.observe(value)
         if self._plateaus and self.get_lr() != self.last_lr:
             self._move_to(self.last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return _state.dump(self.last_epoch, self.last_lr, self._clock(), self._plateaus)
+        return _state.dump(self.last_epoch, self.last_lr, self._clock(), [plateau for plateau, _ in self._plateaus])
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved position. The rate there comes from this scheduler's arguments, not from the state."""
-        position, plateau_states = _state.read(state_dict, self._clock(), self._plateaus)
-        for plateau, plateau_state in zip(self._plateaus, plateau_states):
+        plateaus = [plateau for plateau, _ in self._plateaus]
+        position, plateau_states = _state.read(state_dict, self._clock(), plateaus)
+        for plateau, plateau_state in zip(plateaus, plateau_states):
             plateau.restore(plateau_state)
         self._move_to(position)
         _state.warn_if_clock_is_doubtful(state_dict, self._clock(), self.last_lr)

@@ -13,7 +13,7 @@ import paddle
 from .. import ranks
 from ..config import values
 from ..config.errors import Place
-from ..paddle_internals import default_collate_fn
+from ..paddle_internals.ops import default_collate_fn
 from .sampler import ShardedBatchSampler
 
 _SEEDS = 2**32

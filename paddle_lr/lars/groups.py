@@ -10,7 +10,7 @@ import paddle
 from ..config import values
 from ..config.arguments import check_keys
 from ..config.errors import Place, argument
-from ..paddle_internals import l2_coefficient
+from ..paddle_internals.optimizers import l2_coefficient
 from .slot import Group, Slot
 
 _KEYS = ("params", "learning_rate", "momentum", "weight_decay", "adapt", "grad_clip")

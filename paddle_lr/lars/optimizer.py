@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import paddle
@@ -11,7 +12,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from ..config import values
 from ..config.errors import Place, argument
-from ..paddle_internals import Gradients, WholeStepOptimizer
+from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer, scheduler_of
 from . import state, tensor_ops
 from .fused import Fused, kernels_for
 from .groups import read_decay, read_slots
@@ -73,7 +74,7 @@ class LARS(WholeStepOptimizer):
         for parameter, gradient in gradients:
             if not gradient.is_dense():
                 raise ValueError(f"the parameter {parameter.name} has a sparse gradient; LARS needs sparse=False")
-        rate = float(self.get_lr())
+        rate, rate_of = float(self.get_lr()), self._rate_of
         kinds: dict[tuple[str, Layout], list[Update]] = defaultdict(list)
         for parameter, gradient in self._clipped(gradients, grad_clip):
             slot = self._slot_of(parameter)
@@ -81,7 +82,7 @@ class LARS(WholeStepOptimizer):
                 gradient = gradient.detach().contiguous()
             slot.follow(gradient, multi_precision)
             if slot.row[SIZE]:
-                kinds[slot.kind].append((slot, gradient, self._settings(slot, rate)))
+                kinds[slot.kind].append((slot, gradient, self._settings(slot, rate_of(parameter) if rate_of else rate)))
         for updates in kinds.values():
             (self._fused or tensor_ops).prove(updates[0][0])
         for (_, layout), updates in kinds.items():
@@ -120,17 +121,23 @@ class LARS(WholeStepOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = state.dump(self._slots.values())
-        if self._scheduler is not None:
-            saved[state.SCHEDULER] = self._scheduler.state_dict()
+        if (scheduler := scheduler_of(self)) is not None:
+            saved[state.SCHEDULER] = scheduler.state_dict()
         return saved
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state from either path. One that does not fit is refused, and nothing changes."""
         restored = state.read(state_dict, self._slots.values())
-        if self._scheduler is not None:
+        if (scheduler := scheduler_of(self)) is not None:
             if state.SCHEDULER not in state_dict:
                 raise ValueError(f"the state has no {state.SCHEDULER}, but this optimizer follows a scheduler")
-            self._scheduler.set_state_dict(state_dict[state.SCHEDULER])
+            scheduler.set_state_dict(state_dict[state.SCHEDULER])
+        self._restore(restored)
+
+    def _staged(self, saved: dict[paddle.Tensor, dict[str, Any]]) -> Callable[[], None]:
+        return partial(self._restore, state.read(state.keyed_by_name(saved), self._slots.values()))
+
+    def _restore(self, restored: list[tuple[Any, Any, float]]) -> None:
         for slot, arguments in zip(self._slots.values(), restored):
             slot.restore(*arguments)
 

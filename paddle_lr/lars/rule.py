@@ -6,7 +6,7 @@ import paddle
 
 from ..config import values
 from ..config.errors import argument
-from ..paddle_internals import filled
+from ..paddle_internals.ops import filled
 from .table import Rule
 
 

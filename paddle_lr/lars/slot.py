@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals import filled
+from ..paddle_internals.ops import filled
 from .table import DTYPES, Layout, Settings
 
 

@@ -38,6 +38,12 @@ def dump(slots: Collection[Slot]) -> dict[str, Any]:
     return state
 
 
+def keyed_by_name(saved: Mapping[paddle.Tensor, Mapping[str, Any]]) -> dict[str, Any]:
+    """A state as `dump` gives it, from each parameter's `velocity`, `previous_rate` and `master`."""
+    state = {f"{p.name}_{key}_0": value for p, own in saved.items() for key, value in own.items() if key != "master"}
+    return state | {_MASTERS: {p.name: own["master"] for p, own in saved.items() if "master" in own}}
+
+
 def read(state: Mapping[str, Any], slots: Collection[Slot]) -> list[tuple[Any, Any, float]]:
     """The arguments of each slot's `restore`, as copies. Changes nothing."""
     _check_names(slots)

@@ -11,7 +11,7 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals import filled, overwrite, rows_of, scale_in_place, subtract_multiple, sum_of_squares
+from ..paddle_internals.ops import filled, overwrite, rows_of, scale_in_place, subtract_multiple, sum_of_squares
 from .rule import trusted_rates
 from .slot import Slot, Update
 from .table import SIZE, Layout, Rule, Settings

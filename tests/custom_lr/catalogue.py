@@ -60,7 +60,22 @@ _MEAD = {
     "invtime": {"decay_steps": 3, "staircase": True},
     "exponential": {"decay_steps": 3},
 }
+_PHASES = {
+    "Phases": {
+        "learning_rate": 0.5,
+        "phases": [
+            {"shape": "linear", "from": 0, "to": 1, "length": "1 epoch"},
+            {"shape": "sqrt", "length": "9 steps"},
+        ],
+        "repeat": {"times": 3, "peak_factor": 0.5},
+    },
+    "WarmupCosine": {"learning_rate": 0.5, "warmup": 4, "min_lr": 0.1, "total": 30},
+    "WarmupLinear": {"learning_rate": 0.5, "warmup": 4, "total": 30},
+    "WarmupStableDecay": {"learning_rate": 0.5, "warmup": 4, "decay": 9, "total": 30},
+    "InverseSqrt": {"learning_rate": 0.5, "warmup": 4},
+}
 ARGUMENTS = {
+    **_PHASES,
     **PADDLE,
     **PADDLENLP,
     **_PADDLEVIDEO,

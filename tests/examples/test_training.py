@@ -1,14 +1,11 @@
-import json
 import re
 import sys
 
-import numpy as np
 import paddle
 import pytest
 
 from ..support import ROOT, launch_two_ranks, run
-
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "it", "was", ".", "terrible", "great", "up", "down"]
+from ..tiny_bert import write_tiny_bert
 
 
 def test_quickstart_learns():
@@ -17,37 +14,27 @@ def test_quickstart_learns():
     assert losses[-1] < losses[0]
 
 
-def write_tiny_bert(folder, width=16):
-    """A random checkpoint in Hugging Face's layout."""
-    from safetensors.numpy import save_file
-
-    layer = "bert.encoder.layer.0"
-    linears = {
-        f"{layer}.attention.{name}": (width, width) for name in ("self.query", "self.key", "self.value", "output.dense")
-    }
-    linears |= {f"{layer}.intermediate.dense": (32, width), f"{layer}.output.dense": (width, 32)}
-    linears |= {"cls.predictions.transform.dense": (width, width)}
-    tables = {"word": len(WORDS), "position": 128, "token_type": 2}
-    shapes = linears | {f"bert.embeddings.{name}_embeddings": (rows, width) for name, rows in tables.items()}
-    random = np.random.default_rng(0)
-    weights = {f"{name}.weight": random.normal(0, 0.1, shape) for name, shape in shapes.items()}
-    weights |= {f"{name}.bias": np.zeros(shape[0]) for name, shape in linears.items()}
-    weights["cls.predictions.bias"] = np.zeros(len(WORDS))
-    for name in ("bert.embeddings", f"{layer}.attention.output", f"{layer}.output", "cls.predictions.transform"):
-        weights |= {f"{name}.LayerNorm.gamma": np.ones(width), f"{name}.LayerNorm.beta": np.zeros(width)}
-    save_file(weights, folder / "model.safetensors")
-    (folder / "vocab.txt").write_text("\n".join(WORDS))
-    config = {"model_type": "bert", "vocab_size": len(WORDS), "hidden_size": width, "hidden_act": "gelu"}
-    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32, "type_vocab_size": 2}
-    config |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "max_position_embeddings": 128}
-    (folder / "config.json").write_text(json.dumps(config))
+@pytest.fixture
+def data(write):
+    rows = [f"{word} {number}\t{label}\n" for label, word in enumerate(["down", "up"]) for number in range(20)]
+    return write("".join(rows), "data.tsv")
 
 
 @pytest.mark.nlp
-def test_prompt_tuning_learns_on_two_ranks(tmp_path, write):
+def test_the_soft_prompt_learns(tmp_path, write, data):
     write_tiny_bert(tmp_path)
-    rows = [f"{word} {number}\t{label}\n" for label, word in enumerate(["down", "up"]) for number in range(20)]
-    data = write("".join(rows), "data.tsv")
+    script = ROOT / "examples/prompt_tuning/soft_prompt.py"
+    config = write(script.with_suffix(".yaml").read_text().replace("2e-5", "1e-2"))
+    options = ["--model", tmp_path, "--data", data, "--config", config, "--epochs", 15]
+    before, after = map(
+        float, re.findall(r"accuracy \w+ ([\d.]+)", run(sys.executable, script, *options, cwd=tmp_path))
+    )
+    assert before < after == 1
+
+
+@pytest.mark.nlp
+def test_prompt_tuning_learns_on_two_ranks(tmp_path, write, data):
+    write_tiny_bert(tmp_path)
     config = write("epochs: 20\nOPTIMIZER: {name: Adam, learning_rate: 1e-2}")
     options = ["--model", tmp_path, "--data", data, "--config", config, "--shots", 8, "--output-dir", "out"]
     output = launch_two_ranks(tmp_path, ROOT / "examples/prompt_tuning/train.py", *options)

@@ -1,0 +1,86 @@
+"""`FitCallback`, for `paddle.Model.fit`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..config.errors import unknown
+from ..custom_lr._adapters import has_plateau
+from ..paddle_internals.optimizers import has_skipped, prepared_with, scheduler_of
+from ..ranks import from_every_rank
+from .loop import counts_updates
+
+
+class FitCallback(paddle.callbacks.LRScheduler):
+    """Steps the scheduler once for each update that happens, and reports the metric `monitor` to its plateaus.
+
+    It takes the place of the callback that `fit` would add, which steps once a batch.
+    """
+
+    def __init__(self, monitor: str = "loss") -> None:
+        super().__init__(by_step=False)
+        self._monitor = monitor
+        self._is_fitting = self._has_updated = self._has_checked_clock = self._has_evaluated = False
+        self._losses: list[tuple[float, int]] = []
+
+    @property
+    def _scheduler(self) -> Any:
+        return scheduler_of(prepared_with(self.model)[0])
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._is_fitting, self._has_checked_clock, self._has_evaluated = True, False, False
+        self.model.train_batch = self._train_batch  # Callbacks are not told which batches end in an update.
+
+    def _train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
+        self._has_updated = update
+        return type(self.model).train_batch(self.model, inputs, labels, update)
+
+    def on_train_batch_end(self, step: int, logs: Any = None) -> None:
+        if self._has_updated and counts_updates(self._scheduler):
+            if not self._has_checked_clock:
+                self._check_clock(batches_an_update=step + 1)
+            if not has_skipped(prepared_with(self.model)[1]):
+                self._scheduler.step()
+
+    def _check_clock(self, batches_an_update: int) -> None:
+        self._has_checked_clock = True
+        batches, num_iters = self.params.get("steps"), getattr(self._scheduler, "num_iters", None)
+        is_cut_short = getattr(self.model, "num_iters", None) is not None
+        if batches and num_iters and not is_cut_short and num_iters != math.ceil(batches / batches_an_update):
+            updates = math.ceil(batches / batches_an_update)
+            warnings.warn(f"the schedule has num_iters={num_iters}, but an epoch has {updates} updates", stacklevel=2)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if epoch == 1 and has_plateau(self._scheduler) and not self._has_evaluated:
+            warnings.warn("ReduceOnPlateau gets no metric: pass eval_data to fit", stacklevel=2)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._scheduler is not None and not counts_updates(self._scheduler):
+            self._scheduler.step()
+
+    def on_eval_begin(self, logs: Any = None) -> None:
+        self._losses = []
+
+    def on_eval_batch_end(self, step: int, logs: Any = None) -> None:
+        # The loss in the final logs is that of one rank's last batch.
+        if "loss" in logs:
+            self._losses.append((float(np.sum(logs["loss"])), logs["batch_size"]))
+
+    def on_eval_end(self, logs: Any = None) -> None:
+        if not (self._is_fitting and has_plateau(self._scheduler)):
+            return
+        if self._monitor not in logs:
+            raise ValueError(unknown("metric", self._monitor, logs))
+        own = self._losses if self._monitor == "loss" else [(float(np.mean(logs[self._monitor])), 1)]
+        metrics, weights = zip(*(pair for pairs in from_every_rank(own) for pair in pairs))
+        self._scheduler.observe(np.average(metrics, weights=weights))
+        self._has_evaluated = True
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._is_fitting = False
+        del self.model.train_batch

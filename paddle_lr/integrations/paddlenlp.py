@@ -1,0 +1,129 @@
+"""`configure_trainer`, for PaddleNLP's `Trainer` and `PromptTrainer`."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from .. import optimizer_state
+from ..builders.optimizer import build_optimizer
+from ..builders.section import Config, loaded, schedule_from_config, section_of
+from ..config import values
+from ..config.errors import Place, unknown
+from ..config.loading import place_of
+from ..custom_lr._adapters import has_plateau
+from ..models import named_parameters
+from ..paddle_internals.trainer import restore_optimizer_with
+from ..ranks import from_every_rank
+
+_REPLACED_ARGUMENTS = (
+    *("optim", "learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("lr_scheduler_type", "warmup_ratio", "warmup_steps", "decay_steps", "num_cycles", "lr_end", "power"),
+    *("ppt_learning_rate", "ppt_weight_decay", "ppt_adam_beta1", "ppt_adam_beta2", "ppt_adam_epsilon"),
+)
+
+
+def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss") -> None:
+    """Make `trainer.train()` build its optimizer and scheduler from a config, for the trainer's own run.
+
+    Arguments of the trainer that the section replaces are reported. Plateaus follow the metric `monitor`.
+    """
+    from paddlenlp.trainer import TrainerCallback
+
+    class PlateauFeeder(TrainerCallback):
+        def on_evaluate(self, *_: Any, metrics: Mapping[str, float], **__: Any) -> None:
+            _feed_plateaus(trainer, monitor, metrics)
+
+    config = loaded(config)
+    section, place = section_of(config)
+    if "create_optimizer_and_scheduler" in vars(trainer):
+        raise ValueError("this trainer already has a config")
+    if trainer.optimizer is not None or trainer.lr_scheduler is not None:
+        raise ValueError("this trainer already has an optimizer or a scheduler; leave out its `optimizers` argument")
+    _report_ignored_arguments(trainer, section, place)
+    # Built at train(), since a resumed PromptTrainer first replaces its template, parameters and all.
+    trainer.create_optimizer_and_scheduler = partial(_build, trainer, config)
+    restore_optimizer_with(trainer, partial(_restorer, trainer))
+    trainer.add_callback(PlateauFeeder())
+
+
+def _build(trainer: Any, config: Mapping[str, Any], num_training_steps: int) -> None:
+    args, (section, place) = trainer.args, section_of(config)
+    try:
+        num_iters = max(1, len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps)
+    except (TypeError, ValueError):  # To the trainer, a stream without a length is one epoch.
+        num_iters = num_training_steps
+    epochs, epochs_place = Fraction(num_training_steps, num_iters), place_of(config, Place()).at("epochs")
+    written = config.get("epochs")
+    if written is not None and int(values.positive(written, epochs_place) * num_iters) != num_training_steps:
+        epochs_place.warn(f"has no effect: the trainer runs for {float(epochs):g} epochs")
+    batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
+    scheduler = schedule_from_config(config, num_iters, epochs=epochs, global_batch_size=batch_size)
+    if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
+        place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
+    optimizer = build_optimizer(section, scheduler, trainer.model, args.fp16 or args.bf16, args.fp16_opt_level)
+    trainer.optimizer, trainer.lr_scheduler = optimizer, scheduler
+
+
+def _report_ignored_arguments(trainer: Any, section: Mapping[str, Any], place: Place) -> None:
+    args = trainer.args
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    given = {name: getattr(args, name) for name in _REPLACED_ARGUMENTS if name in defaults}
+    # Enums stand for the text that is their default.
+    ignored = {
+        name: plain for name, value in given.items() if (plain := getattr(value, "value", value)) != defaults[name]
+    }
+    if ignored.get("max_grad_norm") == 0 and not section.get("grad_clip"):
+        del ignored["max_grad_norm"]
+    if trainer.optimizer_grouped_parameters is not None:
+        ignored["optimizer_grouped_parameters"] = "..."
+    if getattr(args, "freeze_plm", False) and not all(p.stop_gradient for p in trainer.pretrained_model.parameters()):
+        ignored["freeze_plm"] = "True (give it to the model, or write a frozen group)"
+    if ignored:
+        listed = ", ".join(f"{name}={value}" for name, value in ignored.items())
+        warnings.warn(f"the OPTIMIZER section replaces these arguments of the trainer: {listed}", stacklevel=3)
+    if "grad_clip" not in section and args.max_grad_norm and "max_grad_norm" not in ignored:
+        place.warn(
+            f"has no grad_clip, so the trainer's usual clipping at {args.max_grad_norm} is off; "
+            "write a grad_clip, or `grad_clip: null` to confirm"
+        )
+
+
+def _feed_plateaus(trainer: Any, monitor: str, metrics: Mapping[str, float]) -> None:
+    if trainer.is_in_train and has_plateau(trainer.lr_scheduler):
+        key = monitor if monitor in metrics else f"eval_{monitor}"
+        if key in metrics:
+            trainer.lr_scheduler.observe(metrics[key])
+        # Of several evaluation sets, each reports alone.
+        elif not isinstance(trainer.eval_dataset, dict) or not key.startswith(_prefixes(trainer, metrics)):
+            raise ValueError(unknown("metric", monitor, metrics))
+
+
+def _prefixes(trainer: Any, metrics: Mapping[str, float]) -> tuple[str, ...]:
+    """Those of the other evaluation sets."""
+    return tuple(f"eval_{name}_" for name in trainer.eval_dataset if f"eval_{name}_runtime" not in metrics)
+
+
+def _restorer(trainer: Any, optimizer: Any, checkpoint: str) -> Callable[[Mapping[str, Any]], None] | None:
+    """The saved state is keyed by generated names, which a rebuilt template changes. The saved weights explain them."""
+    weights = Path(checkpoint, "model_state.pdparams")
+    is_reader = paddle.distributed.get_rank() == 0 and weights.is_file() and not trainer.args.sharding
+    saved = paddle.load(str(weights), return_numpy=True, keep_name_table=True) if is_reader else {}
+    generated_names = from_every_rank(saved.get(optimizer_state.NAME_TABLE))[0]
+    if generated_names is None:
+        return None
+
+    def restore(state_dict: Mapping[str, Any]) -> None:
+        """The trainer restores the scheduler from a file of its own."""
+        named = named_parameters(trainer.model)
+        state = optimizer_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
+        optimizer_state.staged(optimizer, named, state)()
+
+    return restore

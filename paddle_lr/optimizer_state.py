@@ -1,0 +1,65 @@
+"""An optimizer's state by the structural names of its parameters, which do not depend on the order of creation."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import paddle
+
+from .config.errors import shown
+from .paddle_internals import accumulators
+from .paddle_internals.optimizers import WholeStepOptimizer
+
+SCHEDULER = "LR_Scheduler"
+NAME_TABLE = "StructuredToParameterName@@"
+_MASTERS = "master_weights"
+_SLOT = re.compile(r"(?:fp32_master_\d+_)?(.+)_\d+")
+
+# For each parameter, its tensors by slot: `moment1`, `velocity`, `master` and so on.
+State = dict[str, dict[str, Any]]
+
+
+def by_parameter(state_dict: Mapping[str, Any], generated_names: Mapping[str, str]) -> State:
+    """Sort a `state_dict()` by parameter. `generated_names` maps structural names to those like `linear_0.w_0`."""
+    owners = {generated: name for name, generated in reversed(list(generated_names.items()))}
+    state: State = defaultdict(dict)
+    for generated, master in state_dict.get(_MASTERS, {}).items():
+        state[_owner(f"{generated}_master_0", owners)[0]]["master"] = master
+    for key, value in state_dict.items():
+        if key not in (SCHEDULER, NAME_TABLE, _MASTERS):
+            name, slot = _owner(key, owners)
+            state[name][slot] = value
+    return dict(state)
+
+
+def _owner(key: str, owners: Mapping[str, str]) -> tuple[str, str]:
+    head = key
+    while head := head.rpartition("_")[0]:
+        if head in owners and (slot := _SLOT.fullmatch(key, len(head) + 1)):
+            return owners[head], slot[1]
+    raise ValueError(f"the optimizer's state has {shown(key)}, which belongs to no parameter of the model")
+
+
+def staged(optimizer: Any, named: Mapping[str, paddle.Tensor], state: State) -> Callable[[], None]:
+    """Check and copy `state`, and give the function that makes it the optimizer's. Until then, nothing changes."""
+    held = set(accumulators.parameters_of(optimizer))
+    if foreign := [name for name in state if named.get(name) not in held]:
+        raise ValueError(f"there is state for {shown(foreign)}, which this optimizer does not update")
+    if isinstance(optimizer, WholeStepOptimizer):
+        return optimizer._staged({named[name]: slots for name, slots in state.items()})
+    scratch = accumulators.with_new_state(optimizer, (named[name] for name in state))
+    targets = by_parameter(scratch.state_dict(), {name: named[name].name for name in state})
+    for name, slots in state.items():
+        if slots.keys() != targets.get(name, {}).keys():
+            needed = sorted(targets.get(name, {}))
+            raise ValueError(f"{name} has the state {sorted(slots)}, but {type(optimizer).__name__} keeps {needed}")
+        for slot, value in slots.items():
+            target = targets[name][slot]
+            if list(value.shape) != list(target.shape):
+                raise ValueError(f"the {slot} of {name} has the shape {list(value.shape)}, not {list(target.shape)}")
+            target.set_value(value)
+    return partial(accumulators.adopt, optimizer, scratch)

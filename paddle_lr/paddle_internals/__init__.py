@@ -1,0 +1,1 @@
+"""Every use of the private API of Paddle and PaddleNLP, each with its reason."""

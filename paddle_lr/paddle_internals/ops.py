@@ -1,0 +1,40 @@
+"""Ops that Paddle's public functions lack, or wrap in too much."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+
+# Our loader wraps the collate function, and `paddle.io` does not export its default one.
+from paddle.io.dataloader.collate import default_collate_fn as default_collate_fn
+
+
+def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any = None) -> paddle.Tensor:
+    """`paddle.full` and `full_like` use the current device, and not the tensor's."""
+    return _C_ops.full(shape or like.shape, float(value), like.dtype if dtype is None else dtype, like.place)
+
+
+# `linalg.norm`, `p_norm` and `dot` are several percent off on tens of millions of float32 elements.
+sum_of_squares = _C_ops.squared_l2_norm
+
+
+def scale_in_place(tensor: paddle.Tensor, factor: float) -> None:
+    """`Tensor.scale_` takes longer to check its arguments than a small tensor takes to scale."""
+    _C_ops.scale_(tensor, factor, 0.0, True)
+
+
+def subtract_multiple(tensor: paddle.Tensor, factor: paddle.Tensor, other: paddle.Tensor) -> None:
+    """`tensor -= factor * other`. Only SGD's op does it in one pass, with no temporary and `factor` on the device."""
+    _C_ops.sgd_(tensor, factor, other, None, False)
+
+
+def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
+    """`set_value` goes through the host."""
+    _C_ops.assign_out_(source, tensor)
+
+
+def rows_of(tensor: paddle.Tensor, first: int, stop: int) -> paddle.Tensor:
+    """A view. Whether `tensor[first:stop]` is one depends on a flag."""
+    return tensor._slice(first, stop)

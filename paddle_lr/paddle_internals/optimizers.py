@@ -1,0 +1,86 @@
+"""What optimizers and scalers know, and do not tell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]
+
+
+def scheduler_of(optimizer: Any) -> Any:
+    """The scheduler that an optimizer, or fleet's wrapper of one, follows; else None."""
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def unwrapped(optimizer: Any) -> paddle.optimizer.Optimizer:
+    """Fleet's wrappers pass reads on to the optimizer, but keep writes."""
+    while "_inner_opt" in vars(optimizer):
+        optimizer = optimizer._inner_opt
+    return optimizer
+
+
+def has_skipped(scaler: Any) -> bool:
+    """Whether the last update was skipped. The scale does not tell, as it falls only at every second overflow."""
+    if scaler is None or not scaler.is_enable():
+        return False
+    return bool(scaler._cache_found_inf if hasattr(scaler, "_cache_found_inf") else scaler._cache_founf_inf)
+
+
+def prepared_with(model: paddle.Model) -> tuple[Any, Any]:
+    """The optimizer and the scaler of a `paddle.Model`."""
+    return model._optimizer, getattr(model, "_scaler", None)
+
+
+def keep_master_weights(optimizer: paddle.optimizer.Optimizer) -> bool:
+    """Turn master weights on, and say whether the optimizer has them.
+
+    RMSProp and others have no argument for it. `paddle.amp.decorate` sets this attribute, but also casts the model.
+    """
+    if hasattr(optimizer, "_multi_precision"):
+        optimizer._multi_precision = True
+    return hasattr(optimizer, "_multi_precision")
+
+
+def l2_coefficient(regularizer: paddle.regularizer.L2Decay) -> float:
+    """The class has no accessor."""
+    return regularizer._coeff
+
+
+class WholeStepOptimizer(paddle.optimizer.Optimizer):
+    """An optimizer that sees all gradients at once. Paddle's hooks for subclasses see one at a time.
+
+    Fleet and `paddle.amp.decorate` replace `_grad_clip` and `_multi_precision` later, so both are read at each step.
+    """
+
+    # During an update with a section's groups, this gives each parameter's rate.
+    _rate_of: Callable[[paddle.Tensor], float] | None = None
+
+    def __init__(
+        self, learning_rate: Any, parameters: list[paddle.Tensor], grad_clip: Any, multi_precision: bool, name: Any
+    ) -> None:
+        super().__init__(learning_rate, parameters, grad_clip=grad_clip, name=name)
+        self._multi_precision = multi_precision
+
+    def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
+        raise NotImplementedError
+
+    def _staged(self, state: dict[paddle.Tensor, dict[str, Any]]) -> Callable[[], None]:
+        """See `optimizer_state.staged`."""
+        raise NotImplementedError
+
+    @paddle.no_grad()
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Gradients, param_group_idx: int = 0
+    ) -> None:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError(f"{type(self).__name__} works in dynamic graphs only")
+        # GradScaler leaves a tensor here, and reads back whether the update was skipped.
+        if (found_inf := self._get_auxiliary_var("found_inf")) is not None:
+            self._set_auxiliary_var("found_inf", skips := bool(found_inf))
+            if skips:
+                return
+        self._update(params_grads, self._grad_clip, self._multi_precision)

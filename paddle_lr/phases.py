@@ -1,0 +1,164 @@
+"""Phases laid end to end as one curve. Lengths are exact ticks, and rates are absolute. Nothing here imports Paddle."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from . import curves
+from .config import durations
+from .config.errors import Place
+from .curves import Curve
+from .plateau import Listener, moved
+
+SHAPES = ("constant", "linear", "cosine", "polynomial", "exponential", "sqrt", "inverse_sqrt")
+MAX_PHASES = 10_000
+
+
+class Turn(NamedTuple):
+    """One round of a repeat: what it multiplies lengths and rates by."""
+
+    stretch: Fraction = Fraction(1)
+    height: float = 1.0
+
+
+ONCE = (Turn(),)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Without `start` it goes on from the phase before. Without `end` it is constant, or falls by `timescale`."""
+
+    name: str
+    start: float | None = None
+    end: float | None = None
+    power: float = 1.0
+    timescale: float | None = None
+
+    def curve(self, start: float, length: float) -> Curve:
+        if self.end is None:
+            return curves.InverseSqrt(start, 1 / self.timescale) if self.timescale else curves.Constant(start)
+        if self.name == "polynomial":
+            return curves.Polynomial(start, self.end, length, self.power)
+        if self.name in ("linear", "cosine", "sqrt"):
+            shape = {"linear": curves.Linear, "cosine": curves.Cosine, "sqrt": curves.SquareRoot}[self.name]
+            return shape(start, self.end, length)
+        if not (start and self.end and length):
+            return curves.Constant(self.end)
+        if self.name == "exponential":
+            return curves.Stride(curves.Exponential(start, self.end / start), 1 / length)
+        return curves.InverseSqrt(start, ((start / self.end) ** 2 - 1) / length)
+
+
+# Builds another scheduler for a phase of this length, or of no end.
+Nested = Callable[[int, "int | None"], tuple[Curve, Sequence[Listener]]]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Without `length` it takes the rest of the run."""
+
+    body: Shape | Nested
+    length: Fraction | int | None
+    place: Place
+    turns: Sequence[Turn] = ONCE
+
+
+@dataclass(frozen=True)
+class _Level:
+    """Where a phase ended. After a plateau that is known only as the run goes, so it is read each time."""
+
+    factor: float
+    source: Curve | None = None
+    step: float = 0
+
+    def at(self, step: float) -> float:
+        return self.factor if self.source is None else self.factor * self.source.at(self.step)
+
+    def times(self, factor: float) -> _Level:
+        return replace(self, factor=self.factor * factor)
+
+
+@dataclass(frozen=True)
+class _Continued:
+    level: _Level
+    shape: Shape
+    length: float
+
+    def at(self, step: float) -> float:
+        return self.shape.curve(self.level.at(0), self.length).at(step)
+
+
+def lay_out(
+    base: float, phases: Sequence[Phase], cycles: Sequence[Turn], room: Fraction | int | None, place: Place
+) -> tuple[Curve, list[Listener]]:
+    """The curve of `phases`, played once for each of `cycles` within `room` ticks, and the plateaus in it."""
+    if len(cycles) * sum(len(phase.turns) for phase in phases) > MAX_PHASES:
+        raise place.error(f"with their repeats, there are more than {MAX_PHASES:,} phases")
+    lengths = _lengths(phases, cycles, room, place)
+    pieces: list[curves.Piece] = []
+    listeners: list[Listener] = []
+    position, stop = Fraction(0), 0.0
+    for cycle in cycles:
+        level, cycle_start = _Level(base), stop
+        for phase, length in zip(phases, lengths):
+            entry = level
+            for turn in phase.turns:
+                first = int(stop)
+                position += 0 if length is None else length * cycle.stretch * turn.stretch
+                stop = math.inf if length is None else durations.whole_ticks(position, phase.place.at("length"))
+                if isinstance(phase.body, Shape):
+                    shape = _with_timescale(phase.body, first - cycle_start)
+                    curve, level = _shaped(shape, entry, stop - first, phase.place if base else None)
+                else:
+                    curve, own = phase.body(first, None if length is None else int(stop) - first)
+                    level = _Level(1.0, curve, stop - first)
+                    listeners += moved(own, first, until=stop)
+                level = level.times(turn.height)
+                pieces.append(curves.Piece(first, curves.scaled(curve, cycle.height * turn.height), first))
+    if stop < math.inf:
+        pieces.append(curves.Piece(stop, level.times(cycles[-1].height), stop))
+    return curves.chain(pieces[0].curve, *pieces), listeners
+
+
+def _with_timescale(shape: Shape, ticks_before: float) -> Shape:
+    """By default, an inverse square root is that of the schedule's step."""
+    is_open = shape.name == "inverse_sqrt" and shape.end is None and shape.timescale is None
+    return replace(shape, timescale=max(1, ticks_before)) if is_open else shape
+
+
+def _shaped(shape: Shape, entry: _Level, length: float, place: Place | None) -> tuple[Curve, _Level]:
+    """The curve, and where it ends. `place` is None under a base rate of 0, where every shape is flat at 0."""
+    level = entry if shape.start is None else _Level(shape.start)
+    if place and shape.name in ("exponential", "inverse_sqrt") and 0 in (level.at(0), shape.end):
+        raise place.error(f"the shape {shape.name} can neither start nor end at 0; set `from` and `to` above it")
+    curve = shape.curve(level.factor, length) if level.source is None else _Continued(level, shape, length)
+    return curve, level.times(shape.curve(1.0, length).at(length)) if shape.end is None else _Level(shape.end)
+
+
+def _lengths(
+    phases: Sequence[Phase], cycles: Sequence[Turn], room: Fraction | int | None, place: Place
+) -> list[Fraction | int | None]:
+    """The length of each phase's first round. None is for a last phase that needs no end."""
+    rounds = sum(cycle.stretch for cycle in cycles)
+    weights = [rounds * sum(turn.stretch for turn in phase.turns) for phase in phases]
+    given = sum((phase.length or 0) * weight for phase, weight in zip(phases, weights))
+    if room is not None and round(given) > round(room):
+        needed, available = map(durations.current_run().described, (Fraction(given), Fraction(room)))
+        raise place.error(f"the phases take {needed}, but the run has {available} for them")
+    lengths = [phase.length for phase in phases]
+    unsized = [index for index, length in enumerate(lengths) if length is None]
+    if len(unsized) > 1:
+        raise phases[unsized[1]].place.error(f"only one phase may omit its length, and phase {unsized[0]} does")
+    for index in unsized:
+        phase = phases[index]
+        is_last = index == len(phases) - 1 and len(cycles) == len(phase.turns) == 1
+        if is_last and not (isinstance(phase.body, Shape) and phase.body.end is not None):
+            continue
+        if room is None:
+            raise phase.place.error(durations.missing_run_length("a phase that takes the rest"))
+        lengths[index] = max(0, room - given) / Fraction(weights[index])
+    return lengths

@@ -1,0 +1,78 @@
+"""Figures. matplotlib loads only when one is drawn."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FORMATS = (".png", ".svg")
+# Okabe and Ito's colours stay distinct to colour-blind readers.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", ":", "-.")
+_WIDEST_RATIO_IN_A_PANEL = 20
+
+
+class Line(NamedTuple):
+    label: str
+    xs: Sequence[float]
+    rates: Sequence[float]
+
+
+def new_figure(width: float, height: float) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ModuleNotFoundError as error:
+        remedy = "run `pip install matplotlib`"
+        raise ModuleNotFoundError(f"plots need matplotlib: {remedy}", name=error.name) from None
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def style(axes: Any) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25, linewidth=0.6)
+
+
+def save(figure: Any, path: str | os.PathLike[str]) -> None:
+    from matplotlib import rc_context
+
+    if Path(path).suffix.lower() not in FORMATS:
+        raise ValueError(f"{os.fspath(path)!r} must end in {' or '.join(FORMATS)}")
+    # Without a date or random ids, the same figure gives the same bytes. Text in an SVG stays text.
+    with rc_context({"svg.hashsalt": "paddle_lr", "svg.fonttype": "none"}):
+        figure.savefig(path, dpi=200, metadata={"Date": None} if Path(path).suffix.lower() == ".svg" else None)
+
+
+def rates_figure(lines: Sequence[Line], x_label: str) -> Any:
+    """Lines whose peaks are far apart get panels of their own. Equal lines are drawn once, under all their labels."""
+    labels: dict[tuple[Any, ...], list[str]] = {}
+    for line in lines:
+        labels.setdefault((tuple(line.xs), tuple(line.rates)), []).append(line.label)
+    merged = [Line(", ".join(names), *points) for points, names in labels.items()]
+    panels: list[list[int]] = []
+    for index in sorted(range(len(merged)), key=lambda index: -max(merged[index].rates)):
+        peak = max(merged[index].rates)
+        if not panels or 0 < peak * _WIDEST_RATIO_IN_A_PANEL < max(merged[panels[-1][0]].rates):
+            panels.append([])
+        panels[-1].append(index)
+    figure = new_figure(6.4, 1.4 + 1.5 * len(panels))
+    for axes, panel in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels):
+        drawn = [draw(axes, merged[index], index) for index in sorted(panel)]
+        axes.set_ylabel("Learning rate")
+        if len(lines) > 1:
+            legend = axes.legend(drawn, [merged[index].label for index in sorted(panel)], frameon=False)
+            for text in legend.get_texts():
+                text.set_parse_math(False)  # A `$` in a user's name is a dollar.
+        axes.set_ylim(bottom=0)
+    axes.set_xlabel(x_label)
+    return figure
+
+
+def draw(axes: Any, line: Line, index: int = 0) -> Any:
+    colour, dashes = _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+    (drawn,) = axes.plot(line.xs, line.rates, color=colour, linestyle=dashes, linewidth=1.6, clip_on=False)
+    style(axes)
+    axes.margins(x=0)
+    axes.yaxis.set_major_formatter(lambda rate, _: f"{rate:.4g}".replace("e-0", "e-"))
+    return drawn

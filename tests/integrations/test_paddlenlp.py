@@ -1,0 +1,150 @@
+"""The real trainers, on a tiny model."""
+
+import re
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_lr import configure_trainer, from_config, group_lrs, load_config, set_seed
+from paddle_lr.config.errors import ConfigWarning
+
+from ..support import ROOT
+from ..tiny_bert import write_tiny_bert
+
+pytestmark = pytest.mark.nlp
+ROWS = [{"text": "up", "labels": 1}] * 5  # Equal rows make the trainer's order, which it does not save, irrelevant.
+CARRIED = 1.5  # The trainer adds the gradient of an epoch's fifth batch to the next epoch's first update.
+SECTION = {
+    "name": "AdamW",
+    "grad_clip": None,
+    "learning_rate": {"name": "WarmupLinear", "learning_rate": 0.01, "warmup": "25%"},
+    "groups": {"prompt": {"params": "template.*", "learning_rate": {"ref": "default", "scale": 10}}},
+}
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    write_tiny_bert(folder, layers=2)
+    return str(folder)
+
+
+def prompt_model(bert):
+    from soft_prompt import prompt_model
+
+    set_seed(0)
+    return prompt_model(bert)
+
+
+def weights(model):
+    return {name: parameter.numpy().copy() for name, parameter in model.named_parameters()}
+
+
+def options(folder, **changes):
+    defaults = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "num_train_epochs": 4}
+    return {"output_dir": str(folder), "device": "cpu", "report_to": ["none"], "save_steps": 3, **defaults, **changes}
+
+
+def prompt_trainer(bert, folder, **changes):
+    from paddlenlp.datasets import MapDataset
+    from paddlenlp.prompt import PromptTrainer, PromptTuningArguments
+
+    model, args = prompt_model(bert), PromptTuningArguments(**options(folder, **changes))
+    rows = MapDataset([dict(row) for row in ROWS])
+    return PromptTrainer(model, model.template.tokenizer, paddle.nn.CrossEntropyLoss(), args, train_dataset=rows)
+
+
+class Line(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.template = paddle.nn.Linear(1, 1, paddle.nn.initializer.Constant(1))
+
+    def forward(self, x, labels):
+        output = self.template(x)
+        return paddle.nn.functional.l1_loss(output, labels), output
+
+
+def plain_trainer(bert, folder, **changes):
+    from paddlenlp.trainer import Trainer, TrainingArguments
+
+    rows = [{"x": np.ones(1, "float32"), "labels": np.full(1, 99, "float32")}] * 5
+    return Trainer(Line(), args=TrainingArguments(**options(folder, **changes)), train_dataset=rows, eval_dataset=rows)
+
+
+def test_the_recipe_moves_each_group_of_the_prompt_model_at_its_rate(bert, write):
+    from paddlenlp.prompt import SoftVerbalizer
+
+    page = (ROOT / "docs/groups.md").read_text(encoding="utf-8")
+    config, model = load_config(write(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])), prompt_model(bert)
+    model.verbalizer = SoftVerbalizer({0: "terrible", 1: "great"}, model.template.tokenizer, model.plm)
+    optimizer, scheduler = from_config(config, model, num_iters=100, global_batch_size=512)
+
+    def moves_at(step):
+        """Under a constant gradient, AdamW moves a weight at 0 by its rate."""
+        scheduler.step(step)
+        for parameter in model.parameters():
+            parameter.set_value(paddle.zeros_like(parameter))
+        sum(parameter.sum() for _, parameter in model.named_parameters() if not parameter.stop_gradient).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return {name: -float(value.mean()) for name, value in weights(model).items() if "pooler" not in name}
+
+    for step, prompt, encoder in ((25, 3e-3, 0), (125, 6e-3, 3e-5), (900, 3.3e-3, 6e-5)):
+        depths = {"embeddings": 3, "layers.0": 2, "layers.1": 1}
+        for name, moved in moves_at(step).items():
+            depth = (
+                None
+                if name.startswith(("template.", "verbalizer."))
+                else next(d for part, d in depths.items() if part in name)
+            )
+            assert moved == pytest.approx(prompt if depth is None else encoder * 0.9**depth, rel=1e-3), name
+        assert group_lrs(optimizer) == pytest.approx({"default": prompt / 10, "encoder": encoder, "prompt": prompt})
+
+
+def test_the_run_comes_from_the_trainer(tmp_path):
+    trainer = plain_trainer(None, tmp_path, save_strategy="no", max_steps=4)
+    section = SECTION | {"name": "SGD", "scale_lr": {"reference_batch_size": 1}}
+    with pytest.warns(ConfigWarning, match="epochs: has no effect: the trainer runs for 2 epochs"):
+        configure_trainer(trainer, {"epochs": 9, "OPTIMIZER": section})
+        trainer.train()
+    assert (trainer.lr_scheduler.num_iters, trainer.lr_scheduler.last_epoch) == (2, 4)
+    assert trainer.model.template.bias.item() == pytest.approx(2 * 10 * 0.01 * (0 + 1 + 2 / 3 * CARRIED + 1 / 3))
+
+
+@pytest.mark.parametrize("make", [plain_trainer, prompt_trainer])
+@pytest.mark.parametrize("name", ["AdamW", "LARS"])
+def test_a_resumed_run_ends_where_the_whole_one_does(bert, tmp_path, make, name):
+    config = {"OPTIMIZER": SECTION | {"name": name}}
+    checkpoint = tmp_path / "whole/checkpoint-3"
+    configure_trainer(whole := make(bert, tmp_path / "whole"), config)
+    whole.train()
+    configure_trainer(resumed := make(bert, tmp_path / "resumed", resume_from_checkpoint=str(checkpoint)), config)
+    resumed.train(str(checkpoint))
+
+    saved, final = paddle.load(str(checkpoint / "model_state.pdparams"), return_numpy=True), weights(resumed.model)
+    assert resumed.lr_scheduler.last_epoch == 8
+    assert all((saved[name] != value).any() for name, value in final.items() if name.startswith("template."))
+    for name, value in weights(whole.model).items():
+        np.testing.assert_array_equal(final[name], value, name)
+
+
+def test_evaluations_feed_the_plateau(tmp_path):
+    trainer = plain_trainer(None, tmp_path, evaluation_strategy="epoch", save_strategy="no")
+    plateau = {"name": "ReduceOnPlateau", "learning_rate": 1, "mode": "max", "patience": 0, "factor": 0.5}
+    configure_trainer(trainer, {"OPTIMIZER": {"name": "SGD", "grad_clip": None, "learning_rate": plateau}})
+    trainer.train()
+    trainer.evaluate()
+    assert (trainer.lr_scheduler(), trainer.model.template.bias.item()) == (0.125, 2 + (1 + CARRIED) * 1.75)
+
+
+def test_ignored_arguments_are_reported(bert, tmp_path, recwarn):
+    configure_trainer(prompt_trainer(bert, tmp_path), {"OPTIMIZER": SECTION})
+    assert [warning for warning in recwarn if "replaces" in str(warning.message)] == []
+    trainer = prompt_trainer(bert, tmp_path, ppt_learning_rate=0.3, lr_scheduler_type="cosine", freeze_plm=True)
+    with pytest.warns(UserWarning, match="trainer: lr_scheduler_type=cosine, ppt_learning_rate=0.3, freeze_plm"):
+        configure_trainer(trainer, {"OPTIMIZER": SECTION})
+    with pytest.raises(ValueError, match="already has a config"):
+        configure_trainer(trainer, {"OPTIMIZER": SECTION})
+    with pytest.warns(ConfigWarning, match=r"usual clipping at 1\.0 is off"):
+        configure_trainer(plain_trainer(bert, tmp_path), {"OPTIMIZER": {"name": "SGD", "learning_rate": 1}})
