@@ -14,7 +14,7 @@ import paddle
 from ..paddle_internals.ops import filled, overwrite, rows_of, scale_in_place, subtract_multiple, sum_of_squares
 from .rule import trusted_rates
 from .slot import Slot, Update
-from .table import SIZE, Layout, Rule, Settings
+from .table import ADAPT, DECAY, MOMENTUM, RATE, SIZE, Layout, Rule, Settings
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _CACHED_ELEMENTS = 2**19
@@ -32,16 +32,6 @@ def cpu_truncates_to_bfloat16() -> bool:
 
 
 def step(rule: Rule, layout: Layout, updates: Sequence[Update]) -> None:
-    # Tensors with equal settings go together. Settings are then op attributes, which need no copy to the device.
-    batches: dict[Settings, list[tuple[Slot, paddle.Tensor]]] = defaultdict(list)
-    for slot, gradient, settings in updates:
-        batches[settings].append((slot, gradient))
-    for settings, batch in batches.items():
-        _step_batch(rule, layout, settings, batch)
-
-
-def _step_batch(rule: Rule, layout: Layout, settings: Settings, batch: list[tuple[Slot, paddle.Tensor]]) -> None:
-    rate, momentum, decay, adapt = settings
     real = layout.real
     casts_weight, casts_gradient = layout.parameter != real, layout.gradient != real
 
@@ -52,35 +42,46 @@ def _step_batch(rule: Rule, layout: Layout, settings: Settings, batch: list[tupl
     def widened(gradient: paddle.Tensor) -> paddle.Tensor:
         return gradient.astype(real) if casts_gradient else gradient
 
-    one = filled(batch[0][0].velocity, 1, shape=[1])
-    if adapt:
-        weight_squares = paddle.concat([sum_of_squares(weight_of(slot)) for slot, _ in batch])
-        gradient_squares = paddle.concat([sum_of_squares(widened(gradient)) for _, gradient in batch])
-        rates = trusted_rates(
-            rule, filled(weight_squares, rate), weight_squares, gradient_squares, filled(weight_squares, decay)
-        )
-        gradient_factors = (rates * filled(rates, -rule.rescale_grad)).unbind()
-        weight_factors = (rates * filled(rates, -decay)).unbind() if decay else repeat(None)
-    else:
-        gradient_factors = repeat(filled(one, -rate * rule.rescale_grad))
-        weight_factors = repeat(filled(one, -rate * decay))
-
-    def update(slot: Slot, whole_gradient: paddle.Tensor, gradient_factor: Any, weight_factor: Any) -> None:
+    def update(slot: Slot, whole_gradient: paddle.Tensor, settings: Settings, factors: tuple[Any, Any]) -> None:
         whole_weight = weight_of(slot)
         tensors = (slot.velocity, whole_weight, whole_gradient)
         is_split = is_on_cpu and slot.row[SIZE] > 2 * _CACHED_ELEMENTS
         for velocity, weight, gradient in _blocks(*tensors) if is_split else [tensors]:
-            scale_in_place(velocity, momentum)
-            subtract_multiple(velocity, gradient_factor, widened(gradient))
-            if decay:
-                subtract_multiple(velocity, weight_factor, weight)
+            scale_in_place(velocity, settings[MOMENTUM])
+            subtract_multiple(velocity, factors[0], widened(gradient))
+            if settings[DECAY]:
+                subtract_multiple(velocity, factors[1], weight)
             subtract_multiple(weight, one, velocity)
         if casts_weight:
             overwrite(slot.parameter, whole_weight.astype(layout.parameter))
 
+    one = filled(updates[0][0].velocity, 1, shape=[1])
     is_on_cpu = one.place.is_cpu_place()
-    for (slot, gradient), gradient_factor, weight_factor in zip(batch, gradient_factors, weight_factors):
-        update(slot, gradient, gradient_factor, weight_factor)
+    # Tensors with equal settings go together. Settings are then op attributes, which need no copy to the device.
+    batches: dict[Settings, list[Update]] = defaultdict(list)
+    for entry in updates:
+        batches[entry[2]].append(entry)
+    adapted: list[Update] = []
+    for settings, batch in batches.items():
+        if settings[ADAPT]:
+            adapted += batch
+            continue
+        factors = filled(one, -settings[RATE] * rule.rescale_grad), filled(one, -settings[RATE] * settings[DECAY])
+        for entry in batch:
+            update(*entry, factors)
+    if not adapted:
+        return
+    weight_squares = paddle.concat([sum_of_squares(weight_of(slot)) for slot, _, _ in adapted])
+    gradient_squares = paddle.concat([sum_of_squares(widened(gradient)) for _, gradient, _ in adapted])
+    rates, decays = (
+        paddle.concat([filled(one, key[column], shape=[len(batch)]) for key, batch in batches.items() if key[ADAPT]])
+        for column in (RATE, DECAY)
+    )
+    negated = trusted_rates(rule, rates, weight_squares, gradient_squares, decays) * filled(rates, -1)
+    gradient_factors = (negated * filled(rates, rule.rescale_grad)).unbind()
+    weight_factors = (negated * decays).unbind() if any(key[DECAY] for key in batches) else repeat(None)
+    for entry, factors in zip(adapted, zip(gradient_factors, weight_factors)):
+        update(*entry, factors)
 
 
 def _blocks(*tensors: paddle.Tensor) -> Iterator[list[paddle.Tensor]]:
