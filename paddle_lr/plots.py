@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 FORMATS = (".png", ".svg")
 # Okabe and Ito's colours stay distinct to colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -74,5 +76,12 @@ def draw(axes: Any, line: Line, index: int = 0) -> Any:
     (drawn,) = axes.plot(line.xs, line.rates, color=colour, linestyle=dashes, linewidth=1.6, clip_on=False)
     style(axes)
     axes.margins(x=0)
-    axes.yaxis.set_major_formatter(lambda rate, _: f"{rate:.4g}".replace("e-0", "e-"))
+    axes.yaxis.set_major_formatter(lambda rate, _: rate_label(rate, axes.get_ylim()[1]))
     return drawn
+
+
+def rate_label(rate: float, highest: float) -> str:
+    """All labels of an axis share one notation, which its `highest` rate decides."""
+    if rate and not 0.01 <= highest < 1e5:
+        return np.format_float_scientific(rate, precision=3, trim="-", exp_digits=1)
+    return f"{rate:.4g}"

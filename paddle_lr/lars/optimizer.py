@@ -116,8 +116,11 @@ class LARS(WholeStepOptimizer):
         if slot.is_plain:
             return rate, momentum, 0.0, False
         regularizer = getattr(parameter, "regularizer", None)
-        decay = group.weight_decay if regularizer is None else read_decay(regularizer, Place((parameter.name,)))
-        return rate, momentum, decay, group.adapt
+        if regularizer is None:
+            return rate, momentum, group.weight_decay, group.adapt
+        if regularizer is not slot.own_decay[0]:
+            slot.own_decay = regularizer, read_decay(regularizer, Place((parameter.name,)))
+        return rate, momentum, slot.own_decay[1], group.adapt
 
     def state_dict(self) -> dict[str, Any]:
         saved = state.dump(self._slots.values())

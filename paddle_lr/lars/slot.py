@@ -33,6 +33,7 @@ class Slot:
         self.velocity: paddle.Tensor | None = None
         self.master: paddle.Tensor | None = None
         self.previous_rate = 0.0
+        self.own_decay: tuple[Any, float] = (None, 0.0)  # The last regularizer that was read, and its strength.
         self.kind: tuple[str, Layout] = ("", Layout("", "", False))
         self.row: tuple[int, ...] = ()
         self._checked: tuple[Any, ...] = ()
