@@ -102,6 +102,7 @@ def lay_out(
     pieces: list[curves.Piece] = []
     listeners: list[Listener] = []
     position, stop = Fraction(0), 0.0
+    played: set[int] = set()
     for cycle in cycles:
         level, cycle_start = _Level(base), stop
         for phase, length in zip(phases, lengths):
@@ -116,7 +117,8 @@ def lay_out(
                 else:
                     curve, own = phase.body(first, None if length is None else int(stop) - first)
                     level = _Level(1.0, curve, stop - first)
-                    listeners += moved(own, first, until=stop)
+                    listeners += moved(own, first, since=first if id(phase) in played else -math.inf, until=stop)
+                    played.add(id(phase))
                 level = level.times(turn.height)
                 pieces.append(curves.Piece(first, curves.scaled(curve, cycle.height * turn.height), first))
     if stop < math.inf:
@@ -135,6 +137,8 @@ def _shaped(shape: Shape, entry: _Level, length: float, place: Place | None) -> 
     level = entry if shape.start is None else _Level(shape.start)
     if place and shape.name in ("exponential", "inverse_sqrt") and 0 in (level.at(0), shape.end):
         raise place.error(f"the shape {shape.name} can neither start nor end at 0; set `from` and `to` above it")
+    if place and shape.start is None and length and level.at(0) == shape.end == 0:
+        place.warn("stays at 0, where the phase before ended; give it a `from` or a `to`")
     curve = shape.curve(level.factor, length) if level.source is None else _Continued(level, shape, length)
     return curve, level.times(shape.curve(1.0, length).at(length)) if shape.end is None else _Level(shape.end)
 

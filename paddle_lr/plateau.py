@@ -78,12 +78,27 @@ class Plateau:
 
 
 class Listener(NamedTuple):
-    """A plateau that takes metrics before the tick `until`. Later ones would move the phases that follow it."""
+    """A plateau that takes metrics from the tick `since` to before `until`. Later ones would move the next phases."""
 
     plateau: Plateau
+    since: float = -math.inf
     until: float = math.inf
 
 
-def moved(listeners: Iterable[Listener], offset: float, scale: float = 1, until: float = math.inf) -> list[Listener]:
+def moved(
+    listeners: Iterable[Listener], offset: float, scale: float = 1, since: float = -math.inf, until: float = math.inf
+) -> list[Listener]:
     """The listeners of a schedule, on the clock of the one around it."""
-    return [Listener(plateau, min(until, offset + scale * own)) for plateau, own in listeners]
+    return [
+        Listener(plateau, max(since, offset + scale * first), min(until, offset + scale * stop))
+        for plateau, first, stop in listeners
+    ]
+
+
+def distinct(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
+    """A plateau that stands in two places takes each metric once."""
+    merged: dict[Plateau, Listener] = {}
+    for own in listeners:
+        other = merged.get(own.plateau, own)
+        merged[own.plateau] = Listener(own.plateau, min(own.since, other.since), max(own.until, other.until))
+    return tuple(merged.values())

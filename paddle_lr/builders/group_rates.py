@@ -183,6 +183,8 @@ def _target(cfg: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]], pla
 def _following(curve: curves.Curve, cfg: Mapping[str, Any], place: Place, run: Run) -> curves.Curve:
     with durations.during(run):
         delay = round(durations.span_with_unit(cfg.get("delay", 0), place.at("delay")))
+    if delay and (length := run.ticks_left(place)) is not None and delay >= length:
+        place.at("delay").warn(f"takes {delay} steps and the run has {round(length)}, so the group never moves")
     following = curves.scaled(curve, values.rate(cfg.get("scale", 1), place.at("scale")), delay)
     if not math.isfinite(following.at(delay)):
         raise place.at("scale").error("with the scales of the groups that it follows, the rate is not finite")

@@ -6,6 +6,7 @@ import difflib
 import fnmatch
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -90,6 +91,10 @@ def _layer_factors(names: Sequence[str], decay: float | None, place: Place) -> l
         return [1.0] * len(names)
     found = next((found for pattern in _LAYER_NAMES if any(found := [pattern.match(name) for name in names])), [])
     stacks = list(dict.fromkeys(match[1] for match in found if match))
+    # `head.0.` must not pass for the stack beside `block0.` and `block1.`. A lone `conv1.` is no stack.
+    others = [_LAYER_NAMES[1].match(name) for name, match in zip(names, found) if not match]
+    numbered = Counter(stem for stem, _ in {match.groups() for match in others if match})
+    stacks += sorted(stem for stem, count in numbered.items() if count > 1)
     if not stacks:
         raise place.error(f"the group has no numbered layers, such as encoder.layers.0; it has {shown(list(names))}")
     if len(stacks) > 1:

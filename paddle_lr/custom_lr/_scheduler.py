@@ -14,7 +14,7 @@ from ..config import values
 from ..config.arguments import schema_of
 from ..config.errors import Place, argument, shown
 from ..curves import Curve
-from ..plateau import Listener
+from ..plateau import Listener, distinct
 from . import _state
 
 _Class = TypeVar("_Class", bound=type)
@@ -72,8 +72,7 @@ class Scheduler(LRScheduler):
     ) -> None:
         # Paddle's constructors are not called: they hold the checks and the recursions that these classes replace.
         self._curve = curve
-        # A plateau that stands in two places takes each metric once.
-        self._plateaus = tuple({listener.plateau: listener for listener in plateaus}.values())
+        self._plateaus = distinct(plateaus)
         self._start = last_epoch + 1
         self.__dict__.setdefault("base_lr", base_lr)
         self.verbose = verbose
@@ -104,18 +103,18 @@ class Scheduler(LRScheduler):
     def observe(self, metric: Any) -> None:
         """Report a validation metric, a number or a tensor of one, to every plateau in the schedule."""
         value = float(metric.item() if hasattr(metric, "item") else metric)
-        for plateau, until in self._plateaus:
-            if self.last_epoch < until:
+        for plateau, since, until in self._plateaus:
+            if since <= self.last_epoch < until:
                 plateau.observe(value)
         if self._plateaus and self.get_lr() != self.last_lr:
             self._move_to(self.last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return _state.dump(self.last_epoch, self.last_lr, self._clock(), [plateau for plateau, _ in self._plateaus])
+        return _state.dump(self.last_epoch, self.last_lr, self._clock(), [own.plateau for own in self._plateaus])
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved position. The rate there comes from this scheduler's arguments, not from the state."""
-        plateaus = [plateau for plateau, _ in self._plateaus]
+        plateaus = [own.plateau for own in self._plateaus]
         position, plateau_states = _state.read(state_dict, self._clock(), plateaus)
         for plateau, plateau_state in zip(plateaus, plateau_states):
             plateau.restore(plateau_state)

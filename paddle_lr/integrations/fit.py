@@ -13,7 +13,7 @@ from ..config.errors import unknown
 from ..custom_lr._adapters import has_plateau
 from ..paddle_internals.optimizers import has_skipped, prepared_with, scheduler_of
 from ..ranks import from_every_rank
-from .loop import counts_updates
+from .loop import check_direction, counts_updates
 
 
 class FitCallback(paddle.callbacks.LRScheduler):
@@ -26,6 +26,7 @@ class FitCallback(paddle.callbacks.LRScheduler):
         super().__init__(by_step=False)
         self._monitor = monitor
         self._is_fitting = self._has_updated = self._has_checked_clock = self._has_evaluated = False
+        self._position: Any = None
         self._losses: list[tuple[float, int]] = []
 
     @property
@@ -34,9 +35,16 @@ class FitCallback(paddle.callbacks.LRScheduler):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._is_fitting, self._has_checked_clock, self._has_evaluated = True, False, False
+        self._position = None
+        check_direction(self._scheduler, self._monitor)
         self.model.train_batch = self._train_batch  # Callbacks are not told which batches end in an update.
 
     def _train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
+        position = getattr(self._scheduler, "last_epoch", None)
+        if self._position is None:  # Set here, since another callback may resume the run as it begins.
+            self._position = position
+        if position != self._position:
+            raise ValueError("another callback steps the scheduler too; leave out paddle.callbacks.LRScheduler")
         self._has_updated = update
         return type(self.model).train_batch(self.model, inputs, labels, update)
 
@@ -45,7 +53,12 @@ class FitCallback(paddle.callbacks.LRScheduler):
             if not self._has_checked_clock:
                 self._check_clock(batches_an_update=step + 1)
             if not has_skipped(prepared_with(self.model)[1]):
-                self._scheduler.step()
+                self._step()
+
+    def _step(self) -> None:
+        before = self._scheduler.last_epoch
+        self._scheduler.step()
+        self._position += self._scheduler.last_epoch - before
 
     def _check_clock(self, batches_an_update: int) -> None:
         self._has_checked_clock = True
@@ -61,7 +74,7 @@ class FitCallback(paddle.callbacks.LRScheduler):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._scheduler is not None and not counts_updates(self._scheduler):
-            self._scheduler.step()
+            self._step()
 
     def on_eval_begin(self, logs: Any = None) -> None:
         self._losses = []

@@ -22,6 +22,7 @@ from ..custom_lr._adapters import has_plateau
 from ..models import named_parameters
 from ..paddle_internals.trainer import restore_optimizer_with
 from ..ranks import from_every_rank
+from .loop import check_direction
 
 _REPLACED_ARGUMENTS = (
     *("optim", "learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
@@ -49,12 +50,12 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
         raise ValueError("this trainer already has an optimizer or a scheduler; leave out its `optimizers` argument")
     _report_ignored_arguments(trainer, section, place)
     # Built at train(), since a resumed PromptTrainer first replaces its template, parameters and all.
-    trainer.create_optimizer_and_scheduler = partial(_build, trainer, config)
+    trainer.create_optimizer_and_scheduler = partial(_build, trainer, config, monitor)
     restore_optimizer_with(trainer, partial(_restorer, trainer))
     trainer.add_callback(PlateauFeeder())
 
 
-def _build(trainer: Any, config: Mapping[str, Any], num_training_steps: int) -> None:
+def _build(trainer: Any, config: Mapping[str, Any], monitor: str, num_training_steps: int) -> None:
     args, (section, place) = trainer.args, section_of(config)
     try:
         num_iters = max(1, len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps)
@@ -68,6 +69,7 @@ def _build(trainer: Any, config: Mapping[str, Any], num_training_steps: int) -> 
     scheduler = schedule_from_config(config, num_iters, epochs=epochs, global_batch_size=batch_size)
     if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
         place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
+    check_direction(scheduler, monitor)
     optimizer = build_optimizer(section, scheduler, trainer.model, args.fp16 or args.bf16, args.fp16_opt_level)
     trainer.optimizer, trainer.lr_scheduler = optimizer, scheduler
 
@@ -98,7 +100,7 @@ def _report_ignored_arguments(trainer: Any, section: Mapping[str, Any], place: P
 
 def _feed_plateaus(trainer: Any, monitor: str, metrics: Mapping[str, float]) -> None:
     if trainer.is_in_train and has_plateau(trainer.lr_scheduler):
-        key = monitor if monitor in metrics else f"eval_{monitor}"
+        key = monitor if monitor in metrics or monitor.startswith("eval_") else f"eval_{monitor}"
         if key in metrics:
             trainer.lr_scheduler.observe(metrics[key])
         # Of several evaluation sets, each reports alone.

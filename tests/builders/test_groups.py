@@ -138,6 +138,10 @@ def test_layers_are_ordered_by_number_and_must_be_one_stack():
     assert (moved["block_9.bias"], moved["block_10.bias"]) == (0.25, 0.5)
     with pytest.raises(ConfigError, match=r"several stacks.*'up', 'down'"):
         moves(section, model=stack("up0", "down0"))
+    with_head = stack("block0", "block1")
+    with_head["head"] = nn.Sequential(nn.Linear(1, 1))
+    with pytest.raises(ConfigError, match=r"several stacks.*'head\.', 'block'"):
+        moves(section, model=with_head)
     with pytest.raises(ConfigError, match="no numbered layers"):
         moves(section, model=stack("up"))
 
@@ -272,3 +276,9 @@ def ref(name, **more):
 def test_mistakes(groups, message):
     with pytest.raises(ConfigError, match=message):
         moves(grouped(**groups))
+
+
+def test_a_delay_as_long_as_the_run_warns():
+    section = grouped(embed={"learning_rate": {"ref": "default", "delay": "4 epochs"}})
+    with pytest.warns(ConfigWarning, match="takes 40 steps and the run has 40"):
+        from_config({"OPTIMIZER": section}, Net(), 10, epochs=4)

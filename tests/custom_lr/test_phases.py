@@ -186,3 +186,18 @@ def test_repeats_within_repeats_are_bounded():
         cfg = {"name": "Phases", "phases": [{"schedule": cfg, "length": "0 steps"}], "repeat": {"times": 100}}
     with pytest.raises(ConfigError, match="more than 10,000"):
         build_lr(cfg, 1)
+
+
+def test_a_plateau_starts_over_in_each_round():
+    plateau = {"name": "ReduceOnPlateau", "learning_rate": 1, "patience": 0, "factor": 0.5}
+    cfg = {"name": "Phases", "phases": [{"schedule": plateau, "length": "3 steps"}], "repeat": {"times": 2}}
+    scheduler, seen = build_lr(cfg, 1), []
+    for _ in range(6):
+        scheduler.observe(1)
+        seen += rates(scheduler, 1)
+    assert seen == [1, 0.5, 0.25] * 2
+
+
+def test_a_decay_from_where_a_decay_ended_warns():
+    with pytest.warns(UserWarning, match=r"phases\[1\]: stays at 0"):
+        build_lr({"name": "Phases", "learning_rate": 1, "phases": [{"shape": "cosine", "length": "1 epoch"}] * 2}, 5)

@@ -95,3 +95,17 @@ def test_fit_resumes(tmp_path):
         second.load(str(tmp_path / "final"))
         fit(second, loader([99] * 4), **options)
     assert (scheduler.last_epoch, second.network.bias.item()) == (4, whole.network.bias.item())
+
+
+def test_paddles_callback_beside_ours_is_refused():
+    model = paddle.Model(network := paddle.nn.Linear(1, 1))
+    model.prepare(build_optimizer({"name": "SGD"}, build_lr(HALVING, 4), network), paddle.nn.MSELoss())
+    with pytest.raises(ValueError, match="another callback"):
+        model.fit(loader([1] * 4), verbose=0, callbacks=[paddle.callbacks.LRScheduler(), FitCallback()])
+
+
+def test_a_plateau_that_minimizes_an_accuracy_warns():
+    model = paddle.Model(network := paddle.nn.Linear(1, 1))
+    model.prepare(build_optimizer({"name": "SGD"}, build_lr(PLATEAU, 4), network), paddle.nn.MSELoss())
+    with pytest.warns(UserWarning, match="mode: max"):
+        model.fit(loader([1] * 4), verbose=0, callbacks=[FitCallback("acc")])

@@ -148,3 +148,14 @@ def test_ignored_arguments_are_reported(bert, tmp_path, recwarn):
         configure_trainer(trainer, {"OPTIMIZER": SECTION})
     with pytest.warns(ConfigWarning, match=r"usual clipping at 1\.0 is off"):
         configure_trainer(plain_trainer(bert, tmp_path), {"OPTIMIZER": {"name": "SGD", "learning_rate": 1}})
+
+
+@pytest.mark.parametrize("monitor", ["a_loss", "eval_a_loss"])
+def test_a_plateau_follows_one_of_several_evaluation_sets(tmp_path, monitor):
+    trainer = plain_trainer(None, tmp_path, evaluation_strategy="epoch", save_strategy="no")
+    trainer.eval_dataset = dict.fromkeys("ab", trainer.eval_dataset)
+    plateau = {"name": "ReduceOnPlateau", "learning_rate": 1, "mode": "max", "patience": 0, "factor": 0.5}
+    section = {"name": "SGD", "grad_clip": None, "learning_rate": plateau}
+    configure_trainer(trainer, {"OPTIMIZER": section}, monitor=monitor)
+    trainer.train()
+    assert trainer.lr_scheduler() == 0.125

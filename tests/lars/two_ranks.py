@@ -1,6 +1,7 @@
 """One rank of the run in test_two_ranks.py."""
 
 import json
+import zlib  # noqa: F401  Paddle 2.6 breaks a zlib that is loaded after it.
 from pathlib import Path
 
 import numpy as np
