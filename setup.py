@@ -13,7 +13,7 @@ setup(
     package_data={"paddle_lr": ["py.typed", "lars/kernels.cu"]},
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
-    install_requires=["numpy", "PyYAML>=5.1"],
+    install_requires=["numpy", "PyYAML>=5.1", "safetensors>=0.4", "tqdm", "xxhash>=2"],
     extras_require={
         # Paddle imports setuptools without requiring it.
         "cpu": ["paddlepaddle>=2.6.2,<3.4", "setuptools"],
@@ -27,8 +27,6 @@ setup(
             "numpy<2",
             "setuptools",
             "pip",
-            "safetensors",
-            "tqdm",
         ],
         "fused": ["numba"],
         # CuPy 14 deprecates ExternalStream.

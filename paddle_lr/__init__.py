@@ -11,10 +11,15 @@ if TYPE_CHECKING:
     from .builders.optimizer import build_optimizer
     from .builders.registry import register_lr_scheduler, register_optimizer
     from .builders.section import from_config, schedule_from_config
+    from .checkpoint.importing import import_paddle_checkpoint
+    from .checkpoint.loading import load_checkpoint
+    from .checkpoint.saving import save_checkpoint
     from .config.errors import ConfigError
     from .config.loading import load_config
+    from .data.gathering import gather_predictions
     from .data.loader import create_dataloader
     from .data.prompts import convert_example
+    from .data.sampler import ShardedBatchSampler
     from .integrations.fit import FitCallback
     from .integrations.loop import apply_update
     from .integrations.paddlenlp import configure_trainer
@@ -26,6 +31,7 @@ __all__ = [
     "LARS",
     "ConfigError",
     "FitCallback",
+    "ShardedBatchSampler",
     "apply_update",
     "build_lr",
     "build_optimizer",
@@ -35,11 +41,15 @@ __all__ = [
     "create_dataloader",
     "custom_lr",
     "from_config",
+    "gather_predictions",
     "group_lrs",
+    "import_paddle_checkpoint",
+    "load_checkpoint",
     "load_config",
     "multi_lars",
     "register_lr_scheduler",
     "register_optimizer",
+    "save_checkpoint",
     "schedule_from_config",
     "set_seed",
 ]
@@ -61,6 +71,11 @@ _MODULES = {
     "register_optimizer": "builders.registry",
     "schedule_from_config": "builders.section",
     "set_seed": "scripts",
+    "ShardedBatchSampler": "data.sampler",
+    "gather_predictions": "data.gathering",
+    "save_checkpoint": "checkpoint.saving",
+    "load_checkpoint": "checkpoint.loading",
+    "import_paddle_checkpoint": "checkpoint.importing",
     "group_lrs": "builders.group_rates",
     "configure_trainer": "integrations.paddlenlp",
     "FitCallback": "integrations.fit",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 
 
@@ -15,3 +17,19 @@ def bare(model: paddle.nn.Layer) -> paddle.nn.Layer:
 def named_parameters(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     """A tied weight appears once, under its first name."""
     return dict(bare(model).named_parameters())
+
+
+def stored_tensors(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
+    """Parameters and lasting buffers under all their names. Hooks and overrides of `state_dict` may give copies."""
+    return dict(paddle.nn.Layer.state_dict(bare(model), use_hook=False))
+
+
+def without_ties(tensors: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
+    """A tied weight keeps the name that sorts first, which does not depend on the order of creation."""
+    names = {id(tensors[name]): name for name in sorted(tensors, reverse=True)}
+    return {name: tensor for name, tensor in tensors.items() if names[id(tensor)] == name}
+
+
+def dtype_of(value: Any) -> str:
+    """Of a tensor or an array. Paddle hands bfloat16 to NumPy as uint16."""
+    return str(value.dtype).removeprefix("paddle.").replace("uint16", "bfloat16")

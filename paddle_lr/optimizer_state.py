@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 
 from .config.errors import shown
+from .models import dtype_of
 from .paddle_internals import accumulators
 from .paddle_internals.optimizers import WholeStepOptimizer
 
@@ -61,5 +62,7 @@ def staged(optimizer: Any, named: Mapping[str, paddle.Tensor], state: State) -> 
             target = targets[name][slot]
             if list(value.shape) != list(target.shape):
                 raise ValueError(f"the {slot} of {name} has the shape {list(value.shape)}, not {list(target.shape)}")
+            if dtype_of(value) != dtype_of(target):
+                raise ValueError(f"the {slot} of {name} is {dtype_of(value)}, not {dtype_of(target)}")
             target.set_value(value)
     return partial(accumulators.adopt, optimizer, scratch)

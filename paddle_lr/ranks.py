@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import paddle.distributed as dist
@@ -20,3 +21,19 @@ def from_every_rank(value: _Value) -> list[_Value]:
     gathered: list[_Value] = []
     dist.all_gather_object(gathered, value)
     return gathered
+
+
+def all_or_none(work: Callable[[], _Value]) -> _Value:
+    """The result of `work` on this rank. If it raises on any rank it raises on all, so that none is left waiting."""
+    try:
+        result = work()
+    except Exception as error:
+        kinds = (FileNotFoundError, OSError, TypeError, ValueError, Exception)
+        kind = next(kind for kind in kinds if isinstance(error, kind))
+        from_every_rank((RuntimeError if kind is Exception else kind, f"rank {dist.get_rank()}: {error}"))
+        raise
+    no_failure: tuple[type[Exception], str] | None = None
+    for failure in from_every_rank(no_failure):
+        if failure:
+            raise failure[0](failure[1])
+    return result

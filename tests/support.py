@@ -1,5 +1,7 @@
 import json
 import os
+import shlex
+import socket
 import subprocess
 import sys
 from functools import cache
@@ -10,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT.parent / "shared" / "reference"
+_LAUNCHER = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
 
 
 def rates(scheduler, count):
@@ -54,10 +57,25 @@ def _loopback_only():
     return prefix
 
 
+def _launch(folder, *command):
+    return run(*_loopback_only(), *command, cwd=folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+
+
 def launch_two_ranks(folder, script, *arguments):
-    launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", 2, "--host", "127.0.0.1"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    return run(*_loopback_only(), sys.executable, *launcher, script, *arguments, cwd=folder, env=environment)
+    return _launch(folder, *_LAUNCHER, "--nproc_per_node", 2, script, *arguments)
+
+
+def launch_two_nodes(folder, script, *arguments):
+    """Two launchers with one rank each. A shell starts both, so that they share a network."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = ["--nnodes", 2, "--nproc_per_node", 1, "--master", master]
+    first, second = (
+        shlex.join(map(str, [*_LAUNCHER, *options, "--rank", node, "--log_dir", f"log{node}", script, *arguments]))
+        for node in range(2)
+    )
+    return _launch(folder, "sh", "-c", f"{first} & {second}; code=$?; wait $! && exit $code")
 
 
 def enabled_scaler(**options):

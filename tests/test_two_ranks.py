@@ -4,13 +4,13 @@ from itertools import chain
 import pytest
 
 from . import two_ranks
-from .support import launch_two_ranks
+from .support import launch_two_nodes, launch_two_ranks
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+@pytest.fixture(scope="module", params=[launch_two_ranks, launch_two_nodes])
+def ranks(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("ranks")
-    launch_two_ranks(folder, two_ranks.__file__)
+    request.param(folder, two_ranks.__file__)
     return [json.loads((folder / "out" / f"{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -37,3 +37,16 @@ def test_ranks_end_with_the_weights_of_one_process_on_whole_batches(ranks):
     with pytest.warns(UserWarning, match="'layers' is in no parameter's name"):
         expected = two_ranks.train(two_ranks.new_model(), whole)
     assert ranks[0]["weights"] == ranks[1]["weights"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_sharded_evaluation_gives_every_rank_each_result_once(ranks):
+    assert ranks[0]["gathered"] == ranks[1]["gathered"] == [list(range(0, 10 * count, 10)) for count in (1, 5, 9)]
+
+
+def test_if_one_rank_fails_all_raise_and_none_changes(ranks):
+    expected = [["ValueError", 7], ["FileNotFoundError", 7], ["ValueError", 7]]
+    assert ranks[0]["failures"] == ranks[1]["failures"] == expected
+
+
+def test_ranks_that_share_a_model_under_fleet_read_the_same_data(ranks):
+    assert ranks[0]["tensor_parallel"] == ranks[1]["tensor_parallel"] == [[0, 1], [2, 3]]

@@ -41,6 +41,35 @@ def epoch_of(loader):
     return [batch.numpy().ravel().tolist() for batch in loader]
 
 
+def evaluated(count, **options):
+    loader = paddle_lr.create_dataloader(list(range(count)), "eval", 2, shard=True, **options)
+    return paddle_lr.gather_predictions(paddle.concat([batch * 10 for batch in loader]), loader).tolist()
+
+
+def failures(rank):
+    """What each rank raises when just one of them has a cause."""
+    model, loader = new_model(), paddle_lr.create_dataloader(list(range(4)), "eval", shard=True)
+    parts = {"model": model, "optimizer": paddle.optimizer.SGD(0.1, model.parameters())}
+    paddle_lr.save_checkpoint("checkpoint", **parts)
+    model.bias.set_value(np.float32([7]))
+    for attempt in (
+        lambda: paddle_lr.save_checkpoint("out", **parts),
+        lambda: paddle_lr.load_checkpoint("nowhere" if rank else "checkpoint", **parts),
+        lambda: paddle_lr.gather_predictions([0] * (2 + rank), loader),
+    ):
+        try:
+            attempt()
+        except (OSError, ValueError) as error:
+            yield [type(error).__name__, model.bias.item()]
+
+
+def under_tensor_parallelism():
+    strategy = dist.fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
+    dist.fleet.init(is_collective=True, strategy=strategy)
+    return list(paddle_lr.ShardedBatchSampler(range(4), 2))
+
+
 def main():
     rank = dist.get_rank()
     paddle_lr.set_seed(100 + rank)
@@ -61,6 +90,9 @@ def main():
         "odd": epoch_of(paddle_lr.create_dataloader(list(range(5)), "train", 2)),
         "eval": epoch_of(paddle_lr.create_dataloader(list(range(5)), "eval", 2)),
         "weights": train(paddle.DataParallel(new_model()), [batch for epoch in epochs for batch in epoch]),
+        "gathered": [evaluated(1), evaluated(5), evaluated(9, lengths=range(9, 0, -1))],
+        "failures": list(failures(rank)),
+        "tensor_parallel": under_tensor_parallelism(),
     }
     Path(f"out/{rank}.json").write_text(json.dumps(result))
     dist.barrier()

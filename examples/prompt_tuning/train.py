@@ -6,6 +6,7 @@ import argparse
 import difflib
 import statistics
 import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,13 @@ def parse_args() -> argparse.Namespace:
     add("--seeds", type=int, nargs="+", default=[0], help="one run for each")
     add("--output-dir", type=Path, help="where to save each run's weights")
     add("--overwrite-output", action="store_true", help="allow an output folder that is not empty")
-    return parser.parse_args()
+    add("--save-every", type=positive, metavar="UPDATES", help="keep a checkpoint in the output folder")
+    add("--resume", action="store_true", help="go on from the output folder's checkpoints, where there are any")
+    args = parser.parse_args()
+    if (args.save_every or args.resume) and not args.output_dir:
+        parser.error("--save-every and --resume need --output-dir")
+    args.overwrite_output |= args.resume
+    return args
 
 
 def setting(config: dict[str, Any], key: str, default: int) -> int:
@@ -65,8 +72,8 @@ def say(message: str) -> None:
         print(message, flush=True)
 
 
-def progress(description: str, total: int) -> tqdm:
-    return tqdm(desc=description, total=total, leave=False, disable=dist.get_rank() != 0)
+def progress(description: str, total: int, done: int = 0) -> tqdm:
+    return tqdm(desc=description, total=total, initial=done, leave=False, disable=dist.get_rank() != 0)
 
 
 def make_loader(reviews: list[Review], mode: str, batch_size: int, template: ManualTemplate) -> paddle.io.DataLoader:
@@ -76,34 +83,31 @@ def make_loader(reviews: list[Review], mode: str, batch_size: int, template: Man
         batch_size,
         batchify_fn=PromptDataCollatorWithPadding(template.tokenizer, return_tensors="np", return_attention_mask=True),
         trans_fn=partial(paddle_lr.convert_example, template=template),
+        shard=True,
     )
 
 
 @paddle.no_grad()
 def accuracy(model: paddle.nn.Layer, loader: paddle.io.DataLoader) -> float:
     model.eval()
-    correct = 0
+    hits = []
     with progress("scoring", len(loader)) as bar:
         for batch in loader:
             labels = batch.pop("labels")
-            correct += int((model(**batch, return_dict=True).logits.argmax(axis=-1) == labels).sum())
+            hits += (model(**batch, return_dict=True).logits.argmax(axis=-1) == labels).tolist()
             bar.update()
-    return correct / len(loader.dataset)
+    return statistics.mean(paddle_lr.gather_predictions(hits, loader))
 
 
-def train(model: paddle.nn.Layer, loader: paddle.io.DataLoader, optimizer: Any, scheduler: Any, epochs: int) -> None:
+def updates(model: paddle.nn.Layer, loader: paddle.io.DataLoader, optimizer: Any, epochs: int) -> Iterator[float]:
+    """Train from where the loader stands, and give the loss after each update."""
     model.train()
-    parallel = paddle.DataParallel(model) if dist.get_world_size() > 1 else model
-    with progress("tuning", epochs * len(loader)) as bar:
-        for _ in range(epochs):
-            for batch in loader:
-                loss = parallel(**batch, return_dict=True).loss
-                loss.backward()
-                bar.set_postfix(loss=f"{float(loss):.3f}", lr=f"{scheduler():.1e}", refresh=False)
-                optimizer.step()
-                optimizer.clear_grad()
-                scheduler.step()
-                bar.update()
+    for _ in range(loader.batch_sampler.epoch, epochs):
+        for batch in loader:
+            loss = model(**batch, return_dict=True).loss
+            loss.backward()
+            paddle_lr.apply_update(optimizer)
+            yield float(loss)
 
 
 def run(args: argparse.Namespace, config: dict[str, Any], reviews: list[Review], seed: int) -> tuple[float, float]:
@@ -122,9 +126,22 @@ def run(args: argparse.Namespace, config: dict[str, Any], reviews: list[Review],
     test_loader = make_loader(test_rows, "eval", EVAL_BATCH_SIZE, template)
     optimizer, scheduler = paddle_lr.from_config(config, model, num_iters=len(train_loader))
 
-    before = accuracy(model, test_loader)
+    parallel = paddle.DataParallel(model) if dist.get_world_size() > 1 else model
+    checkpoint = Path(args.output_dir or "", f"checkpoint-{seed}")
+    state = {"model": parallel, "optimizer": optimizer, "loader": train_loader}
+
+    if args.resume and (checkpoint / "checkpoint.json").exists():
+        before = paddle_lr.load_checkpoint(checkpoint, **state)["before"]
+        say(f"seed {seed}: resuming after {scheduler.last_epoch} updates")
+    else:
+        before = accuracy(model, test_loader)
     say(f"seed {seed}: accuracy before {before:.3f}, on {len(test_rows)} rows")
-    train(model, train_loader, optimizer, scheduler, epochs)
+    with progress("tuning", epochs * len(train_loader), scheduler.last_epoch) as bar:
+        for loss in updates(parallel, train_loader, optimizer, epochs):
+            bar.set_postfix(loss=f"{loss:.3f}", lr=f"{scheduler():.1e}", refresh=False)
+            bar.update()
+            if args.save_every and scheduler.last_epoch % args.save_every == 0:
+                paddle_lr.save_checkpoint(checkpoint, **state, extra={"before": before})
     after = accuracy(model, test_loader)
     say(f"seed {seed}: accuracy after {after:.3f}, from {len(train_rows)} other rows")
     if args.output_dir and dist.get_rank() == 0:

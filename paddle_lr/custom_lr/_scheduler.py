@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from paddle.optimizer.lr import LRScheduler
@@ -114,14 +114,22 @@ class Scheduler(LRScheduler):
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved position. The rate there comes from this scheduler's arguments, not from the state."""
-        plateaus = [own.plateau for own in self._plateaus]
-        position, plateau_states = _state.read(state_dict, self._clock(), plateaus)
-        for plateau, plateau_state in zip(plateaus, plateau_states):
-            plateau.restore(plateau_state)
-        self._move_to(position)
+        self._staged(state_dict)()
         _state.warn_if_clock_is_doubtful(state_dict, self._clock(), self.last_lr)
 
     set_dict = set_state_dict
+
+    def _staged(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
+        """Check a state, and give the function that goes there."""
+        plateaus = [own.plateau for own in self._plateaus]
+        position, plateau_states = _state.read(state_dict, self._clock(), plateaus)
+
+        def restore() -> None:
+            for plateau, plateau_state in zip(plateaus, plateau_states):
+                plateau.restore(plateau_state)
+            self._move_to(position)
+
+        return restore
 
     def _clock(self) -> _state.Clock:
         return _state.Clock(self.iter_step, self.num_iters)

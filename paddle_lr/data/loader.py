@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ import paddle
 from .. import ranks
 from ..config import values
 from ..config.errors import Place
+from ..paddle_internals.generators import seed_cpu
 from ..paddle_internals.ops import default_collate_fn
 from .sampler import ShardedBatchSampler
 
@@ -28,33 +32,38 @@ def create_dataloader(
     *,
     seed: int | None = None,
     num_workers: int = 0,
+    shard: bool | None = None,
+    drop_last: bool = False,
+    lengths: Sequence[float] | np.ndarray | None = None,
 ) -> paddle.io.DataLoader:
     """Batch a list or a map-style dataset. `trans_fn` is applied as samples are read; the dataset is not changed.
 
-    `mode="train"` is reshuffled each epoch and sharded over the ranks; any other mode gives every sample, in order.
+    `mode="train"` is reshuffled each epoch and sharded over the ranks. Any other mode gives every sample in order,
+    unless `shard` is true or there are `lengths`; `gather_predictions` then puts the results back.
     Without `seed`, the order follows `set_seed` on rank 0, and every rank must make this call.
     """
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_indexed or isinstance(dataset, paddle.io.IterableDataset):
         raise TypeError(f"dataset must be a list or a map-style dataset, got {type(dataset).__name__}")
-    batch_size = values.whole(1)(batch_size, Place(("batch_size",)))
     num_workers = values.whole(0)(num_workers, Place(("num_workers",)))
-    samples = _Transformed(dataset, trans_fn)
     if not isinstance(mode, str):
         raise TypeError(f"mode must be a string such as 'train' or 'eval', got {mode!r}")
-    if mode.lower() != "train":
-        if "train" in mode.lower():
-            warnings.warn(f"mode {mode!r} is neither shuffled nor sharded; only 'train' is", stacklevel=2)
-        return _Loader(samples, batch_size=batch_size, collate_fn=batchify_fn, num_workers=num_workers)
-    if len(samples) == 0:
-        raise ValueError("the training set is empty")
-    sampler = ShardedBatchSampler(samples, batch_size, seed=_shared_seed(seed))
-    return _Loader(samples, batch_sampler=sampler, collate_fn=batchify_fn, num_workers=num_workers)
+    is_training = mode.lower() == "train"
+    if "train" in mode.lower() and not is_training:
+        warnings.warn(f"mode {mode!r} is neither shuffled nor sharded; only 'train' is", stacklevel=2)
+    count, rank = (None, None) if (is_training if shard is None else shard) else (1, 0)
+    samples, own_seed = _Transformed(dataset, trans_fn), _shared_seed(seed) if is_training else seed or 0
+    sampler = ShardedBatchSampler(
+        samples, batch_size, count, rank, is_training, drop_last, seed=own_seed, lengths=lengths
+    )
+    loader = Loader(samples, batch_sampler=sampler, collate_fn=batchify_fn, num_workers=num_workers)
+    loader.has_own_seed = seed is not None
+    return loader
 
 
 def _shared_seed(seed: int | None) -> int:
     if seed is not None:
-        return values.whole(0)(seed, Place(("seed",))) % _SEEDS
+        return seed
     if paddle.distributed.get_world_size() > 1 and not ranks.are_connected():
         return 0  # The ranks cannot ask each other yet, and a constant is all that they share.
     return ranks.from_every_rank(int(np.random.randint(_SEEDS, dtype=np.int64)))[0]
@@ -74,52 +83,60 @@ class _Transformed(paddle.io.Dataset):
         return sample if self._transform is None else self._transform(copy.deepcopy(sample))
 
 
-class _Loader(paddle.io.DataLoader):
-    """Its epoch advances when the last batch is handed out, so that a peek on one rank leaves the ranks in step."""
+class Loader(paddle.io.DataLoader):
+    """Paddle reads ahead. Here that does not move the sampler, which counts only what the loop has been given."""
 
-    _unfinished_epoch: int | None = None
+    has_own_seed = False
 
     def __iter__(self) -> Iterator[Any]:
-        sampler = self.batch_sampler
-        if not isinstance(sampler, ShardedBatchSampler):
-            yield from self._batches()
-            return
-        epoch = sampler.epoch
-        if self._unfinished_epoch == epoch:
-            warnings.warn(
-                f"epoch {epoch} was left early and starts over in the same order; "
-                "call loader.batch_sampler.set_epoch(epoch) at the start of each epoch",
-                stacklevel=2,
-            )
-        for count, batch in enumerate(self._batches(), start=1):
-            # The first batch may be a peek even if it is the only one.
-            if count > 1:
-                self._unfinished_epoch = epoch if count < len(sampler) else None
-                if count == len(sampler):
-                    sampler.set_epoch(epoch + 1)
-            yield batch
-        if sampler.epoch == epoch:
-            sampler.set_epoch(epoch + 1)
+        return self.batch_sampler._handing_out(self._batches())
 
     def _batches(self) -> Iterator[Any]:
-        for _, batch in paddle.io.DataLoader.__iter__(self._prefetcher()):
+        sampler, prefetcher = self.batch_sampler, copy.copy(self)
+        if not sampler._batch_count(sampler.consumed_samples):
+            return
+        prefetcher.batch_sampler = _Rest(sampler, sampler.epoch, sampler.consumed_samples)
+        prefetcher.dataset = range(len(self.dataset))
+        prefetcher.collate_fn = partial(
+            _read, self.dataset, self.collate_fn, (sampler.seed, sampler.epoch) if self.num_workers else None
+        )
+        # Starting workers draws from NumPy, and a resumed run starts them at another moment.
+        state = np.random.get_state() if self.num_workers else None
+        batches = paddle.io.DataLoader.__iter__(prefetcher)
+        if state is not None:
+            np.random.set_state(state)
+        for _, batch in batches:
             if isinstance(batch, Exception):
                 raise batch
             yield batch
 
-    def _prefetcher(self) -> _Loader:
-        prefetcher = copy.copy(self)
-        # Paddle reads ahead, and may exhaust the sampler during a peek.
-        prefetcher.batch_sampler = copy.copy(self.batch_sampler)
-        prefetcher.dataset, prefetcher.collate_fn = range(len(self.dataset)), self._read
-        return prefetcher
 
-    def _read(self, indices: list[int]) -> tuple[np.ndarray, Any]:
-        try:
-            batch = (self.collate_fn or default_collate_fn)([self.dataset[index] for index in indices])
-        except Exception as error:
-            if self.num_workers:
-                raise
-            batch = error  # Raised here, in Paddle's reading thread, it would leave the training loop waiting for ever.
-        # Paddle takes a batch that holds no array, such as a list of texts, for the end of the data.
-        return np.zeros(1, "float32"), batch
+@dataclass(frozen=True)
+class _Rest:
+    """What is left of an epoch."""
+
+    sampler: ShardedBatchSampler
+    epoch: int
+    first: int
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.sampler._batches(self.epoch, self.first)
+
+    def __len__(self) -> int:
+        return self.sampler._batch_count(self.first)
+
+
+def _read(dataset: Any, collate: Any, worker_key: tuple[int, int] | None, indices: list[int]) -> tuple[np.ndarray, Any]:
+    if worker_key:  # Which worker reads a batch depends on where the run began, so each batch has its own seed.
+        numbers = np.random.SeedSequence([*worker_key, indices[0]]).generate_state(4)
+        np.random.seed(numbers)
+        random.seed(numbers.tobytes())
+        seed_cpu(int(numbers[0]))
+    try:
+        batch = (collate or default_collate_fn)([dataset[index] for index in indices])
+    except Exception as error:
+        if worker_key:
+            raise
+        batch = error  # Raised here, in Paddle's reading thread, it would leave the training loop waiting for ever.
+    # Paddle takes a batch that holds no array, such as a list of texts, for the end of the data.
+    return np.zeros(1, "float32"), batch

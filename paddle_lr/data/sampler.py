@@ -1,30 +1,214 @@
-"""Batches of indices, shuffled and sharded over the ranks."""
+"""`ShardedBatchSampler`: one rank's batches of an epoch's order, and how far they have been handed out."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
+
+from ..config import values
+from ..config.errors import Place, shown
+from ..paddle_internals.fleet import data_rank_and_count
+from .order import Order
+
+_Batch = TypeVar("_Batch")
+_POSITIONS_AT_ONCE = 2**16
+
+
+@dataclass
+class _Pass:
+    """One iteration. It began at the sample `first` of `epoch`."""
+
+    epoch: int
+    first: int
+    batches: int = 0
 
 
 class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
     """This rank's share of an order that depends on `seed` and the epoch alone.
 
-    Paddle's `Model.fit` and PaddleNLP's `Trainer` call `set_epoch` only on subclasses of this parent.
+    The ranks take the order in rounds of one batch each, and split the last round evenly. With `pad`, samples repeat
+    to make that split exact. With `lengths`, one for each sample, neighbours in the order have similar lengths.
     """
 
-    def __init__(self, dataset: Sized, batch_size: int, *, seed: int) -> None:
-        ranks, rank = paddle.distributed.get_world_size(), paddle.distributed.get_rank()
-        super().__init__(dataset, batch_size, ranks, rank, shuffle=True)
-        self.seed = seed
+    epoch: int
+
+    def __init__(
+        self,
+        dataset: Sized,
+        batch_size: int,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        *,
+        seed: int = 0,
+        pad: bool = True,
+        lengths: Sequence[float] | np.ndarray | None = None,
+    ) -> None:
+        own_rank, rank_count = data_rank_and_count()
+        count = _whole(rank_count if num_replicas is None else num_replicas, "num_replicas", 1)
+        if (rank := _whole(own_rank if rank is None else rank, "rank")) >= count:
+            raise ValueError(f"rank must be below num_replicas, which is {count}; got {rank}")
+        shuffle, drop_last = values.flag(shuffle, Place(("shuffle",))), values.flag(drop_last, Place(("drop_last",)))
+        super().__init__(dataset, _whole(batch_size, "batch_size", 1), count, rank, shuffle, drop_last)
+        self.seed, self.pad = _whole(seed, "seed"), values.flag(pad, Place(("pad",)))
+        self.consumed_samples = 0
+        self._size = len(dataset)
+        self._lengths = None if lengths is None else _checked_lengths(lengths, self._size)
+        self._open: list[_Pass] = []
+        self._left: _Pass | None = None
+        self._peeked: _Pass | None = None
+        self._restored: tuple[int, int] | None = None
+        if not self._size:
+            raise ValueError("the dataset is empty")
+        if drop_last and not len(self):
+            raise ValueError(
+                f"with drop_last, {self._size} samples make no batch of {batch_size} on each of {count} ranks; "
+                "lower batch_size or turn drop_last off"
+            )
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch, wherever the position is."""
+        return self._batch_count(0)
 
     def __iter__(self) -> Iterator[list[int]]:
-        epoch = self.epoch
-        order = np.random.RandomState([self.seed, epoch]).permutation(len(self.dataset))
-        # A rank with fewer batches would leave the others waiting, so the order wraps around to fill the last round.
-        shard = order.take(np.arange(self.local_rank, self.total_size, self.nranks), mode="wrap")
-        for first in range(0, len(shard), self.batch_size):
-            if first + self.batch_size >= len(shard):
-                self.set_epoch(epoch + 1)
-            yield shard[first : first + self.batch_size].tolist()
+        return self._handing_out(self._batches(self.epoch, self.consumed_samples))
+
+    def set_epoch(self, epoch: int, consumed_samples: int = 0) -> None:
+        """Go to `epoch`, past the first `consumed_samples` of all ranks together.
+
+        That position holds until the epoch is finished, even through a later `set_epoch(epoch)`.
+        """
+        epoch, consumed = _whole(epoch, "epoch"), _whole(consumed_samples, "consumed_samples")
+        if consumed > -(-self._size // self._round) * self._round:
+            raise ValueError(f"consumed_samples counts within one epoch of {self._size} samples; got {consumed}")
+        if consumed:
+            self._move_to(epoch, consumed)
+        elif self._restored == (epoch, self._size):  # Saved after the last batch, and the loop comes back to its epoch.
+            self._move_to(*self._restored)
+        elif epoch != self.epoch:
+            if self._restored:
+                warnings.warn(
+                    f"set_epoch({epoch}) drops the restored position in epoch {self.epoch}; "
+                    "start the loop at loader.batch_sampler.epoch",
+                    stacklevel=2,
+                )
+            self._move_to(epoch, 0)
+        else:
+            self._left = None
+
+    def _move_to(self, epoch: int, consumed: int) -> None:
+        self.epoch, self.consumed_samples = epoch, min(consumed, self._size)
+        self._left = self._peeked = self._restored = None
+
+    def _restore(self, seed: int, epoch: int, consumed: int) -> None:
+        self._move_to(*((epoch, consumed) if consumed < self._size else (epoch + 1, 0)))
+        self.seed, self._restored, self._open = seed, (epoch, consumed), []
+
+    def _progress(self, updates: int | None) -> tuple[int, int]:
+        """The epoch, and its samples that were handed out. `updates` tells a peek from a loop left after one batch."""
+        peeked = self._peeked
+        was_used = peeked and updates == peeked.epoch * len(self) + peeked.first // self._round + 1
+        position = (self.epoch, self.consumed_samples)
+        reached = []
+        for own in filter(None, (*self._open, peeked if was_used else None, self._left)):
+            is_whole = own.batches == self._batch_count(own.first)
+            if (own.epoch, own.first) == position or (is_whole and (own.epoch + 1, 0) == position):
+                reached.append((own.epoch, self._size if is_whole else own.first + own.batches * self._round))
+        return max(reached, default=position)
+
+    def _handing_out(self, batches: Iterable[_Batch]) -> Iterator[_Batch]:
+        """Count `batches` as they leave. One alone may be a peek, so it ends an epoch only with its loop."""
+        own, count = _Pass(self.epoch, self.consumed_samples), self._batch_count(self.consumed_samples)
+        open_passes = self._open
+        open_passes.append(own)
+        try:
+            for batch in batches:
+                own.batches += 1
+                if own.batches == 2:
+                    self._begin()
+                if own.batches == count > 1:
+                    self._finish(own)
+                yield batch
+            if count <= 1:
+                self._finish(own)
+        finally:
+            open_passes[:] = [other for other in open_passes if other is not own]
+            if open_passes is self._open and own.epoch == self.epoch:
+                if own.batches == 1:
+                    self._peeked = own
+                elif 1 < own.batches < count:
+                    self._left = own
+
+    def _begin(self) -> None:
+        if self._left and self.shuffle:
+            warnings.warn(
+                f"epoch {self.epoch} was left early and starts over in the same order; "
+                "call loader.batch_sampler.set_epoch(epoch) at the start of each epoch",
+                stacklevel=3,
+            )
+        self._left = self._peeked = self._restored = None
+
+    def _finish(self, own: _Pass) -> None:
+        if own.epoch == self.epoch:
+            self._move_to(own.epoch + 1, 0)
+
+    @property
+    def _round(self) -> int:
+        return self.batch_size * self.nranks
+
+    def _split(self, first: int) -> tuple[int, range]:
+        """From the position `first` on: the number of whole rounds, and this rank's positions in a last short one."""
+        rounds, rest = divmod(self._size - first + self._padding(first), self._round)
+        share, spare = divmod(0 if self.drop_last else rest, self.nranks)
+        start = first + rounds * self._round + self.local_rank * share + min(self.local_rank, spare)
+        return rounds, range(start, start + share + (self.local_rank < spare))
+
+    def _padding(self, first: int) -> int:
+        return (first - self._size) % self.nranks if self.pad else 0
+
+    def _batch_count(self, first: int) -> int:
+        rounds, last = self._split(first)
+        return rounds + bool(last)
+
+    def _positions(self, first: int) -> Iterator[np.ndarray]:
+        """This rank's positions, a few batches at a time and a row for each. Those past the end are padding."""
+        rounds, last = self._split(first)
+        own = first + self.local_rank * self.batch_size + np.arange(self.batch_size if rounds else 0)
+        at_once = max(1, _POSITIONS_AT_ONCE // self._round)
+        for start in range(0, rounds, at_once):
+            yield np.arange(start, min(start + at_once, rounds))[:, None] * self._round + own
+        if last:
+            yield np.array([last])
+
+    def _order(self, epoch: int) -> Order:
+        return Order(self._size, self.seed if self.shuffle else None, epoch, self._lengths)
+
+    def _batches(self, epoch: int, first: int) -> Iterator[list[int]]:
+        """Changes nothing, so it may be read ahead."""
+        order, padding = self._order(epoch), self._padding(first)
+        repeats = (epoch * padding + np.arange(padding)) % self._size
+        repeated = replace(order, lengths=None).take(repeats)  # They may wrap around, and need no sorting.
+        for positions in self._positions(first):
+            is_padding, samples = positions >= self._size, np.empty_like(positions)
+            samples[~is_padding] = order.take(positions[~is_padding])
+            samples[is_padding] = repeated[positions[is_padding] - self._size]
+            yield from samples.tolist()
+
+
+def _whole(value: Any, name: str, minimum: int = 0) -> int:
+    return values.whole(minimum)(value, Place((name,)))
+
+
+def _checked_lengths(lengths: Any, size: int) -> np.ndarray:
+    array = np.array(lengths)
+    if array.shape != (size,):
+        raise ValueError(f"lengths must have one number for each of the {size} samples; got {shown(lengths)}")
+    if array.dtype.kind not in "iuf" or not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError(f"lengths must be finite numbers that are not negative; got {shown(lengths)}")
+    return array

@@ -1,0 +1,86 @@
+"""`import_paddle_checkpoint`: a run from the files of `paddle.save`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import paddle
+
+from .. import optimizer_state, ranks
+from ..config import values
+from ..config.errors import Place
+from ..custom_lr._scheduler import Scheduler
+from ..models import stored_tensors
+from ..paddle_internals.optimizers import scheduler_of, unwrapped
+from . import parts, weights
+from .loading import naming
+
+
+def import_paddle_checkpoint(
+    pdparams: str | os.PathLike[str],
+    pdopt: str | os.PathLike[str],
+    *,
+    model: paddle.nn.Layer,
+    optimizer: paddle.optimizer.Optimizer,
+    clock: Literal["steps", "epochs"],
+) -> None:
+    """Go on from what `paddle.save` wrote of a model's and an optimizer's `state_dict()`. Call it on every rank.
+
+    The files do not say whether the old scheduler counted `steps` or `epochs`, so `clock` must.
+    They are pickles: import only files that you trust.
+    """
+
+    def stage() -> tuple[dict[str, float], list[parts.Commit]]:
+        counts_steps = values.one_of(("steps", "epochs"), clock, Place(("clock",)), "clock") == "steps"
+        tensors, aliases = weights.whole_tensors(model, optimizer), stored_tensors(model)
+        with naming(pdparams):
+            arrays = _read(pdparams)
+            generated_names = arrays.pop(optimizer_state.NAME_TABLE, None)
+            if not generated_names or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+                raise ValueError("expected what paddle.save(model.state_dict()) writes, with its table of names")
+            kept = {name: array for name, array in arrays.items() if name in tensors or name not in aliases}
+            described = {name: weights.description_of(array) for name, array in kept.items()}
+            commits = [weights.stage_model(tensors, described, kept.__getitem__)]
+        with naming(pdopt):
+            saved = _read(pdopt)
+            state = optimizer_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
+            commits.append(optimizer_state.staged(unwrapped(optimizer), tensors, state))
+            position = saved.get(optimizer_state.SCHEDULER)
+            commits.append(parts.stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
+        return {"default": float(position["last_lr"])} if position else {}, commits
+
+    old_rates, commits = ranks.all_or_none(stage)
+    ranks.all_or_none(lambda: [commit() for commit in commits])
+    parts.warn_of_new_rates(optimizer, old_rates)
+
+
+def _read(file: str | os.PathLike[str]) -> dict[str, Any]:
+    if not Path(file).is_file():
+        raise FileNotFoundError(f"there is no file {os.fspath(file)}")
+    try:
+        return dict(paddle.load(os.fspath(file), return_numpy=True, keep_name_table=True))
+    except Exception as error:  # A broken pickle fails in any way.
+        raise ValueError(f"it is damaged, or not a state_dict from paddle.save ({type(error).__name__})") from error
+
+
+def _on_our_clock(saved: Mapping[str, Any] | None, counts_steps: bool, optimizer: Any) -> Mapping[str, Any] | None:
+    scheduler = scheduler_of(optimizer)
+    if saved is None or scheduler is None:
+        return saved
+    if not isinstance(scheduler, Scheduler):
+        raise ValueError("the optimizer's scheduler must come from paddle_lr, which knows its clock")
+    ticks = values.non_negative(saved["last_epoch"], Place((optimizer_state.SCHEDULER, "last_epoch")))
+    if counts_steps and ticks != int(ticks):
+        raise ValueError(f"its scheduler is at {ticks}, a fractional epoch as in PaddleVideo; pass clock='epochs'")
+    if counts_steps != scheduler.iter_step and scheduler.num_iters is None:
+        raise ValueError("to change the clock, the scheduler must know num_iters; build it with build_lr")
+    num_iters = scheduler.num_iters or 1
+    steps = round(ticks if counts_steps else ticks * num_iters)
+    position = {"last_epoch": steps if scheduler.iter_step else steps // num_iters}
+    # Paddle's LinearWarmup keeps the history of a plateau one level down. A state of ours is taken at `clock`'s word.
+    own_clock = {"iter_step": scheduler.iter_step, "num_iters": scheduler.num_iters}
+    return {**saved.get("LinearWarmup_LR", {}), **saved, **position, **own_clock}

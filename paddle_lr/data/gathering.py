@@ -1,0 +1,69 @@
+"""`gather_predictions`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from .. import ranks
+from .sampler import ShardedBatchSampler
+
+
+def gather_predictions(values: Any, loader: paddle.io.DataLoader) -> Any:
+    """Every sample's result once, in the dataset's order, on every rank. All ranks must call this.
+
+    `values` has a result for each sample that `loader` gave this rank in one pass, in that order. It is a list, an
+    array or a tensor, or a mapping of such, and the same kind comes back.
+    """
+    if isinstance(values, Mapping):
+        return {key: gather_predictions(column, loader) for key, column in values.items()}
+    shares = ranks.from_every_rank(ranks.all_or_none(partial(_share, values, loader)))
+    samples, firsts = np.unique(np.concatenate([indices for indices, _ in shares]), return_index=True)
+    if len(samples) != len(loader.dataset):
+        raise ValueError(
+            f"the ranks have results for {len(samples)} of {len(loader.dataset)} samples; "
+            "call init_parallel_env() first, and do not use drop_last"
+        )
+    parts = [results for indices, results in shares if len(indices)]
+    if not all(isinstance(part, np.ndarray) for part in parts):
+        joined = [result for part in parts for result in part]
+        return [joined[index] for index in firsts]
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise ValueError(f"the ranks' results have the shapes {sorted(shapes)}; pad them, or pass a list")
+    ordered = np.concatenate(parts)[firsts]
+    return paddle.to_tensor(ordered, place=values.place) if paddle.is_tensor(values) else ordered
+
+
+def _share(values: Any, loader: paddle.io.DataLoader) -> tuple[np.ndarray, Any]:
+    """This rank's samples and their results, without the padding."""
+    samples = _samples(loader)
+    if len(values) != len(samples):
+        raise ValueError(
+            f"there are {len(values)} results for the {len(samples)} samples of this rank; "
+            "pass one for each sample, with the batches joined"
+        )
+    count = int((samples >= 0).sum())
+    if paddle.is_tensor(values) or isinstance(values, np.ndarray):
+        return samples[:count], _on_host(values)[:count]
+    return samples[:count], [_on_host(value) for value in values][:count]
+
+
+def _on_host(value: Any) -> Any:
+    if not paddle.is_tensor(value):
+        return value
+    return (value.astype("float32") if value.dtype == paddle.bfloat16 else value).numpy()
+
+
+def _samples(loader: paddle.io.DataLoader) -> np.ndarray:
+    """Those of one pass. The padding, which comes last, is -1."""
+    sampler = loader.batch_sampler
+    if not isinstance(sampler, ShardedBatchSampler) or sampler.shuffle:
+        raise ValueError('gather_predictions needs a loader from create_dataloader(mode="eval"), which is not shuffled')
+    positions = np.concatenate([np.zeros(0, np.int64), *(rows.ravel() for rows in sampler._positions(0))])
+    is_real, samples = positions < len(loader.dataset), np.full(len(positions), -1)
+    samples[is_real] = sampler._order(0).take(positions[is_real])
+    return samples
