@@ -31,6 +31,6 @@ setup(
         "fused": ["numba"],
         # CuPy 14 deprecates ExternalStream.
         "cuda": ["cupy-cuda12x>=13,<15"],
-        "dev": ["hypothesis", "matplotlib", "mypy", "pytest", "ruff", "scikit-learn", "types-PyYAML", "uv"],
+        "dev": ["hypothesis", "matplotlib", "mypy", "pytest", "ruff", "scikit-learn", "scipy", "types-PyYAML", "uv"],
     },
 )

@@ -28,12 +28,33 @@ def test_each_section_builds(write, section):
     assert scheduler.lr_at(100) > 0
 
 
-def test_the_readmes_loop_trains(write, tmp_path, monkeypatch):
+@pytest.fixture
+def script(write, tmp_path, monkeypatch):
+    """Run a page's first snippet beside the README's config, and give its names."""
     write(snippets(PAGES[0], "yaml")[0], "config.yaml")
     monkeypatch.chdir(tmp_path)
-    names = {"model": paddle.nn.Linear(2, 2), "loader": create_dataloader(paddle.ones([4, 2]).numpy())}
-    exec(snippets(PAGES[0], "python")[0], names)
-    assert (names["model"].bias.numpy() < 0).all()
+
+    def run(page):
+        samples = paddle.arange(14, dtype="float32").reshape([7, 2]).numpy()
+        names = {"model": paddle.nn.Linear(2, 2), "samples": samples, "loader": create_dataloader(samples)}
+        exec(snippets(ROOT / page, "python")[0], names)
+        return names
+
+    return run
+
+
+def test_the_readmes_loop_trains(script):
+    assert (script("README.md")["model"].bias.numpy() < 0).all()
+
+
+def test_the_evaluation_loop_gathers(script):
+    assert script("docs/distributed.md")["results"] == [1, 5, 9, 13, 17, 21, 25]
+
+
+def test_the_checkpointing_loop_resumes(script):
+    first, second = script("docs/checkpoints.md"), script("docs/checkpoints.md")
+    assert second["extra"] == {"epoch": 2}
+    assert first["model"].weight.tolist() == second["model"].weight.tolist()
 
 
 @pytest.mark.usefixtures("clean_registries")

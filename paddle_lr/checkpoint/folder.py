@@ -24,6 +24,7 @@ from ..config.errors import shown
 FORMAT, VERSION = "paddle_lr checkpoint", 1
 MANIFEST, TENSORS = "checkpoint.json", "tensors.safetensors"
 _LARGEST_MANIFEST = 2**28
+_DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iufc" for size in (1, 2, 4, 8)} | {"BOOL": "?"}
 _SUBFOLDER = re.compile(r"state-([0-9a-f]{8})[0-9a-f]{8}")
 # safetensors writes under a name of the last kind, and then renames the file.
 _OUR_FILES = re.compile(rf"{MANIFEST}|{TENSORS}|\.tmp[0-9A-Za-z]{{6}}")
@@ -31,7 +32,7 @@ _OUR_FILES = re.compile(rf"{MANIFEST}|{TENSORS}|\.tmp[0-9A-Za-z]{{6}}")
 
 class Contents(NamedTuple):
     state: dict[str, Any]
-    tensors: Any
+    tensors: dict[str, np.ndarray]
     checksum: str
 
 
@@ -62,7 +63,8 @@ def _write_subfolder(subfolder: Path, state: Mapping[str, Any], arrays: Mapping[
         raise OSError(f"{file} could not be written: {error}") from error
     with ThreadPoolExecutor(1) as pool:
         synced = pool.submit(_sync, file)
-        tensors = {"folder": subfolder.name, "bytes": file.stat().st_size, "checksum": _file_checksum(file)}
+        checksum = xxhash.xxh3_128_hexdigest(_mapped(file))
+        tensors = {"folder": subfolder.name, "bytes": file.stat().st_size, "checksum": checksum}
         synced.result()
     manifest = {"format": FORMAT, "version": VERSION, "tensors": tensors, "state": state}
     (subfolder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}), encoding="ascii")
@@ -71,7 +73,7 @@ def _write_subfolder(subfolder: Path, state: Mapping[str, Any], arrays: Mapping[
 
 
 def read(folder: Path) -> Contents:
-    """The state, and the tensors as an open safetensors file, once both have passed their checksums."""
+    """The state, and the tensors as views of their mapped file, once both have passed their checksums."""
     if not (folder / MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} is not a checkpoint's folder: there is no {folder / MANIFEST}")
     manifest = _read_manifest(folder / MANIFEST)
@@ -81,9 +83,19 @@ def read(folder: Path) -> Contents:
         raise ValueError(f"{file} is missing")
     if (size := file.stat().st_size) != expected["bytes"]:
         raise ValueError(f"{file} is truncated or damaged: it has {size:,} bytes, not {expected['bytes']:,}")
-    if _file_checksum(file) != expected["checksum"]:
+    if xxhash.xxh3_128_hexdigest(mapped := _mapped(file)) != expected["checksum"]:
         raise ValueError(f"{file} is damaged: its checksum does not match")
-    return Contents(manifest["state"], safetensors.safe_open(file, "numpy"), manifest["checksum"])
+    return Contents(manifest["state"], _views(mapped), manifest["checksum"])
+
+
+def _views(mapped: mmap.mmap) -> dict[str, np.ndarray]:
+    """The reader of safetensors copies each tensor, which takes longer than all the rest of a load."""
+    start = 8 + int.from_bytes(mapped[:8], "little")
+    data = np.frombuffer(mapped, np.uint8, offset=start)
+    return {
+        key: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        for key, entry in json.loads(mapped[8:start]).items()
+    }
 
 
 class _NewerError(ValueError):
@@ -110,9 +122,9 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _file_checksum(file: Path) -> str:
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-        return xxhash.xxh3_128_hexdigest(mapped)
+def _mapped(file: Path) -> mmap.mmap:
+    with file.open("rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _in_use(folder: Path) -> set[str]:

@@ -35,10 +35,9 @@ def load_checkpoint(
     def stage() -> tuple[folder.Contents, list[parts.Commit]]:
         tensors, contents = weights.whole_tensors(model, optimizer), folder.read(Path(path))
         state, rank = contents.state, paddle.distributed.get_rank()
-        keys = set(contents.tensors.keys())
 
         def array_of(name: str) -> Any:
-            return contents.tensors.get_tensor(own if (own := f"rank/{rank}/{name}") in keys else f"model/{name}")
+            return contents.tensors.get(f"rank/{rank}/{name}", contents.tensors[f"model/{name}"])
 
         is_known_rank = rank < len(state["ranks"])
         with naming(Path(path, folder.MANIFEST)):
@@ -75,9 +74,9 @@ def naming(file: str | os.PathLike[str]) -> Iterator[None]:
 
 def _stage_optimizer(optimizer: Any, tensors: Mapping[str, paddle.Tensor], contents: folder.Contents) -> parts.Commit:
     state: optimizer_state.State = defaultdict(dict)
-    for key in filter(lambda key: key.startswith("optimizer/"), contents.tensors.keys()):
+    for key in filter(lambda key: key.startswith("optimizer/"), contents.tensors):
         _, slot, name = key.split("/", 2)
-        state[name][slot] = contents.tensors.get_tensor(key)
+        state[name][slot] = contents.tensors[key]
     commit = optimizer_state.staged(optimizer, tensors, state)
     if (saved := contents.state["optimizer"]) != (present := type(optimizer).__name__):
         warnings.warn(f"the checkpoint is from {saved}, and goes on with {present}", stacklevel=2)

@@ -13,7 +13,7 @@ from ..config.errors import shown
 from ..models import dtype_of, stored_tensors, without_ties
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.fleet import splits_the_model
-from ..paddle_internals.ops import filled
+from ..paddle_internals.ops import filled, read_only_array
 from ..paddle_internals.optimizers import unwrapped
 from .parts import Commit
 
@@ -38,7 +38,7 @@ def whole_tensors(model: paddle.nn.Layer, optimizer: Any) -> dict[str, paddle.Te
 
 
 def on_host(value: Any) -> np.ndarray:
-    return np.require(value.numpy() if paddle.is_tensor(value) else value, requirements="C")
+    return np.require(read_only_array(value) if paddle.is_tensor(value) else value, requirements="C")
 
 
 def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> optimizer_state.State:

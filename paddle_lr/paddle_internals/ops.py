@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import _C_ops
 
@@ -38,3 +39,20 @@ def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
 def rows_of(tensor: paddle.Tensor, first: int, stop: int) -> paddle.Tensor:
     """A view. Whether `tensor[first:stop]` is one depends on a flag."""
     return tensor._slice(first, stop)
+
+
+class _Memory:
+    """Shows NumPy a CPU tensor's bytes, and keeps the tensor alive."""
+
+    def __init__(self, tensor: paddle.Tensor, dtype: np.dtype) -> None:
+        self._tensor = tensor
+        layout = {"shape": tuple(tensor.shape), "typestr": dtype.str, "data": (tensor.data_ptr(), True)}
+        self.__array_interface__ = {**layout, "version": 3}
+
+
+def read_only_array(tensor: paddle.Tensor) -> np.ndarray:
+    """A view where there can be one. `numpy()` always copies, and DLPack differs between the versions."""
+    name = str(tensor.dtype).removeprefix("paddle.")
+    if name in ("float16", "float32", "float64") and tensor.place.is_cpu_place() and tensor.is_contiguous():
+        return np.asarray(_Memory(tensor, np.dtype(name))) if 0 not in tensor.shape else tensor.numpy()
+    return tensor.numpy()

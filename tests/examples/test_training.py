@@ -44,6 +44,21 @@ def test_prompt_tuning_learns_on_two_ranks(tmp_path, write, data):
 
 
 @pytest.mark.nlp
+def test_prompt_tuning_resumes_in_mid_epoch_and_ends_with_the_same_weights(tmp_path, write, data):
+    write_tiny_bert(tmp_path)
+    config = write("epochs: 3\nOPTIMIZER: {name: Adam, learning_rate: {name: WarmupLinear, learning_rate: 1e-2}}")
+    options = ["--model", tmp_path, "--data", data, "--config", config, "--output-dir", tmp_path / "out"]
+    outputs, weights = [], []
+    for _ in range(2):
+        outputs.append(
+            run(sys.executable, ROOT / "examples/prompt_tuning/train.py", *options, "--save-every", 7, "--resume")
+        )
+        weights.append({name: value.tolist() for name, value in paddle.load(f"{tmp_path}/out/seed-0.pdparams").items()})
+    assert ["resuming after 7 updates" in output for output in outputs] == [False, True]
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.nlp
 def test_the_real_bert_loads_whole():
     from bert import load_masked_lm, load_tokenizer
 
