@@ -14,6 +14,7 @@ setup(
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
     install_requires=["numpy", "PyYAML>=5.1", "safetensors>=0.4", "tqdm", "xxhash>=2"],
+    entry_points={"console_scripts": ["paddle-lr = paddle_lr.cli.main:main"]},
     extras_require={
         # Paddle imports setuptools without requiring it.
         "cpu": ["paddlepaddle>=2.6.2,<3.4", "setuptools"],
@@ -28,6 +29,7 @@ setup(
             "setuptools",
             "pip",
         ],
+        "plot": ["matplotlib>=3.6"],
         "fused": ["numba"],
         # CuPy 14 deprecates ExternalStream.
         "cuda": ["cupy-cuda12x>=13,<15"],

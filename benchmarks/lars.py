@@ -12,7 +12,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -49,7 +49,7 @@ def bert_base() -> Shapes:
 MODELS: dict[str, Shapes] = {"ResNet-50": resnet50(), "BERT-base": bert_base(), "1,000 small": [(64, 64)] * 1000}
 
 
-def median_seconds(runs: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
+def median_seconds(runs: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
     """The runs take turns, so that all meet the same machine. The first two rounds warm up."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds + 2):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .data.loader import create_dataloader
     from .data.prompts import convert_example
     from .data.sampler import ShardedBatchSampler
+    from .finder.range_test import find_lr
     from .integrations.fit import FitCallback
     from .integrations.loop import apply_update
     from .integrations.paddlenlp import configure_trainer
@@ -40,6 +41,7 @@ __all__ = [
     "convert_example",
     "create_dataloader",
     "custom_lr",
+    "find_lr",
     "from_config",
     "gather_predictions",
     "group_lrs",
@@ -76,6 +78,7 @@ _MODULES = {
     "save_checkpoint": "checkpoint.saving",
     "load_checkpoint": "checkpoint.loading",
     "import_paddle_checkpoint": "checkpoint.importing",
+    "find_lr": "finder.range_test",
     "group_lrs": "builders.group_rates",
     "configure_trainer": "integrations.paddlenlp",
     "FitCallback": "integrations.fit",

@@ -108,15 +108,18 @@ class InverseSqrt:
 
 
 @dataclass(frozen=True)
-class SquareRoot:
-    """start + (end - start) * sqrt(step / length), then `end`."""
+class Power:
+    """start + (end - start) * (step / length) ** power, then `end`."""
 
     start: float
     end: float
     length: float
+    power: float
 
     def at(self, step: float) -> float:
-        return self.end if step >= self.length else self.start + (self.end - self.start) * math.sqrt(step / self.length)
+        if step >= self.length:
+            return self.end
+        return self.start + (self.end - self.start) * (step / self.length) ** self.power
 
 
 @dataclass(frozen=True)
@@ -252,6 +255,14 @@ class Product:
 
     def at(self, step: float) -> float:
         return self.left.at(step) * self.right.at(step)
+
+
+@dataclass(frozen=True)
+class NotNegative:
+    curve: Curve
+
+    def at(self, step: float) -> float:
+        return max(0.0, self.curve.at(step))
 
 
 @dataclass(frozen=True)

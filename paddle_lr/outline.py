@@ -4,45 +4,91 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from . import curves
+from . import curves, functions
 from .curves import Curve
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class Part(NamedTuple):
+    """A shape that is in force from the step `first` to before `stop`.
+
+    Its own step 0 is at `origin`, and each of its own steps lasts for `width`. With `is_stepped` it is read at whole
+    ones only.
+    """
+
+    shape: Curve
+    first: float = 0
+    stop: float = math.inf
+    origin: float = 0
+    width: float = 1
+    is_stepped: bool = False
+
+    def outer(self, own_step: float) -> float:
+        return self.origin + self.width * (math.ceil(own_step) if self.is_stepped else own_step)
+
+    def own(self, step: float) -> float:
+        return (step - self.origin) / self.width
+
+
+def parts(curve: Curve) -> list[Part]:
+    """The shapes that `curve` is made of. A cycle counts as one shape, and the factors of a product overlap."""
+    return list(_parts(Part(curve)))
+
+
+def _parts(part: Part) -> Iterator[Part]:
+    curve = part.shape
+    if part.first >= part.stop:
+        return
+    if isinstance(curve, curves.Chain):
+        starts = (part.first, *map(part.outer, curve.boundaries))
+        for (piece, origin), start, stop in zip(curve.curves_and_origins, starts, (*starts[1:], math.inf)):
+            within = part._replace(first=max(part.first, start), stop=min(part.stop, stop))
+            yield from _parts(within._replace(shape=piece, origin=part.origin + part.width * origin))
+    elif isinstance(curve, curves.Scaled):
+        start = part.outer(curve.delay)
+        yield from _parts(part._replace(shape=curves.Constant(0.0), stop=min(part.stop, start)))
+        yield from _parts(part._replace(shape=curve.curve, first=max(part.first, start), origin=start))
+    elif isinstance(curve, curves.Staircase):
+        yield from _parts(part._replace(shape=curve.curve, width=part.width * curve.width, is_stepped=True))
+    elif isinstance(curve, curves.Stride):
+        yield from _parts(part._replace(shape=curve.curve, width=part.width / curve.stride, is_stepped=False))
+    elif isinstance(curve, curves.Product):
+        yield from _parts(part._replace(shape=curve.left))
+        yield from _parts(part._replace(shape=curve.right))
+    elif isinstance(curve, functions.FromFunction) and isinstance(getattr(curve.function, "__self__", 0), curves.Chain):
+        yield from _parts(part._replace(shape=curve.function.__self__))  # type: ignore[attr-defined]
+    else:
+        yield part
 
 
 def boundaries(curve: Curve) -> list[int]:
     """The first step of each phase or level after the first, in order."""
-    return sorted({math.ceil(step) for step in _boundaries(curve, 0, math.inf) if step > 0})
+    steps: list[float] = []
+    for part in parts(curve):
+        levels = part.shape.boundaries if isinstance(part.shape, curves.Piecewise) else ()
+        steps += [part.first, *(step for step in map(part.outer, levels) if part.first < step < part.stop)]
+    return sorted({math.ceil(step) for step in steps if step > 0})
 
 
-def _boundaries(curve: Curve, first: float, stop: float) -> Iterator[float]:
-    """Those between the curve's own steps `first` and `stop`."""
-    if isinstance(curve, curves.Piecewise):
-        yield from (step for step in curve.boundaries if first < step < stop)
-    elif isinstance(curve, curves.Chain):
-        starts, stops = (0, *curve.boundaries), (*curve.boundaries, math.inf)
-        for (piece, origin), start, end in zip(curve.curves_and_origins, starts, stops):
-            if first < start < stop:
-                yield start
-            inner = _boundaries(piece, max(first, start) - origin, min(stop, end) - origin)
-            yield from (origin + step for step in inner)
-    elif isinstance(curve, curves.Scaled):
-        if first < curve.delay < stop:
-            yield curve.delay
-        yield from (curve.delay + step for step in _boundaries(curve.curve, first - curve.delay, stop - curve.delay))
-    elif isinstance(curve, curves.Staircase):
-        inner = _boundaries(curve.curve, first / curve.width, stop / curve.width)
-        yield from (math.ceil(step) * curve.width for step in inner)
-    elif isinstance(curve, curves.Stride):
-        yield from (step / curve.stride for step in _boundaries(curve.curve, first * curve.stride, stop * curve.stride))
-    elif isinstance(curve, curves.Product):
-        yield from _boundaries(curve.left, first, stop)
-        yield from _boundaries(curve.right, first, stop)
+def _turning_points(curve: Curve) -> set[int]:
+    """The steps on both sides of each boundary, and of the top of a first triangle."""
+    tops = [math.ceil(part.outer(part.shape.up)) for part in parts(curve) if isinstance(part.shape, curves.Triangles)]
+    return {step + side for step in (*boundaries(curve), *tops) for side in (-1, 0)}
 
 
 def sample_steps(curve: Curve, first: int, count: int, points: int) -> list[int]:
-    """About `points` of the `count` steps from `first`, evenly spread, and the steps on both sides of each boundary."""
+    """About `points` of the `count` steps from `first`, with both ends and the turning points."""
     if count <= points:
         return list(range(first, first + count))
-    even = {first + index * (count - 1) // (points - 1) for index in range(points)}
-    beside = {step + side for step in boundaries(curve) for side in (-1, 0) if first < step < first + count}
-    return sorted(even | beside)
+    # Even spacing could fall in step with a cycle, and show it as flat.
+    spread = {first + int((index + index * _GOLDEN % 1) * (count - 1) / (points - 1)) for index in range(points - 1)}
+    turns = {step for step in _turning_points(curve) if first <= step < first + count}
+    return sorted({*spread, *turns, first + count - 1})
+
+
+def peak(curve: Curve) -> float:
+    """Of a run of any length."""
+    return max(map(curve.at, {0, *(2**power for power in range(16)), *_turning_points(curve)}))

@@ -43,9 +43,10 @@ class Shape:
             return curves.InverseSqrt(start, 1 / self.timescale) if self.timescale else curves.Constant(start)
         if self.name == "polynomial":
             return curves.Polynomial(start, self.end, length, self.power)
-        if self.name in ("linear", "cosine", "sqrt"):
-            shape = {"linear": curves.Linear, "cosine": curves.Cosine, "sqrt": curves.SquareRoot}[self.name]
-            return shape(start, self.end, length)
+        if self.name == "sqrt":
+            return curves.Power(start, self.end, length, 0.5)
+        if self.name in ("linear", "cosine"):
+            return (curves.Linear if self.name == "linear" else curves.Cosine)(start, self.end, length)
         if not (start and self.end and length):
             return curves.Constant(self.end)
         if self.name == "exponential":

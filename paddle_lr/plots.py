@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 FORMATS = (".png", ".svg")
 # Okabe and Ito's colours stay distinct to colour-blind readers.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _WIDEST_RATIO_IN_A_PANEL = 20
 
@@ -39,11 +40,13 @@ def style(axes: Any) -> None:
 def save(figure: Any, path: str | os.PathLike[str]) -> None:
     from matplotlib import rc_context
 
-    if Path(path).suffix.lower() not in FORMATS:
+    if (suffix := Path(path).suffix.lower()) not in FORMATS:
         raise ValueError(f"{os.fspath(path)!r} must end in {' or '.join(FORMATS)}")
     # Without a date or random ids, the same figure gives the same bytes. Text in an SVG stays text.
     with rc_context({"svg.hashsalt": "paddle_lr", "svg.fonttype": "none"}):
-        figure.savefig(path, dpi=200, metadata={"Date": None} if Path(path).suffix.lower() == ".svg" else None)
+        picture = io.BytesIO()  # A figure that fails to draw leaves an older file as it is.
+        figure.savefig(picture, format=suffix[1:], dpi=200, metadata={"Date": None} if suffix == ".svg" else None)
+    Path(path).write_bytes(picture.getvalue())
 
 
 def rates_figure(lines: Sequence[Line], x_label: str) -> Any:
@@ -72,7 +75,7 @@ def rates_figure(lines: Sequence[Line], x_label: str) -> Any:
 
 
 def draw(axes: Any, line: Line, index: int = 0) -> Any:
-    colour, dashes = _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+    colour, dashes = COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
     (drawn,) = axes.plot(line.xs, line.rates, color=colour, linestyle=dashes, linewidth=1.6, clip_on=False)
     style(axes)
     axes.margins(x=0)

@@ -43,6 +43,10 @@ def test_sharded_evaluation_gives_every_rank_each_result_once(ranks):
     assert ranks[0]["gathered"] == ranks[1]["gathered"] == [list(range(0, 10 * count, 10)) for count in (1, 5, 9)]
 
 
+def test_columns_are_gathered_by_their_keys(ranks):
+    assert ranks[0]["columns"] == ranks[1]["columns"] == {"a": ["a0", "a1"], "b": ["b0", "b1"]}
+
+
 def test_if_one_rank_fails_all_raise_and_none_changes(ranks):
     expected = [["ValueError", 7], ["FileNotFoundError", 7], ["ValueError", 7]]
     assert ranks[0]["failures"] == ranks[1]["failures"] == expected

@@ -91,6 +91,10 @@ def main():
         "eval": epoch_of(paddle_lr.create_dataloader(list(range(5)), "eval", 2)),
         "weights": train(paddle.DataParallel(new_model()), [batch for epoch in epochs for batch in epoch]),
         "gathered": [evaluated(1), evaluated(5), evaluated(9, lengths=range(9, 0, -1))],
+        "columns": paddle_lr.gather_predictions(
+            {key: [f"{key}{rank}"] for key in ("ab", "ba")[rank]},
+            paddle_lr.create_dataloader([0, 1], "eval", shard=True),
+        ),
         "failures": list(failures(rank)),
         "tensor_parallel": under_tensor_parallelism(),
     }

@@ -123,7 +123,7 @@ def read_strength(cfg: Any, place: Place) -> tuple[float | None, bool]:
 def _read_exempt(cfg: Mapping[str, Any], place: Place, named: Mapping[str, paddle.Tensor]) -> list[paddle.Tensor]:
     parts = _read_name_parts(cfg.get("no_weight_decay_name"), place.at("no_weight_decay_name"))
     for part in parts:
-        if not any(part in name for name in named):
+        if named and not any(part in name for name in named):
             problem = f"{shown(part)} is in no parameter's name; the model has {shown(list(named))}"
             place.at("no_weight_decay_name").warn(problem)
     key = "one_dim_param_no_weight_decay"

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import graphlib
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import curves
+from .. import curves, outline
 from ..config import durations, values
 from ..config.arguments import check_keys
 from ..config.durations import Run
 from ..config.errors import Place, nearest, shown
-from ..config.loading import place_of
-from ..custom_lr._adapters import PerUpdate, check_start
+from ..config.placed import place_of
+from ..custom_lr._adapters import ConstantRate, PerUpdate, check_start
 from ..custom_lr._scheduler import Scheduler
 from ..paddle_internals.optimizers import scheduler_of
 from ..plateau import Listener
@@ -36,6 +37,13 @@ class SectionScheduler(Scheduler):
     ) -> None:
         self._group_curves, self._origin, self.num_iters = rates, origin, default.num_iters
         super().__init__(rates[DEFAULT], default.base_lr, default._start - 1, default.verbose, plateaus)
+
+    def _sweeping(self, sweep: curves.Curve) -> SectionScheduler:
+        """A stand-in for this scheduler that follows `sweep`. The groups keep the proportions of their peaks."""
+        peaks = {name: outline.peak(curve) for name, curve in self._group_curves.items()}
+        unit = peaks[DEFAULT] or max(peaks.values())
+        rates = {name: curves.scaled(sweep, peak / unit if unit else 1) for name, peak in peaks.items()}
+        return SectionScheduler(ConstantRate(sweep.at(0)), rates, [], self._origin)
 
     def _rates_at(self, position: int) -> dict[str, float]:
         return {name: curve.at(position) for name, curve in self._group_curves.items()}
@@ -92,6 +100,11 @@ def is_frozen(group: Mapping[str, Any], place: Place) -> bool:
     return values.flag(group.get("frozen", False), place.at("frozen"))
 
 
+def has_own_rate(group: Mapping[str, Any], place: Place) -> bool:
+    cfg = group.get("learning_rate")
+    return cfg is not None and not _is_ref(cfg) and not is_frozen(group, place)
+
+
 def _origin(section: Mapping[str, Any]) -> Any:
     return _snapshot([section.get(key) or None for key in _RATE_KEYS])
 
@@ -130,8 +143,10 @@ def _checked_groups(cfg: Any, place: Place) -> Mapping[str, Mapping[str, Any]]:
             raise at.error(f"a group's name must be text; put {shown(name)} in quotes")
         if name == DEFAULT:
             raise at.error("this name is for the parameters outside all groups, which the section's own keys govern")
-        check_keys(values.mapping(group, at), ("params", *_TRAINING_KEYS, "frozen"), ["params"], at)
+        required = [] if "regex" in values.mapping(group, at) else ["params"]
+        check_keys(group, ("params", "regex", *_TRAINING_KEYS, "frozen"), required, at)
         globs_of(group, at)
+        patterns_of(group, at)
         layer_decay_of(group, at)
         read_strength(group.get("weight_decay"), at.at("weight_decay"))
         for key in _TRAINING_KEYS:
@@ -141,10 +156,19 @@ def _checked_groups(cfg: Any, place: Place) -> Mapping[str, Mapping[str, Any]]:
 
 
 def globs_of(group: Mapping[str, Any], place: Place) -> list[str]:
+    if "params" not in group:
+        return []
     globs = [group["params"]] if isinstance(group["params"], str) else group["params"]
     if not isinstance(globs, (list, tuple)) or not globs or not all(isinstance(glob, str) for glob in globs):
         raise place.at("params").error(f'expected globs in quotes, such as ["encoder.*"]; got {shown(globs)}')
     return list(globs)
+
+
+def patterns_of(group: Mapping[str, Any], place: Place) -> list[re.Pattern[str]]:
+    written = [group["regex"]] if isinstance(group.get("regex"), str) else group.get("regex", [])
+    if "regex" in group and not written:
+        raise place.at("regex").error('expected regular expressions in quotes, such as ["norm|bias"]')
+    return values.list_of(values.regex)(written, place.at("regex"))
 
 
 def layer_decay_of(group: Mapping[str, Any], place: Place) -> float | None:

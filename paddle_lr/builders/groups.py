@@ -7,7 +7,7 @@ import fnmatch
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import paddle
 from ..config.errors import Place, shown
 from ..paddle_internals.overrides import Overrides, takes_rates
 from .decay import Decay
-from .group_rates import DEFAULT, SectionScheduler, globs_of, is_frozen, layer_decay_of
+from .group_rates import DEFAULT, SectionScheduler, globs_of, is_frozen, layer_decay_of, patterns_of
 
 # `layers.3.`; or, in a model without such names, `layer_3.` and `block3.`.
 _LAYER_NAMES = (re.compile(r"(|.*?\.)([0-9]+)(?:\.|$)"), re.compile(r"(.*?)([0-9]+)\."))
@@ -31,42 +31,57 @@ def override(
     named: Mapping[str, paddle.Tensor],
     decay: Decay,
 ) -> None:
+    """Without parameters in `named`, this checks what does not depend on a model."""
     if not takes_rates(type(optimizer)):
         raise place.error(f"{type(optimizer).__name__} updates in a way of its own, and cannot honour groups")
     overrides.rates = partial(_present_rates, scheduler)
     overrides.shares = dict.fromkeys(named.values(), (DEFAULT, 1.0))
-    for name, members in _members(groups, place, list(named)).items():
-        group, at, tensors = groups[name], place.at(name), [named[member] for member in members]
-        if not members:
-            at.warn("gets no parameter: earlier groups take all that it matches, and the first match wins")
-        elif is_frozen(group, at):
+    members_of = _members(groups, place, list(named)) if named else {}
+    for name, group in groups.items():
+        members, at = members_of.get(name, []), place.at(name)
+        tensors = [named[member] for member in members]
+        if is_frozen(group, at):
             overrides.frozen.update(tensors)
-        else:
+            continue
+        decay.override_for_group(optimizer, overrides, tensors, group.get("weight_decay"), at.at("weight_decay"))
+        if members:
             if all(tensor.stop_gradient for tensor in tensors):
                 at.warn("will not move: all of its parameters have stop_gradient")
             factors = _layer_factors(members, layer_decay_of(group, at), at.at("layer_decay"))
             overrides.shares.update({tensor: (name, factor) for tensor, factor in zip(tensors, factors)})
-            decay.override_for_group(optimizer, overrides, tensors, group.get("weight_decay"), at.at("weight_decay"))
 
 
 def _present_rates(scheduler: SectionScheduler, followed: Any) -> dict[str, float]:
-    if followed is not scheduler:
+    if getattr(followed, "_origin", None) is not scheduler._origin:
         raise ValueError("the optimizer's scheduler was replaced, but its groups follow the old one; use from_config")
-    return scheduler._rates_at(scheduler.last_epoch)
+    return followed._rates_at(followed.last_epoch)
 
 
 def _members(groups: Mapping[str, Mapping[str, Any]], place: Place, names: Sequence[str]) -> dict[str, list[str]]:
     """Each group's names, in the model's order."""
-    in_order, owners = sorted(names), {}
+    in_order, owners = sorted(names), dict[str, str]()
     for group_name, group in groups.items():
-        for index, glob in enumerate(globs_of(group, place.at(group_name))):
-            if not (matches := _matches(glob, in_order)):
-                raise place.at(group_name, "params", index).error(_no_match(glob, in_order))
-            owners.update({name: group_name for name in matches if name not in owners})
+        matches = list(_matched_by(group, place.at(group_name), in_order))
+        if matches and all(name in owners for name in matches):
+            problem = "gets no parameter: earlier groups take all that it matches, and the first match wins"
+            place.at(group_name).warn(problem)
+        owners.update({name: group_name for name in matches if name not in owners})
     members: dict[str, list[str]] = {group_name: [] for group_name in groups}
     for name in filter(owners.__contains__, names):
         members[owners[name]].append(name)
     return members
+
+
+def _matched_by(group: Mapping[str, Any], place: Place, in_order: Sequence[str]) -> Iterator[str]:
+    for index, glob in enumerate(globs_of(group, place)):
+        if not (matches := _matches(glob, in_order)):
+            raise place.at("params", index).error(_no_match(glob, in_order))
+        yield from matches
+    for index, pattern in enumerate(patterns_of(group, place)):
+        # The suites share one list of patterns between models, so this is no error.
+        if not (matches := list(filter(pattern.search, in_order))):
+            place.at("regex", index).warn(f"{shown(pattern.pattern)} is found in no parameter's name")
+        yield from matches
 
 
 def _matches(glob: str, in_order: Sequence[str]) -> list[str]:

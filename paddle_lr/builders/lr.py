@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from functools import partial
 from itertools import count
 from typing import Any
@@ -14,8 +13,8 @@ from ..config import durations, values
 from ..config.arguments import Schema, schema_of
 from ..config.durations import Run
 from ..config.errors import Place, constructing, shown
-from ..config.loading import SECTION, place_of
 from ..config.nodes import MAX_LEVELS
+from ..config.placed import SECTION, place_of
 from ..custom_lr._adapters import BUILD_NESTED, PerEpoch, as_scheduler, has_plateau
 from ..custom_lr._scheduler import Scheduler
 from ..phases import MAX_PHASES
@@ -37,15 +36,9 @@ def build_lr(cfg: Mapping[str, Any] | float, num_iters: int, *, epochs: float | 
         raise place.error(
             f"build_lr takes the learning_rate of an {SECTION} section; schedule_from_config takes a file"
         )
-    return build_schedule(cfg, place, run_of(num_iters, place.at("num_iters"), epochs, Place(("epochs",))))
-
-
-def run_of(num_iters: Any, num_iters_place: Place, epochs: Any, epochs_place: Place) -> Run:
-    num_iters = values.whole(1)(num_iters, num_iters_place)
-    if epochs is not None:
-        number = values.positive(epochs, epochs_place)
-        epochs = values.exact(epochs if isinstance(epochs, Fraction) else number)
-    return Run(num_iters, epochs, room=epochs)
+    num_iters = values.whole(1)(num_iters, place.at("num_iters"))
+    length = durations.read_epochs(epochs, Place(("epochs",)))
+    return build_schedule(cfg, place, Run(num_iters, length, room=length))
 
 
 def build_schedule(cfg: Any, place: Place, run: Run) -> Scheduler:

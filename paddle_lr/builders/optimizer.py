@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import paddle
@@ -11,7 +12,7 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.arguments import check_keys, schema_of
 from ..config.errors import Place, constructing, shown
-from ..config.loading import SECTION, place_of
+from ..config.placed import SECTION, place_of
 from ..custom_lr._adapters import is_constant
 from ..models import named_parameters
 from ..paddle_internals.optimizers import keep_master_weights
@@ -24,7 +25,7 @@ _CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
 _FUNCTION_KEYS = ("apply_decay_param_fun", "exclude_from_weight_decay_fn", "lr_ratio")
 _AVERAGING_KEYS = ("momentum", "rho", "beta1", "beta2")
 # These read their rate once. Paddle 2.6 has no Rprop.
-_FIXED_RATE = tuple(getattr(paddle.optimizer, name) for name in ("LBFGS", "Rprop") if hasattr(paddle.optimizer, name))
+FIXED_RATE = tuple(getattr(paddle.optimizer, name) for name in ("LBFGS", "Rprop") if hasattr(paddle.optimizer, name))
 
 
 def build_optimizer(
@@ -39,12 +40,23 @@ def build_optimizer(
     The rate comes from `lr_scheduler`; for a section with `groups` or `scale_lr`, that must be the result of
     `schedule_from_config`. Under `use_amp` with the level `O2`, the optimizer keeps master weights.
     """
+    if not (named := named_parameters(model)):
+        raise ValueError("the model has no parameters to optimize")
+    return _built(cfg, lr_scheduler, named, _needs_master_weights(use_amp, amp_level))
+
+
+def check_optimizer(cfg: Mapping[str, Any], scheduler: LRScheduler) -> None:
+    """Say all that `build_optimizer` would say of the section, whatever the model."""
+    _built(cfg, scheduler, {}, master_weights=False)
+
+
+def _built(
+    cfg: Mapping[str, Any], lr_scheduler: LRScheduler | float, named: Mapping[str, paddle.Tensor], master_weights: bool
+) -> paddle.optimizer.Optimizer:
     place = place_of(cfg, Place((SECTION,)))
     cls = optimizer_class(values.mapping(cfg, place), place)
     schema = schema_of(cls)
     group_rates.check_origin(lr_scheduler, cfg, place)
-    if not (named := named_parameters(model)):
-        raise ValueError("the model has no parameters to optimize")
     arguments = {
         key: _own_argument(cls, key, value, place.at(key)) for key, value in cfg.items() if key not in _SECTION_KEYS
     }
@@ -52,14 +64,13 @@ def build_optimizer(
         arguments["grad_clip"] = _grad_clip(cls, cfg["grad_clip"], place.at("grad_clip"))
     weight_decay = decay.Decay.read(cfg, place, cls, named)
     weight_decay.add_to(arguments)
-    master_weights = _needs_master_weights(use_amp, amp_level)
     if master_weights and "multi_precision" in schema.parameters and not arguments.setdefault("multi_precision", True):
         raise place.at("multi_precision").error("is false, but the AMP level O2 needs master weights")
 
     rate = _learning_rate(cls, lr_scheduler, place.at("learning_rate"))
     with constructing(cls.__name__, place):
-        optimizer = cls(learning_rate=rate, parameters=list(named.values()), **arguments)
-    overrides = Overrides()
+        optimizer = cls(learning_rate=rate, parameters=list(named.values()) or [_stand_in()], **arguments)
+    overrides = Overrides(clips_per_group=_clips_per_group(cfg, place))
     if cfg.get("groups"):
         groups.override(optimizer, overrides, lr_scheduler, cfg["groups"], place.at("groups"), named, weight_decay)
     weight_decay.override(optimizer, overrides)
@@ -101,9 +112,23 @@ def _grad_clip(cls: type, cfg: Any, place: Place) -> Any:
         raise place.error(f"{cls.__name__} does not clip gradients")
     if not isinstance(cfg, Mapping):
         raise place.error(f"expected a mapping such as {{name: ClipGradByGlobalNorm, value: 1.0}}, got {shown(cfg)}")
-    check_keys(cfg, ("name", "value"), ("name", "value"), place)
+    check_keys(cfg, ("name", "value", "per_group"), ("name", "value"), place)
     name = values.one_of(_CLIPS, cfg["name"], place.at("name"), "gradient clip")
     return getattr(paddle.nn, name)(float(values.positive(cfg["value"], place.at("value"))))
+
+
+def _clips_per_group(cfg: Mapping[str, Any], place: Place) -> bool:
+    place = place.at("grad_clip", "per_group")
+    is_asked = values.flag((cfg.get("grad_clip") or {}).get("per_group", False), place)
+    if is_asked and not cfg.get("groups"):
+        place.warn("has no effect without groups")
+    return is_asked
+
+
+@cache
+def _stand_in() -> paddle.Tensor:
+    with paddle.utils.unique_name.guard():
+        return paddle.create_parameter([1], "float32", default_initializer=paddle.nn.initializer.Constant())
 
 
 def _needs_master_weights(use_amp: bool, amp_level: str | None) -> bool:
@@ -115,7 +140,7 @@ def _needs_master_weights(use_amp: bool, amp_level: str | None) -> bool:
 def _learning_rate(cls: type, lr_scheduler: LRScheduler | float, place: Place) -> LRScheduler | float:
     if not isinstance(lr_scheduler, LRScheduler):
         return values.rate(lr_scheduler, Place(("lr_scheduler",)))
-    if not issubclass(cls, _FIXED_RATE):
+    if not issubclass(cls, FIXED_RATE):
         return lr_scheduler
     if not is_constant(lr_scheduler):
         raise place.error(f"{cls.__name__} reads its rate once and cannot follow a schedule; give a number")

@@ -50,10 +50,16 @@ class Registry:
         self._namespace[name] = cls
         return cls
 
+    def names(self) -> set[str]:
+        return {*self._known(), *_advertised(self._group)}
+
+    def _known(self) -> list[str]:
+        return [name for name, value in self._namespace.items() if self._accepts(value)]
+
     def named_in(self, cfg: Mapping[Any, Any], place: Place) -> type:
         """The class that the key `name` stands for."""
         require_key(cfg, "name", place)
-        known = [name for name, value in self._namespace.items() if self._accepts(value)]
+        known = self._known()
         if cfg["name"] not in [*known, *_advertised(self._group)]:
             _advertised.cache_clear()  # A notebook may have installed the package since the last look.
         advertised = _advertised(self._group)

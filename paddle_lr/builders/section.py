@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Union
@@ -11,32 +12,30 @@ import paddle
 
 from ..config import values
 from ..config.arguments import require_key
-from ..config.errors import Place
-from ..config.loading import SECTION, load_config, place_of
+from ..config.durations import Run
+from ..config.errors import ConfigError, ConfigWarning, Place
+from ..config.loading import load_config
 from ..custom_lr._scheduler import Scheduler
+from ..suites.plans import Plan, plan_of
 from .group_rates import section_schedule
-from .lr import run_of
 from .optimizer import build_optimizer, check_section_keys
 
 Config = Union[str, os.PathLike[str], Mapping[str, Any]]
+_NUM_ITERS = Place(("num_iters",))
 
 
 def schedule_from_config(
     config: Config, num_iters: int, *, epochs: float | Fraction | None = None, global_batch_size: int | None = None
 ) -> Scheduler:
-    """Build the schedule of a config, given as a path or as a whole file's mapping.
+    """Build the schedule of a config, ours or a suite's, given as a path or as a whole file's mapping.
 
     `num_iters` is the number of optimizer updates in an epoch. Step the result after every update: a schedule
     that counts epochs becomes a staircase. `epochs` defaults to the config's, and `scale_lr` needs `global_batch_size`.
     """
-    config = loaded(config)
-    section, place = section_of(config)
-    check_section_keys(section, place)
-    require_key(section, "learning_rate", place)
-    epochs_place = place_of(config, Place()).at("epochs") if epochs is None else Place(("epochs",))
-    num_iters_place = place.at("learning_rate", "num_iters")
-    run = run_of(num_iters, num_iters_place, config.get("epochs") if epochs is None else epochs, epochs_place)
-    return section_schedule(section, place, run, global_batch_size)
+    plan = checked_plan(loaded(config), values.whole(1)(num_iters, _NUM_ITERS), epochs)
+    scheduler = schedule_of(plan, global_batch_size)
+    warn_of_refusal(plan)
+    return scheduler
 
 
 def from_config(
@@ -48,17 +47,39 @@ def from_config(
     global_batch_size: int | None = None,
 ) -> tuple[paddle.optimizer.Optimizer, Scheduler]:
     """Build the optimizer and the scheduler of a config. Call `scheduler.step()` after every `optimizer.step()`."""
-    config = loaded(config)
-    scheduler = schedule_from_config(config, num_iters, epochs=epochs, global_batch_size=global_batch_size)
-    return build_optimizer(config[SECTION], scheduler, model), scheduler
+    plan = checked_plan(loaded(config), values.whole(1)(num_iters, _NUM_ITERS), epochs)
+    scheduler = schedule_of(plan, global_batch_size)
+    return build_optimizer(whole_section(plan), scheduler, model), scheduler
 
 
 def loaded(config: Config) -> Mapping[str, Any]:
     return load_config(config) if isinstance(config, (str, os.PathLike)) else values.mapping(config, Place(("config",)))
 
 
-def section_of(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], Place]:
-    root = place_of(config, Place())
-    require_key(config, SECTION, root)
-    place = place_of(config[SECTION], root.at(SECTION))
-    return values.mapping(config[SECTION], place), place
+def checked_plan(config: Mapping[str, Any], num_iters: int | None, epochs: float | Fraction | None) -> Plan:
+    plan = plan_of(config, num_iters, epochs)
+    try:
+        check_section_keys(plan.section, plan.place)
+    except ConfigError as error:
+        if plan.suite is None:
+            raise
+        plan = plan.without_optimizer(error)
+    require_key(plan.section, "learning_rate", plan.place)
+    return plan
+
+
+def schedule_of(plan: Plan, global_batch_size: int | None) -> Scheduler:
+    run = Run(plan.num_iters, plan.epochs, room=plan.epochs)
+    return section_schedule(plan.section, plan.place, run, global_batch_size)
+
+
+def whole_section(plan: Plan) -> Mapping[str, Any]:
+    if plan.refusal:
+        raise plan.refusal
+    return plan.section
+
+
+def warn_of_refusal(plan: Plan) -> None:
+    if error := plan.refusal:
+        problem = f"only the schedule is translated, and not the optimizer: {error.problem}"
+        warnings.warn(ConfigWarning(problem, error.key_path, error.file, error.line), stacklevel=3)

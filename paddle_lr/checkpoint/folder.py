@@ -67,7 +67,9 @@ def _write_subfolder(subfolder: Path, state: Mapping[str, Any], arrays: Mapping[
         tensors = {"folder": subfolder.name, "bytes": file.stat().st_size, "checksum": checksum}
         synced.result()
     manifest = {"format": FORMAT, "version": VERSION, "tensors": tensors, "state": state}
-    (subfolder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}), encoding="ascii")
+    if len(text := json.dumps({**manifest, "checksum": _checksum(manifest)})) > _LARGEST_MANIFEST:
+        raise ValueError(f"with its extra, {MANIFEST} would be larger than the limit of 256 MiB")
+    (subfolder / MANIFEST).write_text(text, encoding="ascii")
     file.chmod((subfolder / MANIFEST).stat().st_mode)  # safetensors leaves its file to the owner alone.
     _sync(subfolder / MANIFEST)
 
@@ -111,7 +113,7 @@ def _read_manifest(file: Path) -> dict[str, Any]:
         raise ValueError(f"{file} is truncated or damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{file} is damaged, or was not written by save_checkpoint")
-    if (version := manifest.get("version")) != VERSION:
+    if isinstance(version := manifest.get("version"), int) and version > VERSION:
         raise _NewerError(f"{file} has version {shown(version)}, and this release reads {VERSION}; upgrade paddle_lr")
     if manifest.get("checksum") != _checksum({key: value for key, value in manifest.items() if key != "checksum"}):
         raise ValueError(f"{file} is damaged: its checksum does not match")

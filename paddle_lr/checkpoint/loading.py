@@ -43,7 +43,7 @@ def load_checkpoint(
         with naming(Path(path, folder.MANIFEST)):
             commits = [
                 weights.stage_model(tensors, state["model"], array_of),
-                parts.stage_loader(loader, state["loader"]),
+                parts.stage_loader(loader, state["loader"], reenters=parts.acts_between_epochs(optimizer, state)),
                 parts.stage_scaler(scaler, state["ranks"][rank if is_known_rank else 0]["scaler"]),
             ]
             if optimizer is not None:

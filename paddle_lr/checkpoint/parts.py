@@ -16,6 +16,7 @@ import xxhash
 
 from ..builders.group_rates import group_lrs
 from ..config.errors import shown
+from ..custom_lr._adapters import has_plateau, is_constant
 from ..custom_lr._scheduler import Scheduler
 from ..data.loader import Loader
 from ..data.sampler import ShardedBatchSampler
@@ -34,8 +35,10 @@ def as_json(value: Any, name: str, depth: int = 0) -> Any:
     """Arrays and tensors become numbers or lists. What JSON would change in silence is refused."""
     if depth > 100:
         raise ValueError(f"{name[:40]}... contains itself, or is nested more than 100 levels deep")
-    if isinstance(value, (np.ndarray, np.generic)) or paddle.is_tensor(value):
+    if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
+    elif paddle.is_tensor(value):
+        value = (value.astype("float32") if value.dtype == paddle.bfloat16 else value).tolist()
     if isinstance(value, Mapping):
         if keys := [key for key in value if not isinstance(key, str)]:
             raise TypeError(f"{name} has the key {shown(keys[0])}, and the keys of JSON are strings")
@@ -72,13 +75,18 @@ def stage_scheduler(optimizer: Any, saved: Mapping[str, Any] | None) -> Commit:
     if (scheduler := scheduler_of(optimizer)) is None:
         return nothing
     if saved is None:
-        raise ValueError("it was saved without a scheduler, so it has no step for this optimizer's")
+        if is_constant(scheduler):
+            return nothing
+        raise ValueError(
+            "it was saved without a scheduler, so it has no step for this optimizer's; "
+            "load it under a constant rate, and save it again"
+        )
     if isinstance(scheduler, Scheduler):
         return scheduler._staged(saved)
     moved, step = copy.deepcopy(scheduler), saved["last_epoch"]
-    # Paddle's own restore keeps the old config's rate, so its schedulers are stepped there where that can be done.
+    # Paddle's own restore keeps the old config's rate, so a scheduler that needs no metric is stepped there.
     is_paddles = type(scheduler).__module__ == "paddle.optimizer.lr" and "num_bad_epochs" not in str(saved)
-    if is_paddles and isinstance(step, int) and step >= moved.last_epoch:
+    if (is_paddles or saved.keys() <= {"last_epoch", "last_lr"}) and isinstance(step, int) and step >= moved.last_epoch:
         for _ in range(step - moved.last_epoch):
             moved.step()
     else:
@@ -126,15 +134,25 @@ def _data_of(sampler: ShardedBatchSampler) -> dict[str, Any]:
     return {"samples": len(sampler.dataset), "shuffle": sampler.shuffle, "lengths": checksum}
 
 
+def acts_between_epochs(optimizer: Any, state: Mapping[str, Any]) -> bool:
+    """Whether the scheduler may wait for a step or a metric after the last batch of the saved epoch."""
+    if optimizer is None or not state["scheduler"] or not state["loader"]:
+        return False
+    if isinstance(scheduler := scheduler_of(optimizer), Scheduler):
+        return has_plateau(scheduler) or not scheduler.iter_step
+    return state["scheduler"]["last_epoch"] == state["loader"]["epoch"]
+
+
 def dump_loader(loader: Any, optimizer: Any) -> dict[str, Any] | None:
     if loader is None:
         return None
-    sampler = _sampler_of(loader)
-    epoch, consumed = sampler._progress(updates=getattr(scheduler_of(optimizer), "last_epoch", None))
+    sampler, scheduler = _sampler_of(loader), scheduler_of(optimizer)
+    counts_updates = isinstance(scheduler, Scheduler) and scheduler.iter_step
+    epoch, consumed = sampler._progress(scheduler.last_epoch if counts_updates else None)
     return {"seed": sampler.seed, "epoch": epoch, "consumed_samples": consumed, **_data_of(sampler)}
 
 
-def stage_loader(loader: Any, saved: Mapping[str, Any] | None) -> Commit:
+def stage_loader(loader: Any, saved: Mapping[str, Any] | None, *, reenters: bool) -> Commit:
     if loader is None:
         return nothing
     sampler = _sampler_of(loader)
@@ -150,4 +168,5 @@ def stage_loader(loader: Any, saved: Mapping[str, Any] | None) -> Commit:
             )
     if loader.has_own_seed and sampler.seed != saved["seed"]:
         warnings.warn(f"the loader goes on with the saved seed {saved['seed']}, not {sampler.seed}", stacklevel=2)
-    return partial(sampler._restore, saved["seed"], saved["epoch"], len(sampler.dataset) if is_finished else consumed)
+    consumed = len(sampler.dataset) if is_finished else consumed
+    return partial(sampler._restore, saved["seed"], saved["epoch"], consumed, reenters=reenters)

@@ -21,16 +21,21 @@ from .parts import Commit
 def whole_tensors(model: paddle.nn.Layer, optimizer: Any) -> dict[str, paddle.Tensor]:
     """The model's tensors, once it is clear that they are all there is to save or to load."""
     if paddle.distributed.get_world_size() > 1 and not ranks.are_connected():
-        raise RuntimeError("call paddle.distributed.init_parallel_env() first, as all ranks share one checkpoint")
+        raise RuntimeError("call paddle.distributed.init_parallel_env() first, as the ranks must act together")
     tensors = without_ties(stored_tensors(model))
     is_split = any(getattr(tensor, "is_distributed", False) or tensor.is_dist() for tensor in tensors.values())
     if is_split or splits_the_model() or "sharding" in type(optimizer).__module__:
-        raise ValueError("checkpoints hold data-parallel runs; here a rank has only a part of the model or its state")
+        raise ValueError("this works for data-parallel runs; here a rank has only a part of the model or its state")
+    for name, tensor in tensors.items():
+        if dtype_of(tensor).startswith(("float8", "complex128")):
+            raise TypeError(f"{name} is {dtype_of(tensor)}, which cannot be saved")
     if optimizer is not None:
         if not isinstance(unwrapped(optimizer), paddle.optimizer.Optimizer):
             raise TypeError(f"optimizer must be a paddle.optimizer.Optimizer, got {type(optimizer).__name__}")
         if isinstance(optimizer, paddle.optimizer.LBFGS):
-            raise TypeError("the history of LBFGS belongs to no single parameter, and a checkpoint cannot hold it")
+            raise TypeError("the history of LBFGS belongs to no single parameter, and cannot be saved")
+        if hasattr(optimizer, "inner_optimizer"):
+            raise TypeError(f"{type(optimizer).__name__} keeps state outside its state_dict(), which cannot be saved")
         if strays := set(parameters_of(optimizer)).difference(tensors.values()):
             names = shown(sorted(parameter.name for parameter in strays))
             raise ValueError(f"the optimizer updates {names}, which the model lacks; pass a Layer that holds them all")

@@ -61,10 +61,18 @@ def during(run: Run) -> Iterator[None]:
         _current_run.reset(token)
 
 
+def read_epochs(value: Any, place: Place) -> Optional[Fraction]:
+    """The length of a run, if it is given."""
+    if value is None:
+        return None
+    number = values.positive(value, place)
+    return values.exact(value if isinstance(value, Fraction) else number)
+
+
 def missing_run_length(what: str) -> str:
     return (
         f"{what} needs the length of the run: write `epochs:` at the top level of the config, "
-        "or pass epochs= to build_lr, schedule_from_config or from_config"
+        "pass epochs= to build_lr, schedule_from_config or from_config, or give paddle-lr --epochs"
     )
 
 

@@ -38,6 +38,11 @@ def nearest(name: object, valid: Iterable[object], cutoff: float = 0.0) -> str:
     return f" (did you mean {shown(by_folded[matches[0]])}?)" if matches else ""
 
 
+def printable(text: str) -> str:
+    """With control characters escaped, so that a terminal shows them and does not obey them."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     names = sorted(valid, key=str.casefold)
     meant = next((synonym for synonym in _SYNONYMS.get(str(name), ()) if synonym in names), name)
@@ -49,8 +54,8 @@ def _located(problem: str, key_path: str, file: str | None, line: int | None) ->
     return ": ".join(part for part in (position, key_path, problem) if part)
 
 
-class ConfigError(ValueError):
-    """A mistake in a config. Reads as `file:line: key.path: problem`, without the parts that are unknown."""
+class Finding(Exception):
+    """Reads as `file:line: key.path: problem`, without the parts that are unknown."""
 
     def __init__(self, problem: str, key_path: str = "", file: str | None = None, line: int | None = None) -> None:
         super().__init__(_located(problem, key_path, file, line))
@@ -60,19 +65,31 @@ class ConfigError(ValueError):
         self.line = line
 
 
-class ConfigWarning(UserWarning):
+class ConfigError(Finding, ValueError):
+    """A mistake in a config."""
+
+
+class ConfigWarning(Finding, UserWarning):
     """A config that builds, but may not do what its author meant."""
 
 
 @dataclass(frozen=True)
 class Place:
-    """A key in a config. `lines` holds the line of every key of its file."""
+    """A key in a config. `lines` holds the line of every key of its file.
+
+    `children` are the places of keys that were written elsewhere: in an included file, or in a suite's words.
+    """
 
     path: KeyPath = ()
     file: str | None = None
     lines: Mapping[KeyPath, int] = field(default_factory=dict, repr=False, compare=False)
+    children: Mapping[Hashable, Place] = field(default_factory=dict, repr=False, compare=False)
 
     def at(self, *keys: Hashable) -> Place:
+        if not keys:
+            return self
+        if keys[0] in self.children:
+            return self.children[keys[0]].at(*keys[1:])
         return Place(self.path + keys, self.file, self.lines)
 
     @property
@@ -89,7 +106,7 @@ class Place:
         return ConfigError(problem, self.key_path, self.file, line or self.line)
 
     def warn(self, problem: str) -> None:
-        warnings.warn(_located(problem, self.key_path, self.file, self.line), ConfigWarning, stacklevel=2)
+        warnings.warn(ConfigWarning(problem, self.key_path, self.file, self.line), stacklevel=2)
 
 
 def _path_part(key: Hashable) -> str:

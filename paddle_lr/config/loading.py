@@ -1,110 +1,95 @@
-"""`load_config`: a YAML or JSON file as plain data that remembers its lines."""
+"""`load_config`: a file and those that it includes, as one mapping."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-from collections.abc import Hashable
 from typing import Any
 
-import yaml
+from . import values
+from .errors import Place, shown
+from .nodes import MAX_NODES
+from .placed import Located, PlacedDict, assembled
+from .reader import read_file
 
-from .errors import KeyPath, Place, shown
-from .nodes import MAX_BYTES, Node, parse
-from .scalars import has_foreign_tag, scalar_value
-
-SECTION = "OPTIMIZER"
-
-_JSON_ESCAPE = re.compile(rb"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", re.IGNORECASE)
-
-
-class PlacedDict(dict[Any, Any]):
-    """A mapping that knows where in its file it stands, so that errors found later can say so."""
-
-    place = Place()
-
-    def copy(self) -> PlacedDict:
-        duplicate = PlacedDict(self)
-        duplicate.place = self.place
-        return duplicate
-
-
-for _dumper in (yaml.SafeDumper, yaml.Dumper):
-    _dumper.add_representer(PlacedDict, _dumper.represent_dict)
-
-
-def place_of(value: object, default: Place) -> Place:
-    return value.place if isinstance(value, PlacedDict) else default
+MAX_CHAIN = 16
+MAX_FILES = 100
+INHERITED = "_inherited_"
+_DETECTION, _SEG = INCLUDE_KEYS = ("_BASE_", "_base_")
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """Read a YAML or JSON file. No code runs, and only the `OPTIMIZER` section is held to unique keys."""
-    name = os.fspath(path)
-    with open(name, "rb") as stream:
-        data = stream.read(MAX_BYTES + 1)
-    if name.lower().endswith(".json") and len(data) <= MAX_BYTES:
-        data = _JSON_ESCAPE.sub(_join_surrogates, data).replace(b"\t", b" ")  # A raw tab in JSON is never text.
-    root = parse(data, Place(file=name))
-    if not root.is_mapping:
-        raise Place(file=name).error(f"expected `key: value` lines, with an {SECTION} section", root.line)
-    return _Reader(name).value(root, (), root.line)
+    """Read a YAML or JSON file, with the includes of PaddleDetection (`_BASE_`) and PaddleSeg (`_base_`)."""
+    includer = _Includer()
+    config = includer.whole(os.fspath(path), ())
+    if includer.files > 1:
+        _drop_marks(config)
+    return config
 
 
-def _join_surrogates(escape: re.Match[bytes]) -> bytes:
-    """JSON writes an emoji as two escapes, which YAML refuses."""
-    return json.loads(b'"%s"' % escape[1]).encode() if escape[1] else escape[0]
+class _Includer:
+    def __init__(self) -> None:
+        self.files = 0
+        self._nodes = 0
+
+    def whole(self, name: str, chain: tuple[str, ...]) -> PlacedDict:
+        config, nodes = read_file(name)
+        self.files, self._nodes = self.files + 1, self._nodes + nodes
+        if self._nodes > MAX_NODES:
+            raise Place(file=chain[0]).error(f"with its includes, the file has more than {MAX_NODES:,} nodes", 1)
+        keys = [key for key in INCLUDE_KEYS if key in config]
+        if len(keys) > 1:
+            raise config.place.at(_SEG).error(f"merges in another order than {_DETECTION}; keep one of them")
+        for key in keys:
+            listed, place = config.pop(key), config.place.at(key)
+            names = values.list_of(Located)([listed] if isinstance(listed, str) else listed or [], place)
+            bases = [self._base(written, at, (*chain, name)) for written, at in names]
+            if key == _SEG:
+                for base in bases:
+                    config = _merged(base, config)
+            elif bases:
+                first, *later = (*bases, config)
+                for over in later:
+                    config = first = _merged(first, over)
+        return config
+
+    def _base(self, written: Any, place: Place, chain: tuple[str, ...]) -> PlacedDict:
+        if not isinstance(written, str) or "\0" in written:
+            raise place.error(f"expected the path of a file, got {shown(written)}")
+        name = os.path.join(os.path.dirname(chain[-1]), os.path.expanduser(written))
+        if not os.path.isfile(name):
+            raise place.error(f"there is no file {shown(written)}; the path is relative to this file's folder")
+        # The shorter name is for messages. After a link, `..` may lead elsewhere.
+        if os.path.realpath(short := os.path.normpath(name)) == os.path.realpath(name):
+            name = short
+        if any(os.path.samefile(name, other) for other in chain):
+            raise place.error(f"the includes form a cycle: {' -> '.join((*chain, name))}")
+        if len(chain) >= MAX_CHAIN:
+            raise place.error(f"the chain of includes is longer than {MAX_CHAIN} files")
+        if self.files >= MAX_FILES:
+            raise place.error(f"with its includes, the config has more than {MAX_FILES} files")
+        try:
+            return self.whole(name, chain)
+        except OSError as error:
+            raise place.error(f"{shown(written)} cannot be read: {error.strerror}") from error
 
 
-def _is_ours(path: KeyPath) -> bool:
-    return path[:1] == (SECTION,)
+def _merged(under: PlacedDict, over: PlacedDict) -> PlacedDict:
+    """Mappings merge, and anything else is replaced. To PaddleDetection, a tagged mapping is an object."""
+    if not values.flag(over.get(INHERITED, True), over.place.at(INHERITED)):
+        del over[INHERITED]
+        return over
+    entries = {key: Located(value, under.place.at(key)) for key, value in under.items()}
+    for key, value in over.items():
+        is_merged = all(isinstance(side, PlacedDict) and not side.is_tagged for side in (value, under.get(key)))
+        entries[key] = Located(_merged(under[key], value) if is_merged else value, over.place.at(key))
+    merged = assembled(over.place, entries)
+    merged.shadowed = {**{key: line for key, line in under.shadowed.items() if key not in over}, **over.shadowed}
+    return merged
 
 
-class _Reader:
-    """Turns nodes into data. Each use of an alias gets its own copy, with its own key path."""
-
-    def __init__(self, file: str) -> None:
-        self._lines: dict[KeyPath, int] = {}
-        self._file = Place((), file, self._lines)
-        self._scalars: dict[tuple[Node, bool], object] = {}
-
-    def value(self, node: Node, path: KeyPath, line: int) -> Any:
-        self._lines[path] = line
-        if _is_ours(path) and has_foreign_tag(node.event):
-            raise self._file.at(*path).error(f"the tag {shown(node.event.tag)} is not supported; write plain values")
-        if node.is_list:
-            return [self.value(item, (*path, index), item.line) for index, item in enumerate(node.children)]
-        if not node.is_mapping:
-            return self._scalar(node, _is_ours(path))
-        mapping = PlacedDict()
-        mapping.place = self._file.at(*path)
-        for key, (key_line, child) in self._entries(node, path).items():
-            mapping[key] = self.value(child, (*path, key), key_line)
-        return mapping
-
-    def _scalar(self, node: Node, is_ours: bool = False) -> object:
-        if (node, is_ours) not in self._scalars:
-            self._scalars[node, is_ours] = scalar_value(node.event, decimal_only=is_ours)
-        return self._scalars[node, is_ours]
-
-    def _key(self, node: Node) -> Hashable:
-        return tuple(map(self._key, node.children)) if node.levels else self._scalar(node)
-
-    def _entries(self, mapping: Node, path: KeyPath) -> dict[Hashable, tuple[int, Node]]:
-        """Each key's line and value. Written keys outrank merged ones, and an earlier merge a later one."""
-        merged: dict[Hashable, tuple[int, Node]] = {}
-        written: dict[Hashable, tuple[int, Node]] = {}
-        first_lines: dict[Hashable, int] = {}
-        for key_node, child in zip(mapping.children[::2], mapping.children[1::2]):
-            key = self._key(key_node)
-            if key in first_lines and _is_ours((*path, key)):
-                problem = f"duplicate key; it is also on line {first_lines[key]}"
-                raise self._file.at(*path, key).error(problem, key_node.line)
-            first_lines[key] = key_node.line
-            sources = child.children if child.is_list else [child]
-            if key == "<<" and all(source.is_mapping for source in sources):
-                for source in reversed(sources):
-                    merged.update(self._entries(source, path))
-            else:
-                written[key] = (key_node.line, child)
-        return merged | written
+def _drop_marks(mapping: dict[Any, Any]) -> None:
+    """Those that met nothing to stop."""
+    mapping.pop(INHERITED, None)
+    for value in mapping.values():
+        if isinstance(value, dict):
+            _drop_marks(value)

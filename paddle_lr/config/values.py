@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Annotated, Any, Callable, Union
@@ -82,6 +83,19 @@ def function(value: Any, place: Place) -> Callable[..., Any]:
     if not callable(value):
         raise place.error(f"expected a Python function, which a file cannot hold; got {shown(value)}")
     return value
+
+
+def text(value: Any, place: Place) -> str:
+    if not isinstance(value, str):
+        raise place.error(f"expected text, got {shown(value)}")
+    return value
+
+
+def regex(value: Any, place: Place) -> re.Pattern[str]:
+    try:
+        return re.compile(text(value, place))
+    except (OverflowError, RecursionError, re.error) as error:
+        raise place.error(f"{shown(value)} is not a regular expression: {error}") from None
 
 
 def one_of(names: Iterable[str], value: Any, place: Place, kind: str = "value") -> str:

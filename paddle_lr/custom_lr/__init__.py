@@ -34,6 +34,7 @@ from ._paddlevideo import (
     CustomWarmupPiecewiseDecay,
 )
 from ._phases import InverseSqrt, Phases, WarmupCosine, WarmupLinear, WarmupStableDecay
+from ._suites import CosineFixmatch, TwoStepCosine, WarmupCosinePlateau, WarmupOverlay
 
 __all__ = [
     "ConstScheduleWithWarmup",
@@ -41,6 +42,7 @@ __all__ = [
     "CosineAnnealingWarmRestarts",
     "CosineAnnealingWithWarmupDecay",
     "CosineDecayWithWarmup",
+    "CosineFixmatch",
     "CustomPiecewiseDecay",
     "CustomWarmupAdjustDecay",
     "CustomWarmupCosineDecay",
@@ -67,8 +69,11 @@ __all__ = [
     "PolynomialDecay",
     "ReduceOnPlateau",
     "StepDecay",
+    "TwoStepCosine",
     "WarmupCosine",
+    "WarmupCosinePlateau",
     "WarmupLinear",
+    "WarmupOverlay",
     "WarmupStableDecay",
     "clr",
     "composite",

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from .. import ranks
+from ..config.errors import shown
 from .sampler import ShardedBatchSampler
 
 
@@ -20,7 +21,10 @@ def gather_predictions(values: Any, loader: paddle.io.DataLoader) -> Any:
     array or a tensor, or a mapping of such, and the same kind comes back.
     """
     if isinstance(values, Mapping):
-        return {key: gather_predictions(column, loader) for key, column in values.items()}
+        keys, *others = ranks.from_every_rank(list(values))
+        if any(set(other) != set(keys) for other in others):
+            raise ValueError(f"the ranks' results have different keys: {shown([keys, *others])}")
+        return {key: gather_predictions(values[key], loader) for key in keys}
     shares = ranks.from_every_rank(ranks.all_or_none(partial(_share, values, loader)))
     samples, firsts = np.unique(np.concatenate([indices for indices, _ in shares]), return_index=True)
     if len(samples) != len(loader.dataset):

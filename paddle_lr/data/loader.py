@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -92,14 +92,14 @@ class Loader(paddle.io.DataLoader):
         return self.batch_sampler._handing_out(self._batches())
 
     def _batches(self) -> Iterator[Any]:
-        sampler, prefetcher = self.batch_sampler, copy.copy(self)
-        if not sampler._batch_count(sampler.consumed_samples):
-            return
-        prefetcher.batch_sampler = _Rest(sampler, sampler.epoch, sampler.consumed_samples)
-        prefetcher.dataset = range(len(self.dataset))
-        prefetcher.collate_fn = partial(
-            _read, self.dataset, self.collate_fn, (sampler.seed, sampler.epoch) if self.num_workers else None
-        )
+        sampler = self.batch_sampler
+        if sampler._batch_count(sampler.consumed_samples):
+            yield from self._read_ahead(_Rest(sampler, sampler.epoch, sampler.consumed_samples), sampler.epoch)
+
+    def _read_ahead(self, indices: Iterable[list[int]], epoch: int) -> Iterator[Any]:
+        prefetcher, worker_key = copy.copy(self), (self.batch_sampler.seed, epoch) if self.num_workers else None
+        prefetcher.batch_sampler, prefetcher.dataset = indices, range(len(self.dataset))
+        prefetcher.collate_fn = partial(_read, self.dataset, self.collate_fn, worker_key)
         # Starting workers draws from NumPy, and a resumed run starts them at another moment.
         state = np.random.get_state() if self.num_workers else None
         batches = paddle.io.DataLoader.__iter__(prefetcher)

@@ -19,7 +19,7 @@ _Batch = TypeVar("_Batch")
 _POSITIONS_AT_ONCE = 2**16
 
 
-@dataclass
+@dataclass(eq=False)
 class _Pass:
     """One iteration. It began at the sample `first` of `epoch`."""
 
@@ -106,21 +106,31 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         self.epoch, self.consumed_samples = epoch, min(consumed, self._size)
         self._left = self._peeked = self._restored = None
 
-    def _restore(self, seed: int, epoch: int, consumed: int) -> None:
-        self._move_to(*((epoch, consumed) if consumed < self._size else (epoch + 1, 0)))
+    def _restore(self, seed: int, epoch: int, consumed: int, *, reenters: bool) -> None:
+        """With `reenters`, a finished epoch comes once more, empty, for the sake of the code after its loop."""
+        self._move_to(*((epoch, consumed) if consumed < self._size or reenters else (epoch + 1, 0)))
         self.seed, self._restored, self._open = seed, (epoch, consumed), []
 
     def _progress(self, updates: int | None) -> tuple[int, int]:
-        """The epoch, and its samples that were handed out. `updates` tells a peek from a loop left after one batch."""
-        peeked = self._peeked
-        was_used = peeked and updates == peeked.epoch * len(self) + peeked.first // self._round + 1
-        position = (self.epoch, self.consumed_samples)
-        reached = []
-        for own in filter(None, (*self._open, peeked if was_used else None, self._left)):
-            is_whole = own.batches == self._batch_count(own.first)
-            if (own.epoch, own.first) == position or (is_whole and (own.epoch + 1, 0) == position):
-                reached.append((own.epoch, self._size if is_whole else own.first + own.batches * self._round))
-        return max(reached, default=position)
+        """The epoch, and its samples that training has had. The scheduler's `updates` tell training from a peek."""
+
+        def is_counted(own: _Pass) -> bool:
+            return updates == own.epoch * len(self) + own.first // self._round + own.batches
+
+        def is_present(own: _Pass) -> bool:
+            has_just_ended = self._reached(own) == (self.epoch - 1, self._size) and not self.consumed_samples
+            return has_just_ended or (own.epoch, own.first) == (self.epoch, self.consumed_samples)
+
+        def is_a_peek(own: _Pass) -> bool:
+            return own.batches == 1 and not is_counted(own) and (own is self._peeked or updates == 0)
+
+        latest_first = filter(None, (*reversed(self._open), self._left, self._peeked))
+        passes = [own for own in latest_first if is_present(own) and not is_a_peek(own)]
+        return self._reached(max(passes, key=is_counted)) if passes else (self.epoch, self.consumed_samples)
+
+    def _reached(self, own: _Pass) -> tuple[int, int]:
+        is_whole = own.batches == self._batch_count(own.first)
+        return own.epoch, self._size if is_whole else own.first + own.batches * self._round
 
     def _handing_out(self, batches: Iterable[_Batch]) -> Iterator[_Batch]:
         """Count `batches` as they leave. One alone may be a peek, so it ends an epoch only with its loop."""
@@ -130,6 +140,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         try:
             for batch in batches:
                 own.batches += 1
+                open_passes.sort(key=lambda other: other is own)  # The last to advance is last.
                 if own.batches == 2:
                     self._begin()
                 if own.batches == count > 1:
@@ -138,7 +149,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
             if count <= 1:
                 self._finish(own)
         finally:
-            open_passes[:] = [other for other in open_passes if other is not own]
+            open_passes.remove(own)
             if open_passes is self._open and own.epoch == self.epoch:
                 if own.batches == 1:
                     self._peeked = own

@@ -14,14 +14,14 @@ import paddle
 
 from .. import optimizer_state
 from ..builders.optimizer import build_optimizer
-from ..builders.section import Config, loaded, schedule_from_config, section_of
-from ..config import values
-from ..config.errors import Place, unknown
-from ..config.loading import place_of
+from ..builders.section import Config, checked_plan, loaded, schedule_of, whole_section
+from ..config.errors import ConfigWarning, Place, unknown
+from ..config.placed import place_of
 from ..custom_lr._adapters import has_plateau
 from ..models import named_parameters
 from ..paddle_internals.trainer import restore_optimizer_with
 from ..ranks import from_every_rank
+from ..suites.plans import Plan, plan_of
 from .loop import check_direction
 
 _REPLACED_ARGUMENTS = (
@@ -43,12 +43,12 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
             _feed_plateaus(trainer, monitor, metrics)
 
     config = loaded(config)
-    section, place = section_of(config)
+    plan = _as_written(config, 1)
     if "create_optimizer_and_scheduler" in vars(trainer):
         raise ValueError("this trainer already has a config")
     if trainer.optimizer is not None or trainer.lr_scheduler is not None:
         raise ValueError("this trainer already has an optimizer or a scheduler; leave out its `optimizers` argument")
-    _report_ignored_arguments(trainer, section, place)
+    _report_ignored_arguments(trainer, whole_section(plan), plan.place)
     # Built at train(), since a resumed PromptTrainer first replaces its template, parameters and all.
     trainer.create_optimizer_and_scheduler = partial(_build, trainer, config, monitor)
     restore_optimizer_with(trainer, partial(_restorer, trainer))
@@ -56,22 +56,35 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
 
 
 def _build(trainer: Any, config: Mapping[str, Any], monitor: str, num_training_steps: int) -> None:
-    args, (section, place) = trainer.args, section_of(config)
+    args = trainer.args
     try:
         num_iters = max(1, len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps)
     except (TypeError, ValueError):  # To the trainer, a stream without a length is one epoch.
         num_iters = num_training_steps
-    epochs, epochs_place = Fraction(num_training_steps, num_iters), place_of(config, Place()).at("epochs")
-    written = config.get("epochs")
-    if written is not None and int(values.positive(written, epochs_place) * num_iters) != num_training_steps:
-        epochs_place.warn(f"has no effect: the trainer runs for {float(epochs):g} epochs")
+    plan = checked_plan(config, num_iters, Fraction(num_training_steps, num_iters))
+    _report_other_run(config, plan, num_iters, num_training_steps)
     batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
-    scheduler = schedule_from_config(config, num_iters, epochs=epochs, global_batch_size=batch_size)
+    scheduler, section = schedule_of(plan, batch_size), whole_section(plan)
     if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
-        place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
+        plan.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
     check_direction(scheduler, monitor)
     optimizer = build_optimizer(section, scheduler, trainer.model, args.fp16 or args.bf16, args.fp16_opt_level)
     trainer.optimizer, trainer.lr_scheduler = optimizer, scheduler
+
+
+def _as_written(config: Mapping[str, Any], num_iters: int) -> Plan:
+    """Its warnings are left to the plan for the trainer's own run."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConfigWarning)
+        return plan_of(config, num_iters, None)
+
+
+def _report_other_run(config: Mapping[str, Any], plan: Plan, num_iters: int, num_training_steps: int) -> None:
+    written = _as_written(config, num_iters).epochs
+    if written is not None and int(written * num_iters) != num_training_steps:
+        place = plan.place if plan.suite else place_of(config, Place()).at("epochs")
+        subject = "the length of the run in this file has" if plan.suite else "has"
+        place.warn(f"{subject} no effect: the trainer runs for {num_training_steps / num_iters:g} epochs")
 
 
 def _report_ignored_arguments(trainer: Any, section: Mapping[str, Any], place: Place) -> None:

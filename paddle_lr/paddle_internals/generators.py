@@ -16,6 +16,17 @@ def seed_cpu(seed: int) -> None:
     cpu_generator().manual_seed(seed)
 
 
+def keeper() -> Callable[[], None]:
+    """The function that puts the generators back as they are now. Unlike `dump`, this changes nothing in Paddle 2.6."""
+    cpu_state, device_states = cpu_generator().get_state(), paddle.get_rng_state()
+
+    def restore() -> None:
+        paddle.set_rng_state(device_states)
+        cpu_generator().set_state(cpu_state)
+
+    return restore
+
+
 def dump() -> dict[str, Any]:
     """The CPU's generator, and that of the present device if it is another."""
     if len(cpu_generator().get_state().__getstate__()) < 4:

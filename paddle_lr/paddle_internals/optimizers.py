@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -21,6 +23,23 @@ def unwrapped(optimizer: Any) -> paddle.optimizer.Optimizer:
     while "_inner_opt" in vars(optimizer):
         optimizer = optimizer._inner_opt
     return optimizer
+
+
+@contextmanager
+def on_trial(optimizer: Any, scheduler: Any) -> Iterator[None]:
+    """Make the optimizer follow `scheduler`, and give it back its attributes afterwards. Tensors are not copied."""
+    before = dict(vars(optimizer))
+    vars(optimizer).update(
+        {name: copy.copy(value) for name, value in before.items() if isinstance(value, (dict, list))}
+    )
+    optimizer._learning_rate, optimizer._learning_rate_map = scheduler, {}
+    try:
+        # State that is made meanwhile would use up the names under which Paddle saves the real state.
+        with paddle.utils.unique_name.guard():
+            yield
+    finally:
+        vars(optimizer).clear()
+        vars(optimizer).update(before)
 
 
 def has_skipped(scaler: Any) -> bool:

@@ -36,6 +36,7 @@ class Overrides:
     frozen: set[paddle.Tensor] = field(default_factory=set)
     shares: dict[paddle.Tensor, tuple[str, float]] = field(default_factory=dict)
     rates: Callable[[Any], Mapping[str, float]] | None = None
+    clips_per_group: bool = False
     _present_rates: Mapping[str, float] = field(default_factory=dict)
     _rate_tensors: dict[float, paddle.Tensor] = field(default_factory=dict)
 
@@ -64,11 +65,21 @@ class Overrides:
         originals = [parameter.regularizer for parameter in self.regularizers]
         for parameter, regularizer in self.regularizers.items():
             parameter.regularizer = regularizer
+        clip = optimizer._grad_clip
+        if self.clips_per_group and self.rates and clip is not None:
+            optimizer._grad_clip = partial(self._clipped_per_group, clip)
         try:
             return type(optimizer)._apply_optimize(optimizer, loss, startup_program, params_grads, *args, **kwargs)
         finally:
+            optimizer._grad_clip = clip
             for parameter, original in zip(self.regularizers, originals):
                 parameter.regularizer = original
+
+    def _clipped_per_group(self, clip: Callable[[Gradients], Gradients], pairs: Gradients) -> Gradients:
+        groups: dict[str, Gradients] = {}
+        for pair in pairs:
+            groups.setdefault(self.shares[pair[0]][0], []).append(pair)
+        return [pair for group in groups.values() for pair in clip(group)]
 
     def _regularized(self, optimizer: Any, parameter: paddle.Tensor, gradient: Any, regularization: Any = None) -> Any:
         # With float32 gradients for 16-bit weights, Paddle asks the master weight for its regularizer and finds none.

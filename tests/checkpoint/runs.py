@@ -115,7 +115,10 @@ def resumed():
     for name in ("AdamW", "LARS"):
         run = Run(section(name), Net(("rare", "second", "first")), seed=50, workers=2)
         run.load(name)
-        results[name] = run.finish()
+        for step in run.updates():
+            if step % 2 == 0:  # As the whole run does, since a save reseeds Paddle 2.6.
+                run.save(f"resumed-{name}")
+        results[name] = run.weights()
     report("resumed", results)
 
 

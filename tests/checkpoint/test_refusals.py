@@ -131,3 +131,21 @@ def test_the_model_alone(saved):
     load_checkpoint(saved, model=(model := Net()), optimizer=None)
     (run := Run()).load(saved)
     assert model.first.weight.tolist() == run.net.first.weight.tolist()
+
+
+def test_a_save_that_could_not_be_loaded_leaves_the_last_one(tmp_path, monkeypatch):
+    (run := Run()).save(tmp_path, extra="small")
+    monkeypatch.setattr("paddle_lr.checkpoint.folder._LARGEST_MANIFEST", 10**6)
+    with pytest.raises(ValueError, match="larger than the limit"):
+        run.save(tmp_path, extra="x" * 10**6)
+    assert run.load(tmp_path) == "small"
+
+
+def test_state_that_cannot_be_held_is_refused(tmp_path):
+    model = paddle.nn.Linear(1, 1)
+    inner = paddle.optimizer.SGD(0.1, model.parameters())
+    with pytest.raises(TypeError, match="LookAhead keeps state"):
+        save_checkpoint(tmp_path, model=model, optimizer=paddle.incubate.LookAhead(inner))
+    model.register_buffer("phase", paddle.to_tensor([1j], "complex128"))
+    with pytest.raises(TypeError, match="phase is complex128"):
+        save_checkpoint(tmp_path, model=model, optimizer=inner)

@@ -1,5 +1,6 @@
 import math
 import warnings
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -8,12 +9,14 @@ import paddle
 import pytest
 from paddle import nn
 
-from paddle_lr import create_dataloader, from_config, load_checkpoint, save_checkpoint
+from paddle_lr import build_lr, create_dataloader, from_config, load_checkpoint, save_checkpoint
 
 from ..support import enabled_scaler
 from .runs import Net, Run, section
 
 OPTIMIZERS = [*sorted(set(paddle.optimizer.__all__) - {"Optimizer", "LBFGS", "Rprop"}), "LARS"]
+HALVING = {"learning_rate": 1.0, "gamma": 0.5}
+PADDLES_HALVING = partial(paddle.optimizer.lr.ExponentialDecay, **HALVING)
 
 
 def saved_after(steps, path, run=None):
@@ -46,6 +49,7 @@ def test_a_run_can_go_back_to_its_checkpoint(tmp_path, options):
 
 def test_state_that_was_not_used_since_the_load_is_saved_again(tmp_path):
     first, rest = saved_after(4, tmp_path)
+    first.save(tmp_path / "again")  # Each save reseeds Paddle 2.6.
     list(rest)
     between, last = Run(), Run()
     between.load(tmp_path)
@@ -76,6 +80,33 @@ def test_peeks_are_not_saved(tmp_path, steps):
     updates.close()
     run.load(tmp_path)
     assert run.loader.batch_sampler.consumed_samples == 3 * steps
+
+
+@pytest.mark.parametrize(("looks", "steps"), [(1, 0), (3, 1), (3, 2), (1, 3)])
+def test_a_peek_that_is_still_open_is_not_saved(tmp_path, looks, steps):
+    run = Run()
+    list(islice(held := iter(run.loader), looks))
+    saved_after(steps, tmp_path, run)
+    held.close()
+    run.load(tmp_path)
+    assert run.loader.batch_sampler.consumed_samples == 3 * steps
+
+
+@pytest.mark.parametrize("build", [partial(build_lr, {"name": "ExponentialDecay", **HALVING}, 2), PADDLES_HALVING])
+def test_a_save_on_the_last_batch_keeps_the_step_between_epochs(tmp_path, build):
+    def rates(resumes):
+        model, scheduler, loader = nn.Linear(1, 1), build(), create_dataloader(range(4), "train", 2)
+        parts = {"model": model, "optimizer": paddle.optimizer.SGD(scheduler, model.parameters()), "loader": loader}
+        if resumes:
+            load_checkpoint(tmp_path, **parts)
+        for epoch in range(loader.batch_sampler.epoch, 3):
+            for _ in loader:
+                yield scheduler()
+                if epoch == 0:
+                    save_checkpoint(tmp_path, **parts)
+            scheduler.step()
+
+    assert list(rates(False))[2:] == list(rates(True)) == [0.5, 0.5, 0.25, 0.25]
 
 
 def test_a_loop_that_comes_back_to_a_finished_epoch_does_not_repeat_it(tmp_path):
@@ -112,6 +143,28 @@ def test_the_config_wins_with_paddles_own_scheduler(tmp_path):
     with pytest.warns(UserWarning, match=r"to 0\.5"):
         load_checkpoint(tmp_path, model=model, optimizer=new)
     assert new.get_lr() == pytest.approx(0.5)
+
+
+def test_the_config_wins_with_a_scheduler_of_ones_own(tmp_path):
+    class Halving(paddle.optimizer.lr.LRScheduler):
+        def get_lr(self):
+            return self.base_lr * 0.5**self.last_epoch
+
+    model, schedulers = nn.Linear(1, 1), [Halving(1.0), Halving(8.0)]
+    old, new = (paddle.optimizer.SGD(scheduler, model.parameters()) for scheduler in schedulers)
+    schedulers[0].step()
+    save_checkpoint(tmp_path, model=model, optimizer=old)
+    with pytest.warns(UserWarning, match=r"from 0\.5 to 4"):
+        load_checkpoint(tmp_path, model=model, optimizer=new)
+
+
+def test_a_run_without_a_scheduler_goes_on_under_a_constant_one(tmp_path):
+    old, new = nn.Linear(1, 1), nn.Linear(1, 1)
+    extra = paddle.to_tensor(1.5).astype("bfloat16")
+    save_checkpoint(tmp_path, model=old, optimizer=paddle.optimizer.SGD(0.1, old.parameters()), extra=extra)
+    optimizer, _ = from_config({"OPTIMIZER": {"name": "SGD", "learning_rate": 0.1}}, new, 1)
+    assert load_checkpoint(tmp_path, model=new, optimizer=optimizer) == 1.5
+    assert new.weight.tolist() == old.weight.tolist()
 
 
 def test_the_plateau_the_scaler_and_extra_are_carried(tmp_path):

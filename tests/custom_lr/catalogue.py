@@ -74,7 +74,14 @@ _PHASES = {
     "WarmupStableDecay": {"learning_rate": 0.5, "warmup": 4, "decay": 9, "total": 30},
     "InverseSqrt": {"learning_rate": 0.5, "warmup": 4},
 }
+_SUITES = {
+    "WarmupOverlay": {"learning_rate": 0.5, "warmup_steps": 6, "start_factor": 0.1, "power": 2},
+    "WarmupCosinePlateau": {"learning_rate": 0.5, "total_steps": 30, "warmup_steps": 4, "plateau_steps": 5},
+    "CosineFixmatch": {"learning_rate": 0.5, "total_steps": 30, "warmup_steps": 4},
+    "TwoStepCosine": {"learning_rate": 0.5, "T_max1": 20, "T_max2": 40},
+}
 ARGUMENTS = {
+    **_SUITES,
     **_PHASES,
     **PADDLE,
     **PADDLENLP,

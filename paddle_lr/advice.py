@@ -1,0 +1,159 @@
+"""Signs that a schedule which builds will not do what its author meant. Nothing here imports Paddle."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from . import curves, outline
+from .config.errors import Place
+from .config.placed import place_of
+from .curves import Curve
+from .outline import Part
+
+_RAMPS = (curves.Linear, curves.Power)
+_SLOPES = (*_RAMPS, curves.Cosine, curves.Polynomial)
+_WARMUP_KEYS = ("warmup_steps", "warmup", "warmup_step", "warmup_epochs", "warmup_iters")
+_BOUNDARY_KEYS = ("boundaries", "milestones", "steps", "step_size")
+_LENGTH_KEYS = ("T_max", "decay_steps", "total_steps", "max_steps", "max_epoch", "decay_step", "total")
+_UNFINISHED = 0.2
+_ALMOST_ZERO = 1e-12
+
+
+@dataclass(frozen=True)
+class Review:
+    """A schedule, written as `cfg` at `place`, in a run of `count` updates from its step `first`."""
+
+    curve: Curve
+    cfg: Any
+    place: Place
+    first: int
+    count: int
+    num_iters: int
+    counts_epochs: bool = True
+
+    @property
+    def _end(self) -> int:
+        return self.first + self.count
+
+    def warn(self) -> None:
+        parts = outline.parts(self.curve)
+        if self._warn_of_long_warmup(parts):
+            return
+        for part in parts:
+            if part.first < self._end:
+                self._warn_of_levels(part)
+                self._warn_of_slope(part, parts)
+        self._warn_of_zero()
+
+    def _warn_of_long_warmup(self, parts: list[Part]) -> bool:
+        for part in parts:
+            shape = part.shape
+            if part.first or not isinstance(shape, _RAMPS) or shape.start >= shape.end:
+                continue
+            if (stop := min(part.stop, part.outer(shape.length))) >= self._end > 1:
+                self._at(*_WARMUP_KEYS).warn(
+                    f"the warm-up lasts until {self._when(stop)} and the run ends at {self._when(self._end)}, "
+                    "so the rate never reaches its peak; shorten the warm-up"
+                )
+                return True
+        return False
+
+    def _warn_of_levels(self, part: Part) -> None:
+        shape = part.shape
+        if isinstance(shape, curves.Piecewise):
+            changes = list(zip(map(part.outer, shape.boundaries), shape.values, shape.values[1:]))
+        elif isinstance(shape, curves.Exponential) and part.is_stepped:
+            changes = [(part.outer(1), shape.at(0), shape.at(1))]
+        else:
+            return
+        stop = min(part.stop, self._end)
+        if late := [step for step, before, after in changes if step >= stop and before != after]:
+            self._at(*_BOUNDARY_KEYS).warn(
+                f"the boundary at {self._when(late[0])}{self._since(part)} is never reached, as the "
+                f"{'run' if stop == self._end else 'phase'} ends at {self._when(stop)}; move it earlier, or remove it"
+            )
+        moves = [change for change in changes if change[0] < stop and change[1] != change[2]]
+        rises = [later for (_, high, low), later in zip(moves, moves[1:]) if low < high and later[1] < later[2]]
+        if len(rises) == 1 and moves[-1] is rises[0]:  # Levels that fall again are cycles.
+            step, before, after = rises[0]
+            self._at("values", "lrs").warn(
+                f"the rate climbs after its decay, from {before:g} to {after:g} at {self._when(step)}; "
+                "check the order and the exponents of the rates"
+            )
+
+    def _warn_of_slope(self, part: Part, parts: list[Part]) -> None:
+        shape = part.shape
+        if not isinstance(shape, _SLOPES) or shape.start <= shape.end or shape.length <= 0:
+            return
+        if sum(_ends_of(other.shape) == _ends_of(shape) for other in parts) > 2:  # Restarts.
+            return
+        finish, last = part.outer(shape.length), min(part.stop, self._end) - (part.width if part.is_stepped else 1)
+        if getattr(shape, "waves", False) and part.own(last) > 1.01 * shape.length:
+            if not any("num_cycles" in cfg for cfg, _ in self._mappings()):
+                has_waves = any(cfg.get("name") == "CosineDecayWithWarmup" for cfg, _ in self._mappings())
+                self._at(*_LENGTH_KEYS).warn(
+                    f"the rate climbs after its decay, which ends at {self._when(finish)} while the run goes on to "
+                    f"{self._when(self._end)}; {'write num_cycles: 0.5' if has_waves else 'lengthen the decay'}"
+                )
+        elif part.stop >= self._end and finish > self._end:
+            left = (shape.at(part.own(self._end)) - shape.end) / (shape.start - shape.end)
+            if left > _UNFINISHED:
+                self._at(*_LENGTH_KEYS).warn(
+                    f"the decay lasts until {self._when(finish)} and the run ends at {self._when(self._end)}, with "
+                    f"{left:.0%} of the fall still to come; shorten the decay, or lengthen the run"
+                )
+
+    def _warn_of_zero(self) -> None:
+        steps = outline.sample_steps(self.curve, self.first, self.count, 24)
+        rates = dict(zip(steps, map(self.curve.at, steps)))
+        threshold, before = max(rates.values()) * _ALMOST_ZERO, self.first - 1
+        stretches = [list(own) for _, own in groupby(steps, lambda step: rates[step] <= threshold)]
+        for stretch, (after, *_) in zip(stretches, [*stretches[1:], [self._end]]):
+            if rates[stretch[0]] <= threshold:
+                start = self._farthest_zero(stretch[0], before, threshold)
+                stop = self._farthest_zero(stretch[-1], after, threshold) + 1
+                if stop - start >= min(self.count, max(2, min(self.num_iters, self.count / 100))):
+                    return self._report_zero(start, stop)
+            before = stretch[-1]
+
+    def _farthest_zero(self, inside: int, outside: int, threshold: float) -> int:
+        while abs(outside - inside) > 1:
+            middle = (inside + outside) // 2
+            inside, outside = (middle, outside) if self.curve.at(middle) <= threshold else (inside, middle)
+        return inside
+
+    def _report_zero(self, start: int, stop: int) -> None:
+        if stop < self._end:
+            place, remedy = self._at(*_WARMUP_KEYS), "start above 0, or count updates with iter_step: true"
+        else:
+            place, remedy = self._at(*_LENGTH_KEYS, "values"), "end the decay with the run, or above 0"
+        if stop - start == self.count:
+            place, remedy = self.place, "give a rate above 0, or freeze a group with `frozen: true`"
+        place.warn(f"the rate sits at 0 from {self._when(start)} to {self._when(stop)}; {remedy}")
+
+    def _when(self, step: float) -> str:
+        return f"epoch {step / self.num_iters:.4g}" if self.counts_epochs else f"step {math.ceil(step)}"
+
+    def _since(self, part: Part) -> str:
+        return f" (its clock starts at {self._when(part.origin)})" if part.origin else ""
+
+    def _at(self, *keys: str) -> Place:
+        """The first of `keys` that the schedule has, at any depth."""
+        found = (place.at(key) for key in keys for cfg, place in self._mappings() if key in cfg)
+        return next(found, self.place)
+
+    def _mappings(self) -> Iterator[tuple[Mapping[Any, Any], Place]]:
+        pending = [(self.cfg, self.place)]
+        for cfg, place in pending:
+            if isinstance(cfg, Mapping):
+                yield cfg, (place := place_of(cfg, place))
+            children = cfg.items() if isinstance(cfg, Mapping) else enumerate(cfg) if isinstance(cfg, list) else ()
+            pending += [(child, place.at(key)) for key, child in children if isinstance(child, (Mapping, list))]
+
+
+def _ends_of(shape: Curve) -> tuple[float, float] | None:
+    return (shape.start, shape.end) if isinstance(shape, _SLOPES) else None

@@ -1,0 +1,1 @@
+"""The `paddle-lr` command."""

@@ -1,0 +1,130 @@
+"""`paddle-lr check`."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..builders.optimizer import check_optimizer
+from ..builders.section import checked_plan, schedule_of, whole_section
+from ..config.errors import ConfigError, Finding
+from ..config.loading import INCLUDE_KEYS, load_config
+from ..config.nodes import MAX_BYTES
+from ..suites.plans import SECTIONS, is_whole, one_by_one, plan_of
+from .configs import Preview, overridden, require_files
+from .output import collected, counted, identity, report
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_MENTION = re.compile(rf"^\W*({'|'.join((*SECTIONS, *INCLUDE_KEYS))})\W*:".encode(), re.MULTILINE)
+# Without --iters-per-epoch, a finding must hold for each of these.
+_GUESSES = (1000, 10, 10**6)
+
+
+def run(args: Namespace) -> int:
+    require_files(args.files, or_folders=True)
+    seen: set[Any] = set()
+    files = skipped = errors = 0
+    for file, may_skip in _files(args).items():
+        findings = _findings(file, may_skip, args)
+        files, skipped = files + (findings is not None), skipped + (findings is None)
+        for finding in findings or ():
+            if identity(finding) not in seen:  # Many files may include the one at fault.
+                seen.add(identity(finding))
+                errors += isinstance(finding, ConfigError)
+                report(finding, sys.stdout)
+    summary = f"{counted(files, 'file')} checked: {counted(errors, 'error')}, {counted(len(seen) - errors, 'warning')}"
+    print(summary + (f"; {skipped:,} skipped, as fragments or without an optimizer" if skipped else ""))
+    return int(bool(errors or (seen and args.strict)))
+
+
+def _files(args: Namespace) -> dict[str, bool]:
+    """Each file once, and whether it may be skipped."""
+    files: dict[str, bool] = {}
+    for path in map(os.path.normpath, args.files):
+        if os.path.isdir(path):
+            files.update({file: True for file in _files_in(path) if file not in files})
+        else:
+            files[path] = args.skip_fragments
+    return files
+
+
+def _files_in(folder: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
+        yield from (path for path in paths if path.lower().endswith(_SUFFIXES) and os.path.isfile(path))
+
+
+def _findings(file: str, may_skip: bool, args: Namespace) -> list[Finding] | None:
+    """None for a file that is skipped."""
+    configs = None
+    with collected(file) as findings:
+        config = load_config(file)
+        if may_skip and (not is_whole(config) or Path(file).parent.name in INCLUDE_KEYS):
+            return None
+        configs = one_by_one(overridden(config, args.overrides))
+    if configs is None:
+        return None if may_skip and _is_something_else(file, findings[-1]) else findings
+    return findings + [finding for config in configs for finding in _of_one_optimizer(config, file, args)]
+
+
+def _is_something_else(file: str, error: Finding) -> bool:
+    """A list, say, or a large file of annotations. Broken YAML may have been anything."""
+    if not os.access(file, os.R_OK) or (error.problem.startswith(("broken", "unreadable")) and file[-5:] != ".json"):
+        return False
+    with open(file, "rb") as stream:
+        return not any(map(_MENTION.match, stream.read(MAX_BYTES).splitlines()))
+
+
+def _of_one_optimizer(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
+    if args.iters_per_epoch or _knows_its_updates(config, file, args):
+        return _at(args.iters_per_epoch, config, file, args)
+    held: dict[Any, Finding] | None = None
+    errors = []
+    for guess in _GUESSES:
+        findings = _at(guess, config, file, args)
+        if findings and isinstance(findings[-1], ConfigError):
+            errors.append(findings)
+        else:
+            held = _common(held, findings, guess)
+            if not held:
+                return []
+    return list(held.values()) if held else errors[0]
+
+
+def _knows_its_updates(config: Mapping[str, Any], file: str, args: Namespace) -> bool:
+    num_iters = None
+    with collected(file):
+        num_iters = plan_of(config, None, args.epochs).num_iters
+    return num_iters is not None
+
+
+def _common(held: dict[Any, Finding] | None, findings: list[Finding], guess: int) -> dict[Any, Finding]:
+    """The findings that differ in their numbers at most."""
+    kinds = {(*identity(finding)[:3], re.sub(r"[\d.,e+%-]*\d%?", "", finding.problem)): finding for finding in findings}
+    if held is None:
+        return kinds
+    remark = f" (at {_GUESSES[0]:,} updates an epoch)"
+    for kind in held.keys() & kinds.keys():
+        if held[kind].problem != kinds[kind].problem and not held[kind].problem.endswith(remark):
+            held[kind].problem += remark
+    return {kind: finding for kind, finding in held.items() if kind in kinds}
+
+
+def _at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
+    with collected(file) as findings:
+        plan = checked_plan(config, num_iters, args.epochs)
+        scheduler = schedule_of(plan, args.global_batch_size or 1)  # No finding depends on a common factor.
+        if plan.epochs:
+            Preview.of("", plan, scheduler, has_epochs=plan.suite != "PaddleSeg").review()
+        if "name" in whole_section(plan):
+            check_optimizer(plan.section, scheduler)
+    return findings

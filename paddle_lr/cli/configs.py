@@ -1,0 +1,154 @@
+"""From the command's arguments to configs and their schedules."""
+
+from __future__ import annotations
+
+import math
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .. import outline
+from ..advice import Review
+from ..builders.group_rates import DEFAULT, curves_of, has_own_rate
+from ..builders.section import checked_plan, schedule_of, warn_of_refusal
+from ..config.errors import Place, nearest, shown
+from ..config.loading import load_config
+from ..config.placed import place_of
+from ..config.reader import read_value
+from ..curves import Curve
+from ..custom_lr._adapters import has_plateau
+from ..custom_lr._scheduler import Scheduler
+from ..functions import Recurrence
+from ..suites.plans import RUN_KEYS, SECTIONS, Plan, one_by_one
+from ..suites.source import UnknownEpochLength
+from .output import UsageError, reported
+
+_MOST_UPDATES = 10**15
+_MOST_REPLAYED = 10**7
+
+
+def require_files(paths: Sequence[str], *, or_folders: bool = False) -> None:
+    for path in paths:
+        if not os.path.exists(path):
+            raise UsageError(f"there is no file {path}")
+        if os.path.isdir(path) and not or_folders:
+            raise UsageError(f"{path} is a folder; name a file in it")
+
+
+def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> dict[Any, Any]:
+    for path, text in overrides:
+        container, place, keys = config, place_of(config, Place()), path.split(".")
+        for depth, word in enumerate(keys, 1):
+            key = _key_in(container, word, place, path)
+            is_new, place = isinstance(container, dict) and key not in container, place.at(key)
+            # A new key in an optimizer's section is checked with the rest of it.
+            if is_new and (keys[0] not in SECTIONS or depth == 1) and path not in RUN_KEYS:
+                hint = nearest(key, container, cutoff=0.6)
+                raise place.error(f"-o {shown(path)} would have no effect, as the file has no such key{hint}")
+            if depth == len(keys):
+                container[key] = read_value(text, place)
+            elif is_new or container[key] is None:
+                container[key] = {}
+            container = container[key]
+    return config
+
+
+def _key_in(container: Any, word: str, place: Place, path: str) -> Any:
+    if isinstance(container, dict):
+        return word
+    if not isinstance(container, list):
+        raise place.error(f"-o {shown(path)} goes inside {shown(container)}, which has no keys")
+    if not word.isdecimal() or int(word) >= len(container):
+        raise place.error(f"-o {shown(path)} needs an index below {len(container)} for this list, not {shown(word)}")
+    return int(word)
+
+
+def chosen(file: str, args: Namespace) -> list[tuple[str, Mapping[str, Any]]]:
+    """A config for each of the file's optimizers, or for the one asked for. Of several, each has a label."""
+    configs = one_by_one(overridden(load_config(file), args.overrides))
+    if args.optimizer and args.optimizer > len(configs):
+        raise UsageError(f"--optimizer is {args.optimizer}, but {file} has {len(configs)}")
+    if args.optimizer or len(configs) == 1:
+        return [("", configs[(args.optimizer or 1) - 1])]
+    return [(f"optimizer {number}", config) for number, config in enumerate(configs, 1)]
+
+
+class Preview(NamedTuple):
+    """A schedule over a run of so many `updates`. PaddleSeg's may have no epochs."""
+
+    label: str
+    plan: Plan
+    scheduler: Scheduler
+    num_iters: int
+    updates: int
+    has_epochs: bool
+
+    @classmethod
+    def of(cls, label: str, plan: Plan, scheduler: Scheduler, has_epochs: bool) -> Preview:
+        assert plan.num_iters and plan.epochs
+        if (count := math.ceil(plan.epochs * plan.num_iters)) > _MOST_UPDATES:
+            raise plan.place.error(f"the run has more than {_MOST_UPDATES:.0e} updates; check its epochs")
+        return cls(label, plan, scheduler, plan.num_iters, count, has_epochs)
+
+    @property
+    def curves(self) -> Mapping[str, Curve]:
+        return curves_of(self.scheduler)
+
+    @property
+    def first(self) -> int:
+        """The curves' step at the first update."""
+        return self.scheduler.last_epoch
+
+    @property
+    def has_plateau(self) -> bool:
+        return has_plateau(self.scheduler)
+
+    def sampled(self, curve: Curve, points: int) -> tuple[list[int], list[float]]:
+        """Updates from 0, and their rates."""
+        steps = outline.sample_steps(curve, self.first, self.updates, points)
+        return [step - self.first for step in steps], list(map(curve.at, steps))
+
+    def review(self) -> None:
+        for curve, cfg, place in self._own_schedules():
+            # A class from another package is stepped through the whole run.
+            replayed = (part for part in outline.parts(curve) if isinstance(part.shape, Recurrence))
+            if all(self.updates / part.width <= _MOST_REPLAYED for part in replayed):
+                Review(
+                    curve, cfg, place_of(cfg, place), self.first, self.updates, self.num_iters, self.has_epochs
+                ).warn()
+
+    def _own_schedules(self) -> Iterator[tuple[Curve, Any, Place]]:
+        section, place = self.plan.section, self.plan.place
+        groups = section.get("groups") or {}
+        if section["learning_rate"] or not groups:  # Beside groups, a default of 0 is a way to train only them.
+            yield self.curves[DEFAULT], section["learning_rate"], place.at("learning_rate")
+        for name, group in groups.items():
+            if has_own_rate(group, place.at("groups", name)):
+                yield self.curves[name], group["learning_rate"], place.at("groups", name, "learning_rate")
+
+
+def previews(file: str, args: Namespace) -> list[Preview]:
+    found = []
+    with reported(file):
+        for label, config in chosen(file, args):
+            plan = _whole_plan(config, args)
+            scheduler = schedule_of(plan, args.global_batch_size)
+            warn_of_refusal(plan)
+            found.append(Preview.of(label, plan, scheduler, plan.suite != "PaddleSeg" or bool(args.iters_per_epoch)))
+            found[-1].review()
+    return found
+
+
+def _whole_plan(config: Mapping[str, Any], args: Namespace) -> Plan:
+    try:
+        plan = checked_plan(config, args.iters_per_epoch, args.epochs)
+    except UnknownEpochLength:
+        plan = None
+    if plan is None or plan.num_iters is None:
+        raise UsageError("give --iters-per-epoch, or --samples with --global-batch-size")
+    if plan.epochs is None:
+        raise UsageError("the file has no `epochs`; give --epochs")
+    if plan.section.get("scale_lr") and not args.global_batch_size:
+        raise UsageError("the file has scale_lr; give --global-batch-size")
+    return plan

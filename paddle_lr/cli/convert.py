@@ -1,0 +1,73 @@
+"""`paddle-lr convert`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from ..builders.optimizer import check_optimizer
+from ..builders.section import checked_plan, schedule_of, warn_of_refusal
+from ..config.errors import printable
+from ..config.placed import SECTION
+from ..config.scalars import number_in
+from ..suites.plans import Plan
+from ..suites.source import UnknownEpochLength, plain_number
+from .configs import chosen, require_files
+from .output import UsageError, reported
+
+_ANY_NUM_ITERS = 1000
+
+
+class _Dumper(yaml.SafeDumper):
+    """Mappings in blocks and lists of values on one line, as people write them."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, list):
+            is_flat = not any(isinstance(item, (Mapping, list)) for item in data)
+            return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_flat)
+        if isinstance(data, str) and (not data.isprintable() or number_in(data) is not None):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return super().represent_data(data)
+
+
+def run(args: Namespace) -> int:
+    require_files(args.files)
+    with reported(args.files[0]):
+        documents = [_document(label, _plan(config, args), args) for label, config in chosen(args.files[0], args)]
+    print("---\n".join(documents), end="")
+    return 0
+
+
+def _plan(config: Mapping[str, Any], args: Namespace) -> Plan:
+    try:
+        plan = checked_plan(config, args.iters_per_epoch, args.epochs)
+    except UnknownEpochLength as error:
+        raise UsageError(str(error)) from None
+    # What is printed must build.
+    scheduler = schedule_of(plan._replace(num_iters=plan.num_iters or _ANY_NUM_ITERS), args.global_batch_size or 1)
+    if "name" in plan.section:
+        check_optimizer(plan.section, scheduler)
+    warn_of_refusal(plan)
+    return plan
+
+
+def _document(label: str, plan: Plan, args: Namespace) -> str:
+    notes = [f"From {', '.join(filter(None, (args.files[0], label)))}{f' ({plan.suite})' * bool(plan.suite)}."]
+    if plan.suite == "PaddleSeg" and not args.iters_per_epoch:
+        notes.append(f"PaddleSeg has no epochs, so its {plan.num_iters} updates count as one.")
+    elif plan.suite and plan.num_iters:
+        notes.append(f"For {plan.num_iters} updates an epoch.")
+    if plan.refusal:
+        notes.append(f"The optimizer is missing: {plan.refusal.key_path}: {plan.refusal.problem}.")
+    config = {**({"epochs": plain_number(plan.epochs)} if plan.epochs else {}), SECTION: dict(plan.section)}
+    text = yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    return "".join(f"# {printable(note)}\n" for note in notes) + text

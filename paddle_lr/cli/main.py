@@ -1,0 +1,138 @@
+"""The command line. Nothing here imports Paddle, or NumPy, before a command runs."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import math
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+from ..config.errors import ConfigError, printable, shown
+from .output import UsageError, report
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def _count(text: str) -> int:
+    if not text.replace("_", "").isdecimal() or not 0 < int(text) < 10**15:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {shown(text)}")
+    return int(text)
+
+
+def _epochs(text: str) -> float:
+    if not 0 < float(text) < 1e15:
+        raise ValueError(text)
+    return float(text)
+
+
+_epochs.__name__ = "number of epochs"  # argparse names the function in its message.
+
+
+def _override(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not all(key.strip().split(".")):
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, such as Global.epochs=10; got {shown(text)}")
+    return key.strip(), value
+
+
+def _parser() -> argparse.ArgumentParser:
+    run = _Parser(add_help=False)
+    add = run.add_argument_group("the run").add_argument
+    add("--iters-per-epoch", type=_count, metavar="N", help="optimizer updates in an epoch")
+    add("--samples", type=_count, metavar="N", help="samples in an epoch; with --global-batch-size, gives the updates")
+    add("--global-batch-size", type=_count, metavar="N", help="samples in one update, over all ranks")
+    add("--epochs", type=_epochs, metavar="N", help="the length of the run, in place of the file's")
+    add(
+        "-o",
+        dest="overrides",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a key, such as Optimizer.lr.warmup_epoch=5; several may follow one -o",
+    )
+    description = "See and check learning-rate configs: OPTIMIZER sections, and the files of Paddle's suites."
+    parser = _Parser(prog="paddle-lr", description=description, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, *parents: _Parser) -> Any:
+        own = commands.add_parser(name, help=text, description=text, parents=parents, allow_abbrev=False)
+        own.set_defaults(parser=own)
+        return own.add_argument
+
+    choice = _Parser(add_help=False)
+    choice.add_argument("--optimizer", type=_count, metavar="N", help="only the Nth of a PaddleClas list, from 1")
+    add = command("check", "find mistakes in configs", run)
+    add("files", nargs="+", metavar="FILE_OR_FOLDER")
+    add("--strict", action="store_true", help="exit with 1 on warnings too")
+    add("--skip-fragments", action="store_true", help="skip named files that would be skipped in a folder")
+    add = command("show", "draw a schedule in the terminal, or list its rates", run, choice)
+    add("files", nargs=1, metavar="FILE")
+    add("--format", type=str.lower, choices=("chart", "csv", "json"), default="chart", help="by default, chart")
+    add = command("plot", "draw schedules as a picture", run, choice)
+    add("files", nargs="+", metavar="FILE")
+    add("--output", required=True, metavar="FILE", help="a .png or .svg file")
+    add = command("convert", "print a suite's file as an OPTIMIZER section", run, choice)
+    add("files", nargs=1, metavar="FILE")
+    add = command("list", "list the schedulers, or explain one")
+    add("name", nargs="?", metavar="NAME")
+    return parser
+
+
+def _with_one_override_each(words: Sequence[str]) -> list[str]:
+    """The suites take `-o a=1 b=2`. A list in argparse would swallow the files after it too."""
+    spread: list[str] = []
+    for word in words:
+        is_another = spread[-2:-1] == ["-o"] and "=" in word and not word.startswith("-")
+        spread += ["-o", word] if is_another else [word]
+    return spread
+
+
+def _settle_the_run(args: argparse.Namespace) -> None:
+    if getattr(args, "samples", None):
+        if args.iters_per_epoch or not args.global_batch_size:
+            raise UsageError("--samples goes with --global-batch-size, in place of --iters-per-epoch")
+        args.iters_per_epoch = math.ceil(args.samples / args.global_batch_size)
+
+
+def _run(args: argparse.Namespace) -> int:
+    _settle_the_run(args)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Paddle warns of its compiler cache as it is imported.
+        command = import_module(f".{'listing' if args.command == 'list' else args.command}", __package__)
+    code = command.run(args)
+    sys.stdout.flush()
+    return code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    args = _parser().parse_args(_with_one_override_each(sys.argv[1:] if argv is None else argv))
+    try:
+        return _run(args)
+    except UsageError as error:
+        args.parser.error(str(error))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except ConfigError as error:
+        report(error, sys.stderr)
+    except Exception as error:  # A scheduler from another package may raise anything.
+        is_paddle = isinstance(error, ModuleNotFoundError) and error.name == "paddle"
+        problem = "this needs PaddlePaddle: run `pip install paddlepaddle`" if is_paddle else str(error)
+        report(ConfigError(problem or type(error).__name__, file="paddle-lr"), sys.stderr)
+    return 1

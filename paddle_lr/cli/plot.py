@@ -1,0 +1,50 @@
+"""`paddle-lr plot`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import plots
+from ..config.errors import printable
+from .configs import Preview, previews, require_files
+from .output import UsageError, reported
+
+_POINTS = 4000
+
+
+def run(args: Namespace) -> int:
+    require_files(args.files)
+    if Path(args.output).suffix.lower() not in plots.FORMATS:
+        raise UsageError(f"--output must end in {' or '.join(plots.FORMATS)}")
+    if not Path(args.output).parent.is_dir():
+        raise UsageError(f"there is no folder {Path(args.output).parent}")
+    figure = figure_of({label: previews(file, args) for file, label in _labels(args.files).items()})
+    with reported(args.output, verb="written"):
+        plots.save(figure, args.output)
+    return 0
+
+
+def _labels(files: Sequence[str]) -> dict[str, str]:
+    stems = Counter(Path(file).stem for file in set(files))
+    if len(set(files)) == 1:
+        return {files[0]: ""}
+    return {file: Path(file).stem if stems[Path(file).stem] == 1 else file for file in files}
+
+
+def figure_of(by_label: Mapping[str, Sequence[Preview]]) -> Any:
+    has_epochs = all(preview.has_epochs for found in by_label.values() for preview in found)
+    lines = [line for label, found in by_label.items() for own in found for line in _lines(label, own, has_epochs)]
+    return plots.rates_figure(lines, "Epoch" if has_epochs else "Update")
+
+
+def _lines(label: str, preview: Preview, has_epochs: bool) -> Iterator[plots.Line]:
+    for group, curve in preview.curves.items():
+        steps, rates = preview.sampled(curve, _POINTS)
+        name = ": ".join(filter(None, (label, preview.label, group * (len(preview.curves) > 1))))
+        # The last rate holds to the end of the run.
+        xs = [step / (preview.num_iters if has_epochs else 1) for step in (*steps, preview.updates)]
+        yield plots.Line(printable(name), xs, [*rates, rates[-1]])

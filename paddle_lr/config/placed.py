@@ -1,0 +1,47 @@
+"""Config data that knows where it was written, so that errors found later can say so."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import yaml
+
+from .errors import Place
+
+SECTION = "OPTIMIZER"
+
+
+class PlacedDict(dict[Any, Any]):
+    """`shadowed` has the first line of each key that was written twice."""
+
+    place = Place()
+    is_tagged = False
+    shadowed: Mapping[Hashable, int] = {}
+
+    def copy(self) -> PlacedDict:
+        duplicate = PlacedDict(self)
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):
+    _dumper.add_representer(PlacedDict, _dumper.represent_dict)
+
+
+class Located(NamedTuple):
+    value: Any
+    place: Place
+
+
+def place_of(value: object, default: Place) -> Place:
+    return value.place if isinstance(value, PlacedDict) else default
+
+
+def assembled(place: Place, entries: Mapping[Any, Any]) -> PlacedDict:
+    """A mapping at `place` whose values may come from elsewhere. Those that do are `Located`, or know their place."""
+    located = {key: item if isinstance(item, Located) else Located(item, place) for key, item in entries.items()}
+    mapping = PlacedDict({key: item.value for key, item in located.items()})
+    mapping.place = replace(place, children={key: place_of(*item) for key, item in located.items()})
+    return mapping

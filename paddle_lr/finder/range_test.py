@@ -1,0 +1,128 @@
+"""`find_lr`."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import paddle
+from tqdm import tqdm
+
+from .. import curves, ranks
+from ..builders.group_rates import SectionScheduler
+from ..builders.optimizer import FIXED_RATE
+from ..config import values
+from ..config.errors import Place, shown
+from ..custom_lr._scheduler import Scheduler
+from ..integrations.loop import apply_update
+from ..paddle_internals.optimizers import scheduler_of, unwrapped
+from .borrowing import borrowed, endless_batches
+from .result import RangeTest, suggested
+
+
+def find_lr(
+    model: paddle.nn.Layer,
+    optimizer: paddle.optimizer.Optimizer,
+    loader: Iterable[Any],
+    loss_fn: Callable[..., paddle.Tensor],
+    *,
+    start_lr: float = 1e-7,
+    end_lr: float = 10.0,
+    steps: int = 100,
+    smoothing: float = 0.8,
+    divergence: float = 4.0,
+    scaler: paddle.amp.GradScaler | None = None,
+    progress: bool = True,
+) -> RangeTest:
+    """Train for `steps` updates at rates that rise exponentially, and then put everything back. Call it on every rank.
+
+    `loss_fn(model, batch)` gives the loss. One of Paddle's own losses is given `model(*batch[:-1])` and `batch[-1]`.
+    The test stops once the smoothed loss is `divergence` times its lowest, and no better than at the start.
+    """
+    start_lr, end_lr = values.positive(start_lr, Place(("start_lr",))), values.positive(end_lr, Place(("end_lr",)))
+    steps, smoothing = values.whole(2)(steps, Place(("steps",))), values.share(smoothing, Place(("smoothing",)))
+    if end_lr <= start_lr or smoothing == 1 or values.number(divergence, Place(("divergence",))) <= 1:
+        raise ValueError("end_lr must be above start_lr, smoothing below 1, and divergence above 1")
+    if isinstance(unwrapped(optimizer), FIXED_RATE):
+        raise TypeError(f"{type(optimizer).__name__} reads its rate once, and cannot follow a rising one")
+    sweep = curves.Exponential(float(start_lr), (end_lr / start_lr) ** (1 / (steps - 1)))
+    own = scheduler_of(optimizer)
+    scheduler = own._sweeping(sweep) if isinstance(own, SectionScheduler) else Scheduler(sweep, start_lr, -1, False)
+    is_shown = progress and paddle.distributed.get_rank() == 0
+    batches, losses = endless_batches(loader), list[float]()
+    bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
+    with bar, borrowed(model, optimizer, scheduler, scaler), closing(batches):
+        raw = _losses(model, optimizer, batches, _on_batches(loss_fn), scaler, scheduler)
+        for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):
+            bar.set_postfix(lr=f"{sweep.at(len(losses)):.1e}", loss=f"{loss:.4g}", refresh=False)
+            bar.update()
+            losses.append(loss)
+    if not losses:
+        raise ValueError("the loss of the first batch is not finite, whatever the rate")
+    return _result(list(map(sweep.at, range(len(losses)))), losses, steps)
+
+
+def _on_batches(loss_fn: Callable[..., paddle.Tensor]) -> Callable[[Any, Any], paddle.Tensor]:
+    if not str(getattr(loss_fn, "__module__", "")).startswith("paddle.nn."):
+        return loss_fn
+
+    def loss_of(model: Any, batch: Any) -> paddle.Tensor:
+        if not isinstance(batch, (list, tuple)) or len(batch) < 2:
+            raise TypeError("Paddle's losses need batches of inputs and a label; pass a loss_fn(model, batch)")
+        return loss_fn(model(*batch[:-1]), batch[-1])
+
+    return loss_of
+
+
+def _losses(
+    model: Any, optimizer: Any, batches: Iterator[Any], loss_of: Callable[..., Any], scaler: Any, scheduler: Scheduler
+) -> Iterator[float]:
+    """Of each batch before its update, over all ranks."""
+
+    def forward() -> paddle.Tensor:
+        loss = loss_of(model, next(batches))
+        if not paddle.is_tensor(loss) or math.prod(loss.shape) != 1:
+            raise TypeError(f"loss_fn(model, batch) must give a tensor of one number, got {shown(loss)}")
+        return loss
+
+    while True:
+        loss, position = ranks.all_or_none(forward), scheduler.last_epoch
+        (loss if scaler is None else scaler.scale(loss)).backward()
+        apply_update(optimizer, scaler)
+        scheduler.step(position + 1)  # Even after an update that the scaler skipped.
+        everyone = ranks.from_every_rank(float(loss.astype("float64")))
+        yield statistics.fmean(everyone) if all(map(math.isfinite, everyone)) else math.nan
+
+
+def _smoothed(losses: Iterable[float], smoothing: float) -> Iterator[float]:
+    total = weight = 0.0
+    for loss in losses:
+        total, weight = smoothing * total + loss, smoothing * weight + 1
+        yield total / weight
+
+
+def _until_divergence(losses: Iterable[float], divergence: float) -> Iterator[float]:
+    lowest, first = math.inf, None
+    for loss in losses:
+        if not math.isfinite(loss):
+            return
+        yield loss
+        lowest, first = min(lowest, loss), loss if first is None else first
+        # A loss near 0 is soon several times its lowest, so it must also have lost all that it had gained.
+        if loss > max(first, lowest + (divergence - 1) * abs(lowest)):
+            return
+
+
+def _result(lrs: list[float], losses: list[float], steps: int) -> RangeTest:
+    suggestion = suggested(lrs, losses)
+    if suggestion is None:
+        remedy = "lower start_lr" if len(losses) < steps / 2 else "raise end_lr or steps, and check the loss"
+        warnings.warn(f"the loss did not fall, so there is no suggestion; {remedy}", stacklevel=3)
+    elif len(losses) == steps and losses[-1] == min(losses):
+        warnings.warn("the loss was still falling at end_lr, so a higher rate may be better; raise it", stacklevel=3)
+    return RangeTest(lrs, losses, suggestion)

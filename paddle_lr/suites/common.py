@@ -1,0 +1,124 @@
+"""Parts of schedules and optimizers that several suites share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from ..config import values
+from ..config.errors import Place
+from ..config.placed import Located, PlacedDict, assembled
+from .source import Entries, Source, in_epochs, optional, plain_number, required_iters
+
+OUR_KEYS = (
+    *("name", "learning_rate", "grad_clip", "groups", "scale_lr"),
+    *("no_weight_decay_name", "one_dim_param_no_weight_decay"),
+)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Writes a suite's epochs as our durations. With `by_epoch`, the schedule's ticks are epochs already."""
+
+    epochs: Fraction
+    num_iters: int | None
+    by_epoch: bool = False
+
+    def length(self, epochs: float | Fraction) -> Any:
+        return plain_number(epochs) if self.by_epoch else in_epochs(epochs)
+
+    def period(self, source: Source, key: str) -> Located:
+        """The suites round a period down."""
+        epochs, place = source.get(key, values.positive), source.place.at(key)
+        if self.by_epoch or epochs == int(epochs):
+            return Located(self.length(epochs), place)
+        return Located(f"{int(epochs * required_iters(self.num_iters, place))} steps", place)
+
+    def boundaries(self, source: Source, key: str, *default: Any) -> Located:
+        return Located(source.get(key, values.list_of(self._boundary), *default), source.place.at(key))
+
+    def _boundary(self, value: Any, place: Place) -> Any:
+        """The first step at or past it."""
+        epochs = values.non_negative(value, place)
+        if self.by_epoch or epochs == int(epochs):
+            return self.length(epochs)
+        return f"{math.ceil(epochs * required_iters(self.num_iters, place))} steps"
+
+    def check_injected(self, lr: Source) -> None:
+        """The suite writes the run's own over these keys."""
+        for key, own in (("epochs", self.epochs), ("step_each_epoch", self.num_iters)):
+            if lr.located(key, None).value != own:
+                lr.ignore(key, "and takes the run's own value")
+
+
+def piecewise(boundaries: Located, rates: Located) -> Entries:
+    """Of too many rates, Paddle takes the first ones and the last."""
+    listed, count = values.list_of(values.rate)(*rates), len(boundaries.value)
+    if len(listed) > count + 1:
+        rates.place.warn(f"gives {len(listed)} rates for {count} boundaries, so Paddle skips some; give {count + 1}")
+        listed = [*listed[:count], listed[-1]]
+    return {"name": "PiecewiseDecay", "boundaries": boundaries, "values": Located(listed, rates.place)}
+
+
+def multi_step(lr: Source, clock: Clock, *gamma: float) -> Entries:
+    milestones = clock.boundaries(lr, "milestones")
+    return {**decay_of("MultiStepDecay", lr), "milestones": milestones, "gamma": lr.located("gamma", *gamma)}
+
+
+def step(lr: Source, clock: Clock) -> Entries:
+    return {**decay_of("StepDecay", lr), "step_size": clock.period(lr, "step_size"), "gamma": lr.located("gamma")}
+
+
+def decay_of(name: str, lr: Source) -> Entries:
+    return {"name": name, "learning_rate": lr.located("learning_rate")}
+
+
+def warmed(lr: Source, decay: Any, length: Located, start: Any, peak: Any) -> Entries:
+    """A linear warm-up, after which the clock of `decay` starts."""
+    rest = assembled(lr.place, decay) if isinstance(decay, dict) else decay
+    return {"name": "LinearWarmup", "warmup_steps": length, "start_lr": start, "end_lr": peak, "learning_rate": rest}
+
+
+def outermost(lr: Source, schedule: Any, *, iter_step: bool = True, last_epoch: Located | None = None) -> Any:
+    if not isinstance(schedule, dict):
+        return schedule
+    start = {"last_epoch": last_epoch} if last_epoch and last_epoch.value != -1 else {}
+    return assembled(lr.place, {"name": schedule["name"], "iter_step": iter_step, **schedule, **start})
+
+
+def exemptions(optimizer: Source) -> Entries:
+    given = optimizer.given("no_weight_decay_name", "one_dim_param_no_weight_decay")
+    if "," in str(optimizer.located("no_weight_decay_name", "").value):
+        raise optimizer.refusal("no_weight_decay_name", "a comma would be part of a name; separate them with spaces")
+    return optional(given)
+
+
+def regularizer(source: Source, kind_key: str, strength_key: str) -> Located | PlacedDict:
+    kind = source.choice(kind_key, ("L1", "L2", "L1Decay", "L2Decay"), "regularizer")
+    strength = source.located(strength_key, 0.0)
+    source.close(ignores_others=False)
+    return strength if kind.startswith("L2") else assembled(source.place, {"name": "L1", "value": strength})
+
+
+def clip(name: str, value: Located) -> Entries:
+    return {"grad_clip": assembled(value.place, {"name": name, "value": value})}
+
+
+def group(patterns: Located, factor: float, weight_decay: float | None) -> Entries:
+    rate = {} if factor == 1 else {"learning_rate": {"ref": "default", "scale": factor}}
+    return {"regex": patterns, **rate, **({} if weight_decay is None else {"weight_decay": weight_decay})}
+
+
+def with_groups(entries: Entries, groups: list[PlacedDict], place: Place) -> Entries:
+    """The suites use Paddle's parameter groups, and those are clipped one by one."""
+    if not groups:
+        return entries
+    named: Entries = {}
+    for number, own in enumerate(groups, 1):
+        word = own["regex"][0] if len(own["regex"]) == 1 else ""
+        named[word if word.isidentifier() and word not in (*named, "default") else f"group {number}"] = own
+    if entries.get("grad_clip", {}).get("name") == "ClipGradByGlobalNorm":
+        entries["grad_clip"]["per_group"] = True
+    return {**entries, "groups": assembled(place, named)}

@@ -1,0 +1,184 @@
+"""PaddleClas: `Optimizer` and `Global.epochs`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from ..config import values
+from ..config.errors import Place
+from ..config.placed import Located, PlacedDict, assembled, place_of
+from . import common
+from .common import Clock
+from .source import Entries, Source, Translation, optional, plain_number, required_iters, run_length
+
+_ADAM = ("beta1", "beta2", "epsilon", "multi_precision")
+_ARGUMENTS = {
+    "SGD": ("multi_precision",),
+    "Momentum": ("momentum", "use_nesterov", "multi_precision"),
+    "Adam": (*_ADAM, "lazy_mode"),
+    "AdamW": _ADAM,
+    "RMSProp": ("momentum", "rho", "epsilon"),
+}
+_DEFAULTS: dict[str, Entries] = {"Momentum": {"multi_precision": True}, "AdamW": {"weight_decay": 0.0}}
+_SCHEDULES = (
+    *("Constant", "ConstLR", "Cosine", "Linear", "Piecewise", "Step", "MultiStepDecay"),
+    *("Cyclic", "OneCycleLR", "ReduceOnPlateau", "CosineFixmatch"),
+)
+_WITHOUT_KWARGS = ("Cyclic", "OneCycleLR", "CosineFixmatch")
+_PLATEAU_KEYS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr", "epsilon")
+
+
+def one_by_one(config: Mapping[str, Any]) -> list[PlacedDict]:
+    """For each optimizer in the list, a config that has that one alone."""
+    root = place_of(config, Place())
+    entries, place = {key: Located(value, root.at(key)) for key, value in config.items()}, root.at("Optimizer")
+    return [
+        assembled(root, {**entries, "Optimizer": Located([item], replace(place, children={0: place.at(index)}))})
+        for index, item in enumerate(config["Optimizer"])
+    ]
+
+
+def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
+    settings = config.child("Global")
+    clock = Clock(run_length(settings, "epochs", epochs), _updates_per_epoch(settings, num_iters))
+    optimizer, name = _the_optimizer(config)
+    schedule = _schedule(optimizer.child("lr"), clock)
+    return Translation(schedule, partial(_optimizer, optimizer, name), clock.num_iters, clock.epochs)
+
+
+def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:
+    if not (batches := settings.get("iter_per_epoch", values.whole(0), None)):
+        return num_iters
+    updates = batches // settings.get("update_freq", values.whole(1), 1) or batches
+    if num_iters not in (None, updates):
+        problem = f"sets an epoch to {updates} updates, in place of the {num_iters} given; make the two agree"
+        settings.place.at("iter_per_epoch").warn(problem)
+    return updates
+
+
+def _the_optimizer(config: Source) -> tuple[Source, Located | None]:
+    """In a list, an optimizer's name is the key above it."""
+    if not isinstance(config.located("Optimizer").value, list):
+        return config.child("Optimizer"), None
+    items = config.children("Optimizer")
+    if len(items) != 1:
+        raise config.place.at("Optimizer").error(
+            f"has {len(items)} optimizers, and building needs a list of one: "
+            "keep one, and pass the model that its scope names"
+        )
+    if len(names := items[0].unread()) != 1:
+        raise items[0].place.error("expected one optimizer's name, with its keys indented below it")
+    optimizer = items[0].child(names[0])
+    optimizer.given("scope")
+    return optimizer, Located(names[0], optimizer.place)
+
+
+def _schedule(lr: Source, clock: Clock) -> Any:
+    name = lr.choice("name", _SCHEDULES, "schedule") if "name" in lr else lr.located("name", None).value
+    clock.check_injected(lr)
+    if name in (None, "Constant"):
+        schedule = lr.located("learning_rate")
+        lr.given("last_epoch")
+    else:
+        clock = replace(clock, by_epoch=lr.get("by_epoch", values.flag, False))
+        entries = _fixmatch(lr, clock) if name == "CosineFixmatch" else _warmed(name, lr, clock)
+        has_a_start = not isinstance(entries, dict) or entries["name"] != "ReduceOnPlateau"
+        start = lr.located("last_epoch", -1) if has_a_start else None
+        schedule = common.outermost(lr, entries, iter_step=not clock.by_epoch, last_epoch=start)
+    lr.close(ignores_others=name not in _WITHOUT_KWARGS)
+    return schedule
+
+
+def _warmed(name: str, lr: Source, clock: Clock) -> Any:
+    warmup = min(values.exact(lr.get("warmup_epoch", values.non_negative, 0)), clock.epochs)
+    start, place = lr.located("warmup_start_lr", 0.0), lr.place.at("warmup_epoch")
+    decay, peak = _decay(name, lr, clock, clock.epochs - warmup)
+    verbose = optional(lr.given("verbose")) if name in _WITHOUT_KWARGS else {}
+    if not warmup:
+        return {**decay, **verbose} if verbose else decay
+    length = clock.length(warmup)
+    if name == "Linear" and clock.by_epoch:
+        length = round(warmup * required_iters(clock.num_iters, place))
+        place.warn(f"with Linear and by_epoch, PaddleClas warms up for {length} epochs; remove by_epoch")
+    return {**common.warmed(lr, decay, Located(length, place), start, peak), **verbose}
+
+
+def _decay(name: str, lr: Source, clock: Clock, span: Fraction) -> tuple[Any, Any]:
+    """What follows the warm-up, and the rate that the warm-up climbs to."""
+    if name == "Piecewise":
+        return _piecewise(lr, clock)
+    if name == "Cyclic":
+        required = {key: lr.located(key) for key in ("base_learning_rate", "max_learning_rate", "step_size_up")}
+        others = lr.given("step_size_down", "mode", "exp_gamma", "scale_fn", "scale_mode")
+        return {"name": "CyclicLR", **required, **others}, required["base_learning_rate"]
+    if name == "OneCycleLR":
+        peak, end = lr.located("max_learning_rate"), lr.located("end_learning_rate", 1e-10)
+        ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": _all_updates(lr, clock)}
+        return {"name": name, **ends, **lr.given("divide_factor", "phase_pct", "anneal_strategy", "three_phase")}, peak
+    decay: Any = (peak := lr.located("learning_rate"))
+    if name == "Cosine":
+        decay = {**common.decay_of("CosineAnnealingDecay", lr), "T_max": clock.length(span), **lr.given("eta_min")}
+    elif name == "Linear":
+        shape = {"end_lr": lr.located("end_lr", 0.0), **lr.given("power", "cycle")}
+        decay = {**common.decay_of("PolynomialDecay", lr), "decay_steps": clock.length(span), **shape}
+    elif name == "Step":
+        decay = common.step(lr, clock)
+    elif name == "MultiStepDecay":
+        decay = common.multi_step(lr, clock, 0.1)
+    elif name == "ReduceOnPlateau":
+        decay = {**common.decay_of(name, lr), **lr.given(*_PLATEAU_KEYS)}
+    return decay if span or name not in ("Cosine", "Linear") else peak, peak
+
+
+def _piecewise(lr: Source, clock: Clock) -> tuple[Any, Any]:
+    if not lr.get("learning_rate", values.rate, None):
+        decay = common.piecewise(clock.boundaries(lr, "decay_epochs"), lr.located("values"))
+        return decay, Located(next(iter(decay["values"].value), 0.0), decay["values"].place)
+    peak = lr.located("learning_rate")
+    if ignored := lr.given("decay_epochs", "values"):
+        peak.place.warn(
+            f"with this key, PaddleClas ignores {' and '.join(ignored)}, and divides the rate by 10 every 30 epochs; "
+            "remove it to have them obeyed"
+        )
+    decay = {**common.decay_of("StepDecay", lr), "step_size": clock.length(30), "gamma": 0.1}
+    return decay if math.ceil(clock.epochs) > 30 else peak, peak
+
+
+def _fixmatch(lr: Source, clock: Clock) -> Entries:
+    lengths = {"total_steps": _all_updates(lr, clock), "warmup_steps": lr.located("num_warmup_steps")}
+    return {**common.decay_of("CosineFixmatch", lr), **lengths, **lr.given("num_cycles")}
+
+
+def _all_updates(lr: Source, clock: Clock) -> Any:
+    """As ticks, even where a tick is an epoch."""
+    if clock.by_epoch:
+        return plain_number(clock.epochs * required_iters(clock.num_iters, lr.place.at("by_epoch")))
+    return clock.length(clock.epochs)
+
+
+def _optimizer(source: Source, listed_name: Located | None) -> PlacedDict:
+    if not listed_name and not source.unread():
+        return assembled(source.place, {})
+    written = listed_name or source.located("name")
+    if written.value in ("AdamWDL", "Lamb"):
+        raise written.place.error(f"PaddleClas's {written.value} cannot be translated; write an OPTIMIZER section")
+    name = values.one_of(_ARGUMENTS, *written, kind="PaddleClas optimizer")
+    entries = {"name": Located(name, written.place), **_DEFAULTS.get(name, {}), **source.given(*_ARGUMENTS[name])}
+    if source.located("regularizer", None).value is not None:
+        entries["weight_decay"] = common.regularizer(source.child("regularizer"), "name", "coeff")
+        source.ignore("weight_decay", "beside regularizer")
+    else:
+        entries |= optional(source.given("weight_decay"))
+    if name in ("Momentum", "AdamW", "RMSProp"):
+        entries |= common.exemptions(source)
+    if source.given("clip_norm"):
+        entries |= common.clip("ClipGradByNorm", source.located("clip_norm"))
+    if name == "RMSProp":
+        source.ignore("multi_precision", "in RMSProp")
+    source.close(ignores_others=name == "AdamW")
+    return assembled(source.place, entries)

@@ -1,0 +1,119 @@
+"""PaddleOCR: `Optimizer` and `Global.epoch_num`."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from ..config import values
+from ..config.placed import Located, PlacedDict, assembled
+from . import common
+from .common import Clock
+from .source import Entries, Source, Translation, in_epochs, product, run_length
+
+_ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
+_ARGUMENTS = {
+    "Momentum": ("momentum",),
+    "Adam": _ADAM,
+    "AdamW": (*_ADAM, "multi_precision"),
+    "RMSProp": ("momentum", "rho", "epsilon"),
+    "Adadelta": ("rho", "epsilon"),
+}
+_DEFAULTS: dict[str, Entries] = {"Adadelta": {"epsilon": 1e-8}}
+_SCHEDULES = (
+    *("Const", "Cosine", "Linear", "LinearWarmupCosine", "Piecewise", "Step", "MultiStepDecay"),
+    *("DecayLearningRate", "OneCycle", "CyclicalCosine", "TwoStepCosine"),
+)
+_FIRST_COSINE = "200 epochs"
+
+
+def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
+    clock = Clock(run_length(config.child("Global"), "epoch_num", epochs), num_iters)
+    optimizer = config.child("Optimizer")
+    return Translation(_schedule(optimizer.child("lr"), clock), partial(_optimizer, optimizer), num_iters, clock.epochs)
+
+
+def _schedule(lr: Source, clock: Clock) -> Any:
+    name, whole_run = lr.choice("name", _SCHEDULES, "schedule", "Const"), in_epochs(clock.epochs)
+    clock.check_injected(lr)
+    start = None if name == "DecayLearningRate" else lr.located("last_epoch", -1)
+    if name == "DecayLearningRate":
+        schedule = _polynomial(lr, whole_run, 0.0, lr.located("factor", 0.9))
+    elif name == "LinearWarmupCosine":
+        decay = {
+            **common.decay_of("CosineAnnealingDecay", lr),
+            "T_max": whole_run,
+            "eta_min": lr.located("min_lr", 1e-8),
+        }
+        ends = lr.located("start_lr", 1e-5), lr.located("learning_rate")
+        schedule = common.warmed(lr, decay, lr.located("warmup_steps", 5000), *ends)
+    else:
+        warmup = lr.get("warmup_epoch", values.non_negative, 0)
+        schedule, peak = _decay(name, lr, clock, warms_up=bool(warmup))
+        if warmup:
+            schedule = common.warmed(lr, schedule, Located(in_epochs(warmup), lr.place.at("warmup_epoch")), 0.0, peak)
+    lr.close(ignores_others=True)
+    return common.outermost(lr, schedule, last_epoch=start)
+
+
+def _decay(name: str, lr: Source, clock: Clock, warms_up: bool) -> tuple[Any, Any]:
+    """What follows the warm-up, and the rate that the warm-up climbs to."""
+    whole_run = in_epochs(clock.epochs)
+    if name == "Piecewise":
+        levels = common.piecewise(clock.boundaries(lr, "decay_epochs"), lr.located("values"))
+        return levels, Located(next(iter(levels["values"].value), 0.0), levels["values"].place)
+    if name == "OneCycle":
+        peak, end = lr.located("max_lr"), product(lr.get("max_lr", values.rate), 1 / 250_000)
+        ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": whole_run}
+        return {"name": "OneCycleLR", **ends, **lr.given("anneal_strategy", "three_phase")}, peak
+    decay: Any = (peak := lr.located("learning_rate"))
+    if name == "Cosine":
+        decay = {**common.decay_of("CosineAnnealingDecay", lr), "T_max": whole_run}
+    elif name == "Linear":
+        decay = _polynomial(lr, whole_run, lr.located("end_lr", 0.0), lr.located("power", 1.0))
+    elif name == "Step":
+        decay = common.step(lr, clock)
+    elif name == "MultiStepDecay":
+        decay = common.multi_step(lr, clock)
+    elif name == "CyclicalCosine":
+        period = Located(in_epochs(lr.get("cycle", values.positive)), lr.place.at("cycle"))
+        decay = {**common.decay_of("CosineAnnealingWarmRestarts", lr), "T_0": period}
+    elif name == "TwoStepCosine" and warms_up:
+        decay = {**common.decay_of(name, lr), "T_max1": _FIRST_COSINE, "T_max2": whole_run}
+    elif name == "TwoStepCosine":  # Without a warm-up, PaddleOCR multiplies on from the first cosine's 0.
+        decay = {**common.decay_of("WarmupCosine", lr), "total": _FIRST_COSINE}
+    return decay, peak
+
+
+def _polynomial(lr: Source, length: str, end: Any, power: Located) -> Entries:
+    return {**common.decay_of("PolynomialDecay", lr), "decay_steps": length, "end_lr": end, "power": power}
+
+
+def _optimizer(source: Source) -> PlacedDict:
+    if not source.unread():
+        return assembled(source.place, {})
+    name = source.choice("name", _ARGUMENTS, "optimizer")
+    entries = {"name": name, **_DEFAULTS.get(name, {}), **source.given(*_ARGUMENTS[name])}
+    if name == "Adam" and source.located("training_step", None).value == "LF_2":
+        if source.get("group_lr", values.flag, False):
+            raise source.refusal("training_step", "with group_lr it picks layers of VisionLAN; write groups for them")
+    elif name == "Adam":
+        for key in ("group_lr", "training_step"):
+            source.ignore(key, "unless training_step is LF_2")
+    decay = source.located("weight_decay", None)
+    if source.located("regularizer", None).value is not None:
+        if "weight_decay" in source:
+            raise decay.place.error("PaddleOCR refuses this key beside regularizer; keep one of them")
+        entries["weight_decay"] = common.regularizer(source.child("regularizer"), "name", "factor")
+    elif decay.value is not None:
+        entries["weight_decay"] = decay
+    if name == "AdamW":
+        entries |= common.exemptions(source)
+    if source.given("clip_norm"):
+        entries |= common.clip("ClipGradByNorm", source.located("clip_norm"))
+        source.ignore("clip_norm_global", "beside clip_norm")
+    elif source.given("clip_norm_global"):
+        entries |= common.clip("ClipGradByGlobalNorm", source.located("clip_norm_global"))
+    source.close(ignores_others=True)
+    return assembled(source.place, entries)

@@ -1,0 +1,79 @@
+"""PaddleSeg: `lr_scheduler`, `optimizer` and `iters`."""
+
+from __future__ import annotations
+
+import re
+from fractions import Fraction
+from functools import partial
+
+from ..config import values
+from ..config.loading import INHERITED
+from ..config.placed import Located, PlacedDict, assembled
+from . import common
+from .source import Entries, Source, Translation, product, required_iters
+
+_ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
+_ARGUMENTS = {"SGD": (), "Momentum": ("momentum", "use_nesterov"), "Adam": _ADAM, "AdamW": _ADAM}
+
+
+def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
+    """PaddleSeg has no epochs. Without `num_iters`, the whole run counts as one."""
+    if epochs is None:
+        iters = config.get("iters", values.whole(1))
+    else:
+        iters = max(1, round(epochs * required_iters(num_iters, config.place.at("iters"))))
+    schedule, num_iters = _schedule(config.child("lr_scheduler"), iters), num_iters or iters
+    return Translation(schedule, partial(_optimizer, config), num_iters, Fraction(iters, num_iters))
+
+
+def _schedule(lr: Source, iters: int) -> PlacedDict:
+    lr.given(INHERITED)
+    name, warmup, start = lr.located("type"), lr.get("warmup_iters", values.whole(0), None), lr.given("last_epoch")
+    first_rate = None if warmup is None else lr.located("warmup_start_lr")
+    schedule = {"name": name, **lr.passed_on(["name", "iter_step"])}
+    if str(name.value).lower() == "polynomialdecay":
+        schedule.setdefault("decay_steps", max(1, iters - (warmup or 0)))
+    if warmup is not None:
+        for key in start:
+            raise lr.refusal(key, "it would move the decay and not the warm-up; remove one of them")
+        length = Located(warmup, lr.place.at("warmup_iters"))
+        schedule = common.warmed(lr, schedule, length, first_rate, lr.located("learning_rate"))
+    return common.outermost(lr, {**schedule, **start})
+
+
+def _optimizer(config: Source) -> PlacedDict:
+    source = config.child("optimizer", {})
+    source.given(INHERITED)
+    if not source.unread():
+        return assembled(source.place, {})
+    if str(source.located("type").value).startswith("AdamWDL"):
+        raise source.refusal("type", "it reads the model's layers; write an OPTIMIZER section with layer_decay")
+    name = source.choice("type", _ARGUMENTS, "optimizer")
+    name = "Momentum" if name == "SGD" and "momentum" in source else name
+    decay = source.get("weight_decay", values.rate, None)
+    decay = 0.01 if decay is None and name == "AdamW" else decay
+    entries = {"name": name, **source.given(*_ARGUMENTS[name]), **({} if decay is None else {"weight_decay": decay})}
+    if source.located("grad_clip_cfg", None).value is not None:
+        entries |= _clip(source.child("grad_clip_cfg"))
+    groups = [_group(group, decay) for group in source.children("custom_cfg", None) or []]
+    source.close(ignores_others=False)
+    return assembled(source.place, common.with_groups(entries, groups, source.place.at("custom_cfg")))
+
+
+def _clip(source: Source) -> Entries:
+    name = source.choice("name", ("ClipGradByNorm", "ClipGradByGlobalNorm", "ClipGradByValue"), "gradient clip")
+    limit = source.located("max" if name == "ClipGradByValue" else "clip_norm")
+    if name == "ClipGradByValue" and source.get("min", values.number, None) not in (None, -values.number(*limit)):
+        raise source.refusal("min", "our clip is the same on both sides of 0")
+    source.close(ignores_others=False)
+    return common.clip(name, limit)
+
+
+def _group(group: Source, decay: float | None) -> PlacedDict:
+    patterns = Located([re.escape(group.get("name", values.text))], group.place)
+    factor, share = group.get("lr_mult", values.rate, 1.0), group.get("weight_decay_mult", values.rate, None)
+    if decay is None:
+        group.ignore("weight_decay_mult", "without weight_decay")
+    group.close(ignores_others=True)
+    own_decay = None if decay is None or share is None else product(decay, share)
+    return assembled(group.place, common.group(patterns, factor, own_decay))

@@ -1,0 +1,120 @@
+"""A suite's mapping as a translator reads it, and what the translator gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from ..config import values
+from ..config.arguments import require_key
+from ..config.errors import ConfigError, Place, nearest, shown, unknown
+from ..config.placed import Located, PlacedDict, place_of
+
+_REQUIRED: Any = object()
+Entries = dict[str, Any]
+
+
+class Translation(NamedTuple):
+    """`optimizer` gives the section's other keys. It is called apart, as a schedule is of use without them."""
+
+    learning_rate: Any
+    optimizer: Callable[[], PlacedDict]
+    num_iters: int | None
+    epochs: Fraction
+
+
+class Source:
+    """Remembers which keys were asked for, so that none of the others goes unreported."""
+
+    def __init__(self, mapping: Any, place: Place, suite: str) -> None:
+        self.place, self.suite = place_of(mapping, place), suite
+        self._mapping = values.mapping(mapping, place)
+        self._asked: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._mapping
+
+    def get(self, key: str, check: values.Check, default: Any = _REQUIRED) -> Any:
+        value, place = self.located(key, default)
+        return value if value is None and default is None else check(value, place)
+
+    def located(self, key: str, default: Any = _REQUIRED) -> Located:
+        """The value unchecked, for a key that our section has too."""
+        if default is _REQUIRED:
+            require_key([other for other in self._mapping if other == key or other not in self._asked], key, self.place)
+        if key not in self._asked and (line := getattr(self._mapping, "shadowed", {}).get(key)):
+            self.place.at(key).warn(f"duplicate key: {self.suite} ignores the one on line {line}; remove one of them")
+        self._asked.add(key)
+        return Located(values.with_numbers(self._mapping.get(key, default)), self.place.at(key))
+
+    def given(self, *keys: str) -> Entries:
+        """Those of `keys` that are there, and mean the same in our section."""
+        return {key: located for key in keys if (located := self.located(key, None)) and key in self}
+
+    def child(self, key: str, default: Any = _REQUIRED) -> Source:
+        return Source(*self.located(key, default), self.suite)
+
+    def children(self, key: str, default: Any = _REQUIRED) -> list[Source]:
+        return self.get(key, values.list_of(lambda item, place: Source(item, place, self.suite)), default)
+
+    def choice(self, key: str, names: Iterable[str], kind: str, default: Any = _REQUIRED) -> str:
+        return values.one_of(names, *self.located(key, default), kind=f"{self.suite} {kind}")
+
+    def unread(self) -> list[Any]:
+        return [key for key in self._mapping if key not in self._asked]
+
+    def passed_on(self, ours: Iterable[str]) -> Entries:
+        """The other keys, for a class of Paddle's to check. It would not know those that only our section has."""
+        for key in set(ours).intersection(self.unread()):
+            raise self.place.at(key).error(f"{self.suite} has no such key here; remove it")
+        return self.given(*self.unread())
+
+    def ignore(self, key: str, reason: str) -> None:
+        if self.given(key):
+            self.place.at(key).warn(f"{self.suite} ignores this key {reason}; remove it")
+
+    def close(self, *, ignores_others: bool) -> None:
+        """Treat the keys that nobody asked for as the suite does."""
+        for key in self.unread():
+            if not ignores_others:
+                raise self.place.at(key).error(unknown("key", key, self._asked))
+            hint = nearest(key, self._asked.difference(self._mapping), cutoff=0.7)
+            self.place.at(key).warn(f"{self.suite} ignores this key here{hint}; {'correct or ' * bool(hint)}remove it")
+
+    def refusal(self, key: str, reason: str) -> ConfigError:
+        return self.place.at(key).error(f"{shown(self._mapping[key])} cannot be translated: {reason}")
+
+
+class UnknownEpochLength(ConfigError):
+    """Only the command translates without it."""
+
+
+def required_iters(num_iters: int | None, place: Place) -> int:
+    if num_iters is None:
+        problem = "depends on the number of updates in an epoch; give --iters-per-epoch"
+        raise UnknownEpochLength(problem, place.key_path, place.file, place.line)
+    return num_iters
+
+
+def run_length(source: Source, key: str, epochs: Fraction | None) -> Fraction:
+    """The caller's `epochs` outranks the file's."""
+    return values.exact(source.get(key, values.positive)) if epochs is None else epochs
+
+
+def in_epochs(amount: float | Fraction) -> str:
+    return f"{plain_number(amount)} epoch{'s' * (amount != 1)}"
+
+
+def plain_number(amount: float | Fraction) -> float:
+    return int(amount) if amount == int(amount) else float(amount)
+
+
+def product(left: float, right: float) -> float:
+    """Without the last bit's noise, which a converted file would show."""
+    return float(f"{left * right:.15g}")
+
+
+def optional(mapping: Mapping[str, Any]) -> Entries:
+    """The entries that say something."""
+    return {key: item for key, item in mapping.items() if (item.value if isinstance(item, Located) else item)}
