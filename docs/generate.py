@@ -1,27 +1,81 @@
-"""Draws the manual's pictures from the sections on its pages."""
+"""Writes the catalogue from the schedulers' code, and draws the manual's pictures."""
 
 import re
+import sys
+from argparse import Namespace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import yaml
-
-from paddle_lr import plots, schedule_from_config
-from paddle_lr.builders.group_rates import curves_of
-from paddle_lr.outline import sample_steps
+from paddle_lr import build_lr, plots
+from paddle_lr.cli.configs import previews
+from paddle_lr.cli.listing import Entry, families
+from paddle_lr.cli.plot import figure_of
 
 DOCS = Path(__file__).parent
-NUM_ITERS, GLOBAL_BATCH_SIZE = 100, 4096
+RUN = Namespace(iters_per_epoch=100, global_batch_size=4096, epochs=None, optimizer=None, overrides=[])
+NUM_ITERS, STEPS, COLUMNS = 5, 41, 3
+PREFACE = """# Catalogue
+
+`make docs` writes this page from the code, and `paddle-lr list` prints the same. `t` counts ticks: updates or epochs,
+by the [clock](schedulers.md#clocks). [Schedulers](schedulers.md) has the arguments that all of them share, and notes on
+each family. The pictures show 40 updates of an example.
+"""
+
+
+def picture_of(family: str) -> str:
+    return f"images/catalogue_{re.sub('[^a-z]+', '_', family.lower())}.svg"
+
+
+def catalogue() -> str:
+    lines = [PREFACE]
+    for family, entries in families().items():
+        lines += [f"## {family}", "", f"![The rates of each scheduler]({picture_of(family)})", ""]
+        lines += ["| Name | Arguments | Rate |", "|---|---|---|"]
+        for entry in entries:
+            formula = re.sub(r"`[^`]*`|\*", lambda match: r"\*" if match[0] == "*" else match[0], entry.formula)
+            lines.append(f"| `{entry.name}` | `{', '.join(entry.arguments)}` | {formula} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def example_rates(name: str) -> list[float]:
+    from tests.custom_lr.catalogue import config_of
+
+    scheduler, rates = build_lr(config_of(name), NUM_ITERS), []
+    for _ in range(STEPS):
+        rates.append(scheduler())
+        scheduler.step()
+        scheduler.observe(1.0)
+    return rates
+
+
+def draw_family(family: str, entries: list[Entry]) -> None:
+    rows = -(-len(entries) // COLUMNS)
+    figure = plots.new_figure(9.6, 1.6 * rows)
+    for index, entry in enumerate(entries):
+        axes = figure.add_subplot(rows, COLUMNS, index + 1)
+        plots.draw(axes, plots.Line(entry.name, range(STEPS), example_rates(entry.name)))
+        axes.set_title(entry.name, fontsize=10)
+        axes.set_ylim(bottom=0)
+        axes.tick_params(labelsize=8)
+    plots.save(figure, DOCS / picture_of(family))
+
+
+def draw_sections(page: Path) -> None:
+    """Those that have a picture right below them."""
+    for text, image in re.findall(r"```yaml\n([^`]*)```\n\n!\[.*?\]\((.*?)\)", page.read_text(encoding="utf-8")):
+        with TemporaryDirectory() as folder:
+            (file := Path(folder, "config.yaml")).write_text(text, encoding="utf-8")
+            plots.save(figure_of({"": previews(str(file), RUN)}), page.parent / image)
 
 
 def main() -> None:
-    page = (DOCS / "recipes.md").read_text(encoding="utf-8")
-    for text, image in re.findall(r"```yaml\n([^`]*)```\n\n!\[.*?\]\((.*?)\)", page):
-        config, lines = yaml.safe_load(text), []
-        scheduler = schedule_from_config(config, NUM_ITERS, global_batch_size=GLOBAL_BATCH_SIZE)
-        for name, curve in curves_of(scheduler).items():
-            steps = sample_steps(curve, 0, config["epochs"] * NUM_ITERS, 2000)
-            lines.append(plots.Line(name, [step / NUM_ITERS for step in steps], [curve.at(step) for step in steps]))
-        plots.save(plots.rates_figure(lines, "Epoch"), DOCS / image)
+    sys.path.insert(0, str(DOCS.parent))
+    (DOCS / "catalogue.md").write_text(catalogue(), encoding="utf-8")
+    for family, entries in families().items():
+        draw_family(family, entries)
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        draw_sections(page)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from .config.placed import place_of
 from .curves import Curve
 from .outline import Part
 
+LONG_WARMUP = "the warm-up lasts until"
 _RAMPS = (curves.Linear, curves.Power)
 _SLOPES = (*_RAMPS, curves.Cosine, curves.Polynomial)
 _WARMUP_KEYS = ("warmup_steps", "warmup", "warmup_step", "warmup_epochs", "warmup_iters")
@@ -56,7 +57,7 @@ class Review:
                 continue
             if (stop := min(part.stop, part.outer(shape.length))) >= self._end > 1:
                 self._at(*_WARMUP_KEYS).warn(
-                    f"the warm-up lasts until {self._when(stop)} and the run ends at {self._when(self._end)}, "
+                    f"{LONG_WARMUP} {self._when(stop)} and the run ends at {self._when(self._end)}, "
                     "so the rate never reaches its peak; shorten the warm-up"
                 )
                 return True

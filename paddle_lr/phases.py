@@ -164,6 +164,6 @@ def _lengths(
         if is_last and not (isinstance(phase.body, Shape) and phase.body.end is not None):
             continue
         if room is None:
-            raise phase.place.error(durations.missing_run_length("a phase that takes the rest"))
+            raise durations.missing_run_length("a phase that takes the rest", phase.place)
         lengths[index] = max(0, room - given) / Fraction(weights[index])
     return lengths

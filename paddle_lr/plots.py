@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import io
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 FORMATS = (".png", ".svg")
 # Okabe and Ito's colours stay distinct to colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _WIDEST_RATIO_IN_A_PANEL = 20
+_LEGEND_WIDTH = 72
 
 
 class Line(NamedTuple):
@@ -29,7 +29,9 @@ def new_figure(width: float, height: float) -> Any:
     except ModuleNotFoundError as error:
         remedy = "run `pip install matplotlib`"
         raise ModuleNotFoundError(f"plots need matplotlib: {remedy}", name=error.name) from None
-    return Figure(figsize=(width, height), layout="constrained")
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.1)
+    return figure
 
 
 def style(axes: Any) -> None:
@@ -61,16 +63,23 @@ def rates_figure(lines: Sequence[Line], x_label: str) -> Any:
         if not panels or 0 < peak * _WIDEST_RATIO_IN_A_PANEL < max(merged[panels[-1][0]].rates):
             panels.append([])
         panels[-1].append(index)
-    figure = new_figure(6.4, 1.4 + 1.5 * len(panels))
-    for axes, panel in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels):
+    names = [
+        [textwrap.fill(merged[index].label, _LEGEND_WIDTH, max_lines=3) for index in sorted(own)] for own in panels
+    ]
+    columns = [max(1, _LEGEND_WIDTH // (max(map(len, own)) + 8)) for own in names]
+    legend_rows = sum(-(-len(own) // count) for own, count in zip(names, columns)) if len(lines) > 1 else 0
+    figure = new_figure(6.4, 1.4 + 1.5 * len(panels) + 0.2 * legend_rows)
+    all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, panel, own, count in zip(all_axes, panels, names, columns):
         drawn = [draw(axes, merged[index], index) for index in sorted(panel)]
         axes.set_ylabel("Learning rate")
-        if len(lines) > 1:
-            legend = axes.legend(drawn, [merged[index].label for index in sorted(panel)], frameon=False)
-            for text in legend.get_texts():
-                text.set_parse_math(False)  # A `$` in a user's name is a dollar.
         axes.set_ylim(bottom=0)
+        if len(lines) > 1:  # Above the panel, where it covers no line.
+            above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+            for text in axes.legend(drawn, own, frameon=False, fontsize=9, ncols=count, **above).get_texts():
+                text.set_parse_math(False)  # A `$` in a user's name is a dollar.
     axes.set_xlabel(x_label)
+    figure.align_ylabels()
     return figure
 
 
@@ -86,5 +95,6 @@ def draw(axes: Any, line: Line, index: int = 0) -> Any:
 def rate_label(rate: float, highest: float) -> str:
     """All labels of an axis share one notation, which its `highest` rate decides."""
     if rate and not 0.01 <= highest < 1e5:
-        return np.format_float_scientific(rate, precision=3, trim="-", exp_digits=1)
+        digits, exponent = f"{rate:.3e}".split("e")
+        return f"{float(digits):g}e{int(exponent)}"
     return f"{rate:.4g}"

@@ -1,9 +1,13 @@
 import re
+import runpy
+import shlex
 
 import paddle
 import pytest
 
+import paddle_lr
 from paddle_lr import create_dataloader, custom_lr, from_config
+from paddle_lr.cli.main import main
 
 from .support import ROOT
 
@@ -35,16 +39,31 @@ def script(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(page):
+        paddle_lr.set_seed(0)
         samples = paddle.arange(14, dtype="float32").reshape([7, 2]).numpy()
-        names = {"model": paddle.nn.Linear(2, 2), "samples": samples, "loader": create_dataloader(samples)}
-        exec(snippets(ROOT / page, "python")[0], names)
+        names = {"model": paddle.nn.Linear(2, 2), "samples": samples, "loader": create_dataloader(samples, "train", 7)}
+        exec(snippets(ROOT / page, "python")[0], names := {**names, "paddle_lr": paddle_lr})
         return names
 
     return run
 
 
-def test_the_readmes_loop_trains(script):
-    assert (script("README.md")["model"].bias.numpy() < 0).all()
+def test_the_readmes_line_builds(script):
+    assert script("README.md")["scheduler"].lr_at(1) == 3e-4
+
+
+def test_the_first_loop_trains(script):
+    assert (script("docs/start.md")["model"].bias.numpy() < 0).all()
+
+
+def test_the_finder_suggests(script):
+    assert 1e-4 < script("docs/finder.md")["result"].suggestion < 1
+
+
+def test_the_commands_run(script):
+    lines = [line for page in PAGES for text in snippets(page, "sh") for line in text.splitlines()]
+    commands = [shlex.split(line.replace("examples/", f"{ROOT}/examples/")) for line in lines if "paddle-lr" in line]
+    assert {main(words[1:]) for words in commands} == {0}
 
 
 def test_the_evaluation_loop_gathers(script):
@@ -64,6 +83,17 @@ def test_the_custom_scheduler_builds():
     assert names["scheduler"].lr_at(50) == 0.05
 
 
-def test_every_scheduler_is_in_the_catalogue():
-    page = (ROOT / "docs/schedulers.md").read_text(encoding="utf-8")
+def test_the_catalogue_is_what_the_code_says():
+    page = (ROOT / "docs/catalogue.md").read_text(encoding="utf-8")
+    assert page == runpy.run_path(str(ROOT / "docs/generate.py"))["catalogue"](), "run `make docs`"
     assert [name for name in custom_lr.__all__ if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

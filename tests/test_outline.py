@@ -33,4 +33,4 @@ def test_a_delay_moves_them():
 
 
 def test_samples_keep_both_ends_and_both_sides_of_a_jump():
-    assert sample_steps(curves(STEPS)["default"], 0, 100, 3) == [0, 19, 20, 49, 50, 99]
+    assert sample_steps(curves(STEPS)["default"], 0, 100, 2) == [0, 19, 20, 49, 50, 99]

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from paddle_lr.plots import Line, rates_figure, save
+from paddle_lr.plots import Line, rate_label, rates_figure, save
 
 pytest.importorskip("matplotlib")
 
@@ -25,3 +25,7 @@ def test_names_stay_text(tmp_path):
 def test_another_format_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"must end in \.png or \.svg"):
         save(rates_figure([Line("a", [0], [1])], "Epoch"), tmp_path / "a.gif")
+
+
+def test_labels_have_no_noise():
+    assert [rate_label(rate, 1e-3) for rate in (0, 3 * 2e-4, 2.5e-4, 9.99999e-4)] == ["0", "6e-4", "2.5e-4", "1e-3"]

@@ -47,6 +47,11 @@ def test_columns_are_gathered_by_their_keys(ranks):
     assert ranks[0]["columns"] == ranks[1]["columns"] == {"a": ["a0", "a1"], "b": ["b0", "b1"]}
 
 
+def test_all_ranks_find_the_same_rate(ranks):
+    assert ranks[0]["range_test"] == ranks[1]["range_test"]
+    assert 1e-3 < ranks[0]["range_test"][1] < 0.3
+
+
 def test_if_one_rank_fails_all_raise_and_none_changes(ranks):
     expected = [["ValueError", 7], ["FileNotFoundError", 7], ["ValueError", 7]]
     assert ranks[0]["failures"] == ranks[1]["failures"] == expected

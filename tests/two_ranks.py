@@ -63,6 +63,17 @@ def failures(rank):
             yield [type(error).__name__, model.bias.item()]
 
 
+def range_test(rank):
+    """The ranks have other data, and in the second test only one of them fails."""
+    model = paddle.DataParallel(paddle.nn.Linear(1, 1))
+    run = model, paddle.optimizer.SGD(0.1, model.parameters()), [paddle.full([1, 1], 1.0 + rank)]
+    result = paddle_lr.find_lr(*run, lambda model, batch: (model(batch) - 5).square().mean(), steps=40)
+    try:
+        paddle_lr.find_lr(*run, lambda model, batch: None if rank else model(batch).sum())
+    except TypeError:
+        return result.losses, result.suggestion
+
+
 def under_tensor_parallelism():
     strategy = dist.fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
@@ -95,6 +106,7 @@ def main():
             {key: [f"{key}{rank}"] for key in ("ab", "ba")[rank]},
             paddle_lr.create_dataloader([0, 1], "eval", shard=True),
         ),
+        "range_test": range_test(rank),
         "failures": list(failures(rank)),
         "tensor_parallel": under_tensor_parallelism(),
     }

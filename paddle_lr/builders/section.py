@@ -13,7 +13,7 @@ import paddle
 from ..config import values
 from ..config.arguments import require_key
 from ..config.durations import Run
-from ..config.errors import ConfigError, ConfigWarning, Place
+from ..config.errors import ConfigError, Place
 from ..config.loading import load_config
 from ..custom_lr._scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
@@ -80,6 +80,5 @@ def whole_section(plan: Plan) -> Mapping[str, Any]:
 
 
 def warn_of_refusal(plan: Plan) -> None:
-    if error := plan.refusal:
-        problem = f"only the schedule is translated, and not the optimizer: {error.problem}"
-        warnings.warn(ConfigWarning(problem, error.key_path, error.file, error.line), stacklevel=3)
+    if plan.refusal:
+        warnings.warn(plan.refusal.as_warning("only the schedule is translated, and not the optimizer: "), stacklevel=3)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import re
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from ..advice import LONG_WARMUP
 from ..builders.optimizer import check_optimizer
 from ..builders.section import checked_plan, schedule_of, whole_section
+from ..config.durations import UnknownRunLength
 from ..config.errors import ConfigError, Finding
 from ..config.loading import INCLUDE_KEYS, load_config
 from ..config.nodes import MAX_BYTES
@@ -21,8 +25,10 @@ from .output import collected, counted, identity, report
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _MENTION = re.compile(rf"^\W*({'|'.join((*SECTIONS, *INCLUDE_KEYS))})\W*:".encode(), re.MULTILINE)
-# Without --iters-per-epoch, a finding must hold for each of these.
-_GUESSES = (1000, 10, 10**6)
+# Without --iters-per-epoch, a finding must hold for each of these under which the config makes sense.
+_GUESSES = (1000, 10**6, 2, 30)
+_ANY_EPOCHS = Fraction(1000)
+_Held = dict[Any, tuple[int, Finding]]
 
 
 def run(args: Namespace) -> int:
@@ -32,7 +38,7 @@ def run(args: Namespace) -> int:
     for file, may_skip in _files(args).items():
         findings = _findings(file, may_skip, args)
         files, skipped = files + (findings is not None), skipped + (findings is None)
-        for finding in findings or ():
+        for finding in sorted(findings or (), key=lambda own: (own.file or "", own.line or 0)):
             if identity(finding) not in seen:  # Many files may include the one at fault.
                 seen.add(identity(finding))
                 errors += isinstance(finding, ConfigError)
@@ -87,17 +93,17 @@ def _is_something_else(file: str, error: Finding) -> bool:
 def _of_one_optimizer(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
     if args.iters_per_epoch or _knows_its_updates(config, file, args):
         return _at(args.iters_per_epoch, config, file, args)
-    held: dict[Any, Finding] | None = None
-    errors = []
+    held: _Held | None = None
+    failures = []
     for guess in _GUESSES:
         findings = _at(guess, config, file, args)
-        if findings and isinstance(findings[-1], ConfigError):
-            errors.append(findings)
-        else:
-            held = _common(held, findings, guess)
-            if not held:
-                return []
-    return list(held.values()) if held else errors[0]
+        if any(isinstance(own, ConfigError) or own.problem.startswith(LONG_WARMUP) for own in findings):
+            failures.append(findings)
+        elif not (held := _common(held, findings, guess)):
+            return []
+    if not held:
+        _common(_common(None, failures[0], _GUESSES[0]), failures[1], _GUESSES[1])
+    return [finding for _, finding in held.values()] if held else failures[0]
 
 
 def _knows_its_updates(config: Mapping[str, Any], file: str, args: Namespace) -> bool:
@@ -107,22 +113,28 @@ def _knows_its_updates(config: Mapping[str, Any], file: str, args: Namespace) ->
     return num_iters is not None
 
 
-def _common(held: dict[Any, Finding] | None, findings: list[Finding], guess: int) -> dict[Any, Finding]:
-    """The findings that differ in their numbers at most."""
-    kinds = {(*identity(finding)[:3], re.sub(r"[\d.,e+%-]*\d%?", "", finding.problem)): finding for finding in findings}
+def _common(held: _Held | None, findings: list[Finding], guess: int) -> _Held:
+    """The findings that differ in their numbers at most. Where those do differ, the guess is named."""
+    kinds = {(*identity(own)[:3], re.sub(r"[\d.,e+-]*\d", "", own.problem)): (guess, own) for own in findings}
     if held is None:
         return kinds
-    remark = f" (at {_GUESSES[0]:,} updates an epoch)"
     for kind in held.keys() & kinds.keys():
-        if held[kind].problem != kinds[kind].problem and not held[kind].problem.endswith(remark):
-            held[kind].problem += remark
-    return {kind: finding for kind, finding in held.items() if kind in kinds}
+        first_guess, finding = held[kind]
+        remark = f" (at {first_guess:,} updates an epoch)"
+        if finding.problem != kinds[kind][1].problem and not finding.problem.endswith(remark):
+            finding.problem += remark
+    return {kind: own for kind, own in held.items() if kind in kinds}
 
 
 def _at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
     with collected(file) as findings:
         plan = checked_plan(config, num_iters, args.epochs)
-        scheduler = schedule_of(plan, args.global_batch_size or 1)  # No finding depends on a common factor.
+        batch_size = args.global_batch_size or 1  # No finding depends on a common factor.
+        try:
+            scheduler = schedule_of(plan, batch_size)
+        except UnknownRunLength as error:  # A trainer may supply it.
+            warnings.warn(error.as_warning(), stacklevel=1)
+            scheduler = schedule_of(plan._replace(epochs=_ANY_EPOCHS), batch_size)
         if plan.epochs:
             Preview.of("", plan, scheduler, has_epochs=plan.suite != "PaddleSeg").review()
         if "name" in whole_section(plan):

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, Optional, Union
 
 from . import values
-from .errors import Place, nearest, shown
+from .errors import ConfigError, Place, nearest, shown
 
 _DURATION = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%|[a-z]+)", re.IGNORECASE | re.ASCII)
 _UNITS = {"%": "%", "epoch": "epochs", **dict.fromkeys(("step", "iter", "iteration", "update"), "steps")}
@@ -69,11 +69,16 @@ def read_epochs(value: Any, place: Place) -> Optional[Fraction]:
     return values.exact(value if isinstance(value, Fraction) else number)
 
 
-def missing_run_length(what: str) -> str:
-    return (
+class UnknownRunLength(ConfigError):
+    """The config may be right, if its caller knows the length."""
+
+
+def missing_run_length(what: str, place: Place) -> UnknownRunLength:
+    problem = (
         f"{what} needs the length of the run: write `epochs:` at the top level of the config, "
         "pass epochs= to build_lr, schedule_from_config or from_config, or give paddle-lr --epochs"
     )
+    return UnknownRunLength(problem, place.key_path, place.file, place.line)
 
 
 class _Duration(NamedTuple):
@@ -113,7 +118,7 @@ def _ticks(duration: _Duration, place: Place) -> Fraction:
         raise place.error("this schedule counts epochs, not steps; set iter_step: true on the outermost schedule")
     if unit == "%":
         if run.epochs is None:
-            raise place.error(missing_run_length("a percentage"))
+            raise missing_run_length("a percentage", place)
         amount *= run.epochs / 100
     return amount * run.ticks_per_epoch(place) if unit in ("epochs", "%") else amount
 

@@ -68,6 +68,9 @@ class Finding(Exception):
 class ConfigError(Finding, ValueError):
     """A mistake in a config."""
 
+    def as_warning(self, preface: str = "") -> ConfigWarning:
+        return ConfigWarning(preface + self.problem, self.key_path, self.file, self.line)
+
 
 class ConfigWarning(Finding, UserWarning):
     """A config that builds, but may not do what its author meant."""

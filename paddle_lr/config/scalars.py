@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 import yaml
@@ -33,11 +34,15 @@ def scalar_value(event: Any, *, decimal_only: bool) -> object:
 
     With `decimal_only`, `010` is 10 and `1:30` is text, where YAML 1.1 has 8 and 90.
     """
-    text, is_plain = event.value, event.implicit[0]
-    number = number_in(text) if is_plain else None
+    read = _value_of if len(event.value) > _LONGEST_VALUE else _remembered_value_of
+    return read(event.value, event.tag, tuple(event.implicit), decimal_only)
+
+
+def _value_of(text: str, tag: str | None, implicit: tuple[bool, bool], decimal_only: bool) -> object:
+    number = number_in(text) if implicit[0] else None
     if (decimal_only and isinstance(number, int)) or (isinstance(number, float) and math.isfinite(number)):
         return number
-    tag = event.tag or _yaml.resolve(yaml.ScalarNode, text, event.implicit)
+    tag = tag or _yaml.resolve(yaml.ScalarNode, text, implicit)
     kind = tag.removeprefix(_STANDARD)
     if kind not in ("int", "float", "bool", "null", "timestamp") or len(text) > _LONGEST_VALUE:
         return text
@@ -47,3 +52,7 @@ def scalar_value(event: Any, *, decimal_only: bool) -> object:
         return _yaml.yaml_constructors[tag](_yaml, yaml.ScalarNode(tag, text))
     except (AttributeError, LookupError, ValueError):
         return text
+
+
+# A folder of configs says the same few words again and again.
+_remembered_value_of = lru_cache(maxsize=4096)(_value_of)

@@ -78,7 +78,10 @@ class InverseTimeDecay(Scheduler, lr.InverseTimeDecay):
 
 @checked_arguments
 class PolynomialDecay(Scheduler, lr.PolynomialDecay):
-    """A polynomial to `end_lr` in `decay_steps`. With `cycle`, the span grows by `decay_steps` whenever it is up."""
+    """end_lr + (learning_rate - end_lr) * (1 - t / decay_steps) ** power, then `end_lr`.
+
+    With `cycle`, the span grows by `decay_steps` whenever it is up.
+    """
 
     def __init__(
         self,

@@ -58,7 +58,7 @@ class LinearSchedulerWarmup(LambdaDecay):
 
 @checked_arguments
 class LinearDecayWithWarmup(LambdaDecay):
-    """`LinearSchedulerWarmup`, whose warm-up may be a share of the run."""
+    """A warm-up, then a line to 0 at `total_steps`."""
 
     iter_step = True
 
@@ -99,7 +99,10 @@ class ConstScheduleWithWarmup(_WarmupThen):
 
 @checked_arguments
 class CosineDecayWithWarmup(_WarmupThen):
-    """A warm-up, then `num_cycles` full waves (1), or with hard restarts `num_cycles` decays (0.5) and then 0."""
+    """A warm-up, then `num_cycles` full waves: by default one, with 0 midway and the peak at the end.
+
+    `num_cycles: 0.5` is the usual decay. With hard restarts there are `num_cycles` decays, by default 0.5, and then 0.
+    """
 
     def __init__(
         self,

@@ -45,7 +45,11 @@ class _Phased(Scheduler):
 
 @checked_arguments
 class Phases(_Phased):
-    """Phases one after another. Each is a shape between two fractions of `learning_rate`, or another schedule."""
+    """Phases one after another. Each is a shape between two fractions of `learning_rate`, or another schedule.
+
+    A phase has `shape`, `from` and `to`, or `schedule`, and may have `length` and `repeat`. The shapes are constant,
+    linear, cosine, polynomial, exponential, sqrt and inverse_sqrt.
+    """
 
     def __init__(
         self,

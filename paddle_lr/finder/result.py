@@ -10,7 +10,8 @@ import numpy as np
 
 from .. import plots
 
-_LEAST_FALL = 0.02
+# A smaller fall of the loss is taken for noise.
+_LEAST_FALL, _LEAST_DEVIATIONS = 0.02, 3
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,10 @@ class RangeTest:
 
 
 def suggested(lrs: list[float], losses: list[float]) -> float | None:
-    """A tenth of the rate at the lowest loss: there, the fall has ended and the divergence is near."""
-    settled = max(1, len(losses) // 10)  # The first losses are averages of few batches.
-    if len(losses) <= settled:
+    """The rate at which the loss has made half of its fall. That is near the steepest point, but steadier in noise."""
+    opening = losses[: max(2, len(losses) // 10)]
+    lowest, start = int(np.argmin(losses)), float(np.median(opening))
+    if start - losses[lowest] <= max(_LEAST_FALL * abs(start), _LEAST_DEVIATIONS * float(np.std(opening))):
         return None
-    lowest, start = settled + int(np.argmin(losses[settled:])), losses[settled - 1]
-    return lrs[lowest] / 10 if start - losses[lowest] > _LEAST_FALL * abs(start) else None
+    halfway = (start + losses[lowest]) / 2
+    return next((lrs[index + 1] for index in reversed(range(lowest)) if losses[index] > halfway), None)

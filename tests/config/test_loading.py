@@ -83,7 +83,7 @@ def test_other_sections_are_left_alone(write, tmp_path):
     )
     assert config["RUN"] == [0o755, "12e3456", 2e-5]
     assert config["MODEL"] == {"depth": 50, (1, 2): "pair", "<<": 3}
-    assert config["TRAIN"] == {"steps": 5}
+    assert config["TRAIN"] == {"name": "Schedule", "steps": 5}
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,0 +1,196 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from paddle_lr import custom_lr, load_config, schedule_from_config
+from paddle_lr.suites.plans import plan_of
+
+from ..suites.samples import WHOLE_FILES
+from ..suites.test_schedules import SCHEDULES
+from ..support import close, reference_cases, run
+
+TEN = ("--iters-per-epoch", 10)
+NAMES = ["=SUM(A1)", "\x1b[2J$\\x{$", "step"]
+NAMED = json.dumps({"epochs": 1, "OPTIMIZER": {"learning_rate": 1, "groups": {n: {"params": "*"} for n in NAMES}}})
+TWO = "Global: {epochs: 1}\nOptimizer: [{SGD: {lr: {learning_rate: 1}}}, {Adam: {lr: {learning_rate: 2}}}]"
+
+
+def test_the_chart(command, write):
+    write(WHOLE_FILES["PaddleDetection"])
+    code, out, err = command("show", "config.yaml", *TEN)
+    lines = out.splitlines()
+    assert (code, err, max(map(len, lines))) == (0, "", 80)
+    assert [line.split()[:5] for line in lines[-5:]] == [
+        ["peak", "0.1", "at", "step", "10"],
+        ["boundary", "0.1", "at", "step", "10"],
+        ["boundary", "0.01", "at", "step", "60"],
+        ["boundary", "0.001", "at", "step", "80"],
+        ["last", "0.001", "at", "step", "99"],
+    ]
+    assert lines[2].startswith("      0.1 ┤") and lines[2].count("⠉") in range(32, 36)  # Half of the run is at the top.
+    assert "\x1b" not in out
+
+
+def test_a_quick_cycle_in_a_long_run_keeps_its_peak(command, write):
+    write("OPTIMIZER: {learning_rate: {name: clr, lr: 0, max_lr: 2, decay_steps: 501}}")
+    assert (
+        "peak  2            at step 501"
+        in command("show", "config.yaml", "--iters-per-epoch", 10**6, "--epochs", 10).out
+    )
+
+
+def test_rows(command, write):
+    scheduler = schedule_from_config(write(WHOLE_FILES["ours"]), 10)
+    header, *rows = csv.reader(io.StringIO(command("show", "config.yaml", "--format", "csv", *TEN).out))
+    expected = [[step, step // 10, scheduler.lr_at(step), 10 * scheduler.lr_at(step)] for step in range(100)]
+    assert (header, [list(map(float, row)) for row in rows]) == (["step", "epoch", "default", "head"], expected)
+    objects = json.loads(command("show", "config.yaml", "--format", "json", *TEN).out)
+    assert objects == [dict(zip(header, row)) for row in expected]
+
+
+def test_a_list_of_optimizers(command, write):
+    write(TWO)
+    assert command("show", "config.yaml", *TEN).out.count("peak") == 2
+    assert command("show", "config.yaml", "--format", "csv", *TEN).out.splitlines()[1] == "0,0,1.0,2.0"
+    assert len(list(yaml.safe_load_all(command("convert", "config.yaml").out))) == 2
+    assert yaml.safe_load(command("convert", "config.yaml", "--optimizer", 2).out)["OPTIMIZER"]["name"] == "Adam"
+
+
+def test_overrides(command, write):
+    write(WHOLE_FILES["PaddleDetection"])
+    changes = ("-o", "epoch=1", "LearningRate.base_lr=2e-1", "-o", "LearningRate.schedulers.1.start_factor=0.25")
+    rows = json.loads(command("show", *changes, "config.yaml", "--format", "json", "--iters-per-epoch", 20).out)
+    assert (len(rows), rows[0]["default"]) == (20, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("epohc=1", "did you mean 'epoch'"), ("epoch.x=1", "has no keys"), ("LearningRate.schedulers.2.x=1", "below 2")],
+)
+def test_an_override_that_leads_nowhere_is_an_error(command, write, change, message):
+    write(WHOLE_FILES["PaddleDetection"])
+    code, _, err = command("show", "config.yaml", "-o", change, *TEN)
+    assert code == 1 and message in err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (),
+        ("check", "gone.yaml"),
+        ("check", "config.yaml", "--samples", 5),
+        ("check", "config.yaml", "--epochs", "nan"),
+        ("check", "config.yaml", "-o", "epochs"),
+        ("show", "config.yaml"),
+        ("show", ".", *TEN),
+        ("show", "config.yaml", "--iters-per-epoch", 0),
+        ("show", "config.yaml", "--optimizer", 2, *TEN),
+        ("plot", "config.yaml", "--output", "a.gif", *TEN),
+        ("list", "Cosinus"),
+    ],
+)
+def test_usage_errors(command, write, words):
+    write(WHOLE_FILES["ours"])
+    code, out, err = command(*words)
+    assert (code, out) == (2, "") and ": error: " in err
+
+
+def test_names_stay_text(command, write):
+    write(NAMED)
+    header = command("show", "config.yaml", "--format", "csv", *TEN).out.splitlines()[0]
+    assert header == "step,epoch,default,'=SUM(A1),\\x1b[2J$\\x{$,groups.step"
+    chart, converted = command("show", "config.yaml", *TEN).out, command("convert", "config.yaml").out
+    assert "\\x1b[2J" in chart and "\x1b" not in chart + converted
+    assert list(yaml.safe_load(converted)["OPTIMIZER"]["groups"]) == NAMES
+
+
+def test_plots(command, write, tmp_path):
+    pytest.importorskip("matplotlib")
+    write(NAMED, "named.yml")
+    write(WHOLE_FILES["PaddleOCR"], "ocr.yml")
+    for picture in ("a.svg", "a.PNG"):
+        assert command("plot", "named.yml", "ocr.yml", "--output", picture, *TEN) == (0, "", "")
+    texts = "\n".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert all(text in texts for text in ("ocr", "Epoch", "named: \\x1b[2J$\\x{$"))
+    assert (tmp_path / "a.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("suite", WHOLE_FILES)
+def test_convert_needs_no_epoch_length_and_keeps_the_optimizer(command, write, suite):
+    original = load_config(write(WHOLE_FILES[suite]))
+    converted = load_config(write(command("convert", "config.yaml").out))
+    assert converted["OPTIMIZER"] == plan_of(original, 7, None).section and converted["epochs"]
+
+
+@pytest.mark.parametrize(("config", "expected"), SCHEDULES)
+def test_convert_keeps_the_rates(command, write, config, expected):
+    write(json.dumps(config))
+    scheduler = schedule_from_config(write(command("convert", "config.yaml", *TEN).out), 10)
+    assert [scheduler.lr_at(step) for step in expected] == close(list(expected.values()))
+
+
+@pytest.mark.filterwarnings("ignore::paddle_lr.config.errors.ConfigWarning")
+@pytest.mark.parametrize(
+    "case", [case for s in ("video", "clas", "ocr", "detection", "seg") for case in reference_cases(f"paddle{s}")]
+)
+def test_convert_keeps_the_reference_rates(command, write, case):
+    write(json.dumps(case["config"]))
+    code, out, _ = command("convert", "config.yaml", "--iters-per-epoch", case["num_iters"])
+    assert code == bool(case.get("refused"))
+    if not code:
+        converted, original = (schedule_from_config(own, case["num_iters"]) for own in (write(out), case["config"]))
+        assert all(converted.lr_at(step) == original.lr_at(step) for step, _ in case["lr"])
+
+
+def test_list(command):
+    everything, one = command("list").out, command("list", "stepdecay").out
+    assert all(f"  {name}(" in everything for name in custom_lr.__all__)
+    assert "StepDecay(learning_rate, step_size, gamma=0.1)" in one and "gamma ** floor(t / step_size)" in one
+
+
+def _paths(value, path=()):
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [own for key, child in children for own in [(*path, key), *_paths(child, (*path, key))]]
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(list(WHOLE_FILES)), st.data())
+def test_any_value_anywhere_gets_an_answer_of_ours(command, write, suite, data):
+    path = data.draw(st.sampled_from(_paths(load_config(write(WHOLE_FILES[suite])))))
+    value = data.draw(
+        st.sampled_from(["", "0", "-1", "1e300", ".nan", "x", "[]", "[[]]", "{}", "{1: 2}", "true", "0.5"])
+    )
+    verb = data.draw(st.sampled_from(["check", "show", "convert"]))
+    _, out, err = command(verb, "config.yaml", "-o", f"{'.'.join(map(str, path))}={value}", *TEN)
+    assert "Error" not in out + err and "paddle-lr: error" not in out + err
+
+
+def test_help_does_not_import_paddle():
+    code = "import sys, runpy\ntry: runpy.run_module('paddle_lr', run_name='__main__')\nfinally: print(*sys.modules)"
+    words = run(sys.executable, "-c", code, "--help").split()
+    assert "convert" in words and not {"paddle", "numpy"}.intersection(words)
+
+
+def test_a_closed_pipe_ends_it_quietly(write):
+    words = ["-m", "paddle_lr", "show", write(WHOLE_FILES["ours"]), "--format", "csv", "--iters-per-epoch", "1000000"]
+    with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"step,epoch,default,head\n"
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.mark.parametrize(("no_color", "is_coloured"), [("", True), ("1", False)])
+def test_colour_is_for_terminals_that_want_it(command, write, monkeypatch, no_color, is_coloured):
+    write("a: 1")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(os, "environ", {"NO_COLOR": no_color})
+    assert ("\x1b[" in command("check", "config.yaml").out) == is_coloured
