@@ -15,8 +15,9 @@ from .curves import Curve
 from .outline import Part
 
 LONG_WARMUP = "the warm-up lasts until"
-_RAMPS = (curves.Linear, curves.Power)
-_SLOPES = (*_RAMPS, curves.Cosine, curves.Polynomial)
+_RAMPS = (curves.Linear, curves.Power, curves.Cosine)
+_SLOPES = (*_RAMPS, curves.Polynomial)
+_CYCLES = (curves.Repeat, curves.Stretch, curves.Triangles)
 _WARMUP_KEYS = ("warmup_steps", "warmup", "warmup_step", "warmup_epochs", "warmup_iters")
 _BOUNDARY_KEYS = ("boundaries", "milestones", "steps", "step_size")
 _LENGTH_KEYS = ("T_max", "decay_steps", "total_steps", "max_steps", "max_epoch", "decay_step", "total")
@@ -48,7 +49,7 @@ class Review:
             if part.first < self._end:
                 self._warn_of_levels(part)
                 self._warn_of_slope(part, parts)
-        self._warn_of_zero()
+        self._warn_of_zero(has_cycles=any(isinstance(part.shape, _CYCLES) for part in parts))
 
     def _warn_of_long_warmup(self, parts: list[Part]) -> bool:
         for part in parts:
@@ -108,7 +109,7 @@ class Review:
                     f"{left:.0%} of the fall still to come; shorten the decay, or lengthen the run"
                 )
 
-    def _warn_of_zero(self) -> None:
+    def _warn_of_zero(self, has_cycles: bool) -> None:
         steps = outline.sample_steps(self.curve, self.first, self.count, 24)
         rates = dict(zip(steps, map(self.curve.at, steps)))
         threshold, before = max(rates.values()) * _ALMOST_ZERO, self.first - 1
@@ -117,7 +118,8 @@ class Review:
             if rates[stretch[0]] <= threshold:
                 start = self._farthest_zero(stretch[0], before, threshold)
                 stop = self._farthest_zero(stretch[-1], after, threshold) + 1
-                if stop - start >= min(self.count, max(2, min(self.num_iters, self.count / 100))):
+                is_a_trough = has_cycles and start > self.first
+                if not is_a_trough and stop - start >= min(self.count, max(2, min(self.num_iters, self.count / 100))):
                     return self._report_zero(start, stop)
             before = stretch[-1]
 
@@ -128,12 +130,14 @@ class Review:
         return inside
 
     def _report_zero(self, start: int, stop: int) -> None:
-        if stop < self._end:
-            place, remedy = self._at(*_WARMUP_KEYS), "start above 0, or count updates with iter_step: true"
-        else:
-            place, remedy = self._at(*_LENGTH_KEYS, "values"), "end the decay with the run, or above 0"
         if stop - start == self.count:
             place, remedy = self.place, "give a rate above 0, or freeze a group with `frozen: true`"
+        elif start == self.first:
+            place, remedy = self._at(*_WARMUP_KEYS), "start above 0, or let the schedule count updates and not epochs"
+        elif stop == self._end:
+            place, remedy = self._at("plateau_steps", *_LENGTH_KEYS, "values"), "end the decay with the run, or above 0"
+        else:
+            place, remedy = self._at("values"), "keep it above 0"
         place.warn(f"the rate sits at 0 from {self._when(start)} to {self._when(stop)}; {remedy}")
 
     def _when(self, step: float) -> str:

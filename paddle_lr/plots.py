@@ -15,6 +15,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _DASHES = ("-", "--", ":", "-.")
 _WIDEST_RATIO_IN_A_PANEL = 20
 _LEGEND_WIDTH = 72
+_CHINESE_FONTS = {"Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Micro Hei", "Microsoft YaHei", "PingFang SC"}
 
 
 class Line(NamedTuple):
@@ -76,11 +77,18 @@ def rates_figure(lines: Sequence[Line], x_label: str) -> Any:
         axes.set_ylim(bottom=0)
         if len(lines) > 1:  # Above the panel, where it covers no line.
             above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
-            for text in axes.legend(drawn, own, frameon=False, fontsize=9, ncols=count, **above).get_texts():
+            for text in axes.legend(drawn, own, frameon=False, prop=_legend_font(), ncols=count, **above).get_texts():
                 text.set_parse_math(False)  # A `$` in a user's name is a dollar.
     axes.set_xlabel(x_label)
     figure.align_ylabels()
     return figure
+
+
+def _legend_font() -> dict[str, Any]:
+    """matplotlib's own font has no Chinese, which users' names may have."""
+    from matplotlib.font_manager import get_font_names
+
+    return {"size": 9, "family": ["sans-serif", *sorted(_CHINESE_FONTS.intersection(get_font_names()))]}
 
 
 def draw(axes: Any, line: Line, index: int = 0) -> Any:

@@ -2,6 +2,7 @@ import math
 import random
 import time
 from contextlib import nullcontext
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -66,8 +67,29 @@ def test_gradients_modes_the_scaler_and_a_plain_rate_are_kept():
     scaler = enabled_scaler(init_loss_scaling=4, incr_every_n_steps=1)
     find_lr(model, optimizer, batches, nn.functional.mse_loss, steps=5, scaler=scaler)
     assert (model.training, scaler.scale(paddle.ones([1])).item()) == (False, 4)
+    model(batches[0][0]).sum().backward()
     optimizer.step()
-    assert model.weight.item() == 0.5
+    assert model.weight.item() == 0
+
+
+def test_buffers_of_any_kind_and_a_layer_in_evaluation_mode():
+    class Changing(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.drop = nn.GRU(1, 1), nn.Dropout()
+            self.register_buffer("grown", paddle.ones([1]))
+
+        def forward(self, x):
+            assert not self.drop.training
+            paddle.assign(paddle.zeros([3]), self.grown)
+            self.register_buffer("late", x)
+            return self.rnn(x)[0]
+
+    model, x = Changing(), paddle.ones([1, 1, 1])
+    model.drop.eval()
+    before = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+    find_lr(model, paddle.optimizer.Adam(parameters=model.parameters()), [(x, x)], partial(nn.functional.l1_loss))
+    assert {name: tensor.tolist() for name, tensor in model.state_dict().items()} == before
 
 
 class Noise(paddle.io.Dataset):
@@ -100,9 +122,11 @@ def test_groups_keep_the_proportions_of_their_peaks():
     assert seen == [({"default": 1, "slow": close(0.1)}, 0), (close({"default": 10, "slow": 1}), pytest.approx(-0.1))]
 
 
-def test_a_loss_that_does_not_fall_gives_no_suggestion():
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_gives_no_suggestion(seed):
+    draw = np.random.RandomState(seed).randn
     with pytest.warns(UserWarning, match="did not fall"):
-        assert find_lr(*bowl(), lambda model, batch: model(batch[0]).sum() * 0 + 1).suggestion is None
+        assert find_lr(*bowl(), lambda model, batch: model(batch[0]).sum() * 0 + 2 + 0.2 * draw()).suggestion is None
 
 
 @pytest.mark.parametrize(

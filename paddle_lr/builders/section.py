@@ -17,6 +17,7 @@ from ..config.errors import ConfigError, Place
 from ..config.loading import load_config
 from ..custom_lr._scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
+from ..suites.source import NoOptimizer
 from .group_rates import section_schedule
 from .optimizer import build_optimizer, check_section_keys
 
@@ -80,5 +81,5 @@ def whole_section(plan: Plan) -> Mapping[str, Any]:
 
 
 def warn_of_refusal(plan: Plan) -> None:
-    if plan.refusal:
+    if plan.refusal and not isinstance(plan.refusal, NoOptimizer):
         warnings.warn(plan.refusal.as_warning("only the schedule is translated, and not the optimizer: "), stacklevel=3)

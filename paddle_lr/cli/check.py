@@ -20,8 +20,9 @@ from ..config.errors import ConfigError, Finding
 from ..config.loading import INCLUDE_KEYS, load_config
 from ..config.nodes import MAX_BYTES
 from ..suites.plans import SECTIONS, is_whole, one_by_one, plan_of
-from .configs import Preview, overridden, require_files
+from .configs import Preview, require_files
 from .output import collected, counted, identity, report
+from .overrides import overridden
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _MENTION = re.compile(rf"^\W*({'|'.join((*SECTIONS, *INCLUDE_KEYS))})\W*:".encode(), re.MULTILINE)
@@ -139,4 +140,6 @@ def _at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Names
             Preview.of("", plan, scheduler, has_epochs=plan.suite != "PaddleSeg").review()
         if "name" in whole_section(plan):
             check_optimizer(plan.section, scheduler)
+        else:
+            plan.place.warn("names no optimizer, so only its schedule can be built; add a `name`, such as AdamW")
     return findings

@@ -12,17 +12,17 @@ from .. import outline
 from ..advice import Review
 from ..builders.group_rates import DEFAULT, curves_of, has_own_rate
 from ..builders.section import checked_plan, schedule_of, warn_of_refusal
-from ..config.errors import Place, nearest, shown
+from ..config.errors import Place
 from ..config.loading import load_config
 from ..config.placed import place_of
-from ..config.reader import read_value
 from ..curves import Curve
 from ..custom_lr._adapters import has_plateau
 from ..custom_lr._scheduler import Scheduler
 from ..functions import Recurrence
-from ..suites.plans import RUN_KEYS, SECTIONS, Plan, one_by_one
+from ..suites.plans import Plan, one_by_one
 from ..suites.source import UnknownEpochLength
 from .output import UsageError, reported
+from .overrides import overridden
 
 _MOST_UPDATES = 10**15
 _MOST_REPLAYED = 10**7
@@ -34,34 +34,6 @@ def require_files(paths: Sequence[str], *, or_folders: bool = False) -> None:
             raise UsageError(f"there is no file {path}")
         if os.path.isdir(path) and not or_folders:
             raise UsageError(f"{path} is a folder; name a file in it")
-
-
-def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> dict[Any, Any]:
-    for path, text in overrides:
-        container, place, keys = config, place_of(config, Place()), path.split(".")
-        for depth, word in enumerate(keys, 1):
-            key = _key_in(container, word, place, path)
-            is_new, place = isinstance(container, dict) and key not in container, place.at(key)
-            # A new key in an optimizer's section is checked with the rest of it.
-            if is_new and (keys[0] not in SECTIONS or depth == 1) and path not in RUN_KEYS:
-                hint = nearest(key, container, cutoff=0.6)
-                raise place.error(f"-o {shown(path)} would have no effect, as the file has no such key{hint}")
-            if depth == len(keys):
-                container[key] = read_value(text, place)
-            elif is_new or container[key] is None:
-                container[key] = {}
-            container = container[key]
-    return config
-
-
-def _key_in(container: Any, word: str, place: Place, path: str) -> Any:
-    if isinstance(container, dict):
-        return word
-    if not isinstance(container, list):
-        raise place.error(f"-o {shown(path)} goes inside {shown(container)}, which has no keys")
-    if not word.isdecimal() or int(word) >= len(container):
-        raise place.error(f"-o {shown(path)} needs an index below {len(container)} for this list, not {shown(word)}")
-    return int(word)
 
 
 def chosen(file: str, args: Namespace) -> list[tuple[str, Mapping[str, Any]]]:

@@ -45,11 +45,11 @@ class _Includer:
             bases = [self._base(written, at, (*chain, name)) for written, at in names]
             if key == _SEG:
                 for base in bases:
-                    config = _merged(base, config)
+                    config = merged(base, config)
             elif bases:
                 first, *later = (*bases, config)
                 for over in later:
-                    config = first = _merged(first, over)
+                    config = first = merged(first, over)
         return config
 
     def _base(self, written: Any, place: Place, chain: tuple[str, ...]) -> PlacedDict:
@@ -73,7 +73,7 @@ class _Includer:
             raise place.error(f"{shown(written)} cannot be read: {error.strerror}") from error
 
 
-def _merged(under: PlacedDict, over: PlacedDict) -> PlacedDict:
+def merged(under: PlacedDict, over: PlacedDict) -> PlacedDict:
     """Mappings merge, and anything else is replaced. To PaddleDetection, a tagged mapping is an object."""
     if not values.flag(over.get(INHERITED, True), over.place.at(INHERITED)):
         del over[INHERITED]
@@ -81,10 +81,10 @@ def _merged(under: PlacedDict, over: PlacedDict) -> PlacedDict:
     entries = {key: Located(value, under.place.at(key)) for key, value in under.items()}
     for key, value in over.items():
         is_merged = all(isinstance(side, PlacedDict) and not side.is_tagged for side in (value, under.get(key)))
-        entries[key] = Located(_merged(under[key], value) if is_merged else value, over.place.at(key))
-    merged = assembled(over.place, entries)
-    merged.shadowed = {**{key: line for key, line in under.shadowed.items() if key not in over}, **over.shadowed}
-    return merged
+        entries[key] = Located(merged(under[key], value) if is_merged else value, over.place.at(key))
+    whole = assembled(over.place, entries)
+    whole.shadowed = {**{key: line for key, line in under.shadowed.items() if key not in over}, **over.shadowed}
+    return whole
 
 
 def _drop_marks(mapping: dict[Any, Any]) -> None:

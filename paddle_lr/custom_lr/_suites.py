@@ -1,6 +1,7 @@
 """Schedules of Paddle's vision suites that no class of Paddle's own can state. They count updates."""
 
 import math
+from typing import Optional
 
 from .. import curves
 from ..config.durations import Length, WarmupLength
@@ -14,7 +15,7 @@ from ._scheduler import Scheduler, checked_arguments
 class WarmupOverlay(Scheduler):
     """peak * (start_factor + (1 - start_factor) * (t / warmup_steps) ** power), then `learning_rate` at t.
 
-    `learning_rate` is a number, or a schedule whose clock runs during the warm-up. The peak is its first rate.
+    `learning_rate` is a number, or a schedule whose clock runs during the warm-up. `peak` is by default its first rate.
     """
 
     iter_step = True
@@ -25,11 +26,12 @@ class WarmupOverlay(Scheduler):
         warmup_steps: WarmupLength,
         start_factor: Share = 0.0,
         power: Positive = 1.0,
+        peak: Optional[Rate] = None,
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
         rest = nested_argument(self, "learning_rate", last_epoch, 0)
-        peak = rest._curve.at(0)
+        peak = rest._curve.at(0) if peak is None else peak
         ramp = curves.Power(peak * start_factor, peak, warmup_steps, power)
         curve = curves.chain(ramp, curves.Piece(warmup_steps, rest._curve, 0))
         super().__init__(curve, peak, last_epoch, verbose, rest._plateaus)

@@ -16,18 +16,20 @@ import paddle
 from .. import optimizer_state
 from ..checkpoint import weights
 from ..data.loader import Loader, _Rest
-from ..paddle_internals import generators
+from ..paddle_internals import generators, layers
 from ..paddle_internals.loaders import twin_of
 from ..paddle_internals.optimizers import WholeStepOptimizer, on_trial, unwrapped
 
 
 @contextmanager
-def borrowed(model: paddle.nn.Layer, optimizer: Any, scheduler: Any, scaler: Any) -> Iterator[None]:
+def borrowed(model: paddle.nn.Layer, optimizer: Any, loss_fn: Any, scheduler: Any, scaler: Any) -> Iterator[None]:
     """Within this, the model is in training mode, and the optimizer follows `scheduler`."""
     tensors, inner = weights.whole_tensors(model, optimizer), unwrapped(optimizer)
     with ExitStack() as undo:
         undo.callback(_random_keeper())
-        undo.callback(_model_keeper(model))
+        for layer in (model, loss_fn):
+            if isinstance(layer, paddle.nn.Layer):
+                undo.callback(layers.keeper(layer))
         if scaler is not None and scaler.is_enable():
             undo.callback(scaler.load_state_dict, scaler.state_dict())
         undo.enter_context(on_trial(inner, scheduler))
@@ -35,7 +37,8 @@ def borrowed(model: paddle.nn.Layer, optimizer: Any, scheduler: Any, scaler: Any
         optimizer_state.staged(inner, tensors, state)()  # The trial works on copies.
         if isinstance(inner, WholeStepOptimizer):  # Its state is in objects of its own, which `on_trial` shares.
             undo.callback(optimizer_state.staged(inner, tensors, state))
-        model.train()
+        if not model.training:  # Else a layer in evaluation mode is meant to be.
+            model.train()
         model.clear_gradients()
         yield
 
@@ -49,33 +52,6 @@ def _random_keeper() -> Callable[[], None]:
         restore_paddle()
 
     return restore
-
-
-def _model_keeper(model: paddle.nn.Layer) -> Callable[[], None]:
-    layers = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
-    buffers = [(layer, *named) for layer, _ in layers for named in layer.named_buffers(include_sublayers=False)]
-    # On the host, since a second copy of the model may not fit on the device.
-    arrays = {tensor: tensor.numpy() for tensor in (*model.parameters(), *(buffer for *_, buffer in buffers))}
-    gradients = {p: None if p.grad is None else p.grad.clone() for p in model.parameters() if not _has_sparse_grad(p)}
-
-    def restore() -> None:
-        for layer, is_training in layers:
-            layer.training = is_training
-        for layer, name, buffer in buffers:
-            if getattr(layer, name) is not buffer:
-                setattr(layer, name, buffer)
-        for tensor, array in arrays.items():
-            tensor.set_value(array)
-        model.clear_gradients(set_to_zero=False)
-        for parameter, gradient in gradients.items():
-            if gradient is not None:
-                parameter.grad = gradient
-
-    return restore
-
-
-def _has_sparse_grad(parameter: paddle.Tensor) -> bool:
-    return parameter.grad is not None and not parameter.grad.is_dense()
 
 
 @dataclass
@@ -100,7 +76,9 @@ def endless_batches(loader: Iterable[Any]) -> Generator[Any, None, None]:
 
 
 def _endless_batches(loader: Any) -> Generator[Any, None, None]:
-    sampler: Any = copy.copy(getattr(loader, "batch_sampler", None))
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    if isinstance(loader, paddle.io.DataLoader) and not isinstance(loader, Loader):
+        sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})  # It may have an epoch or a generator.
     for turn in count():
         tap, is_empty = _Tap(sampler), True
         if isinstance(loader, Loader):

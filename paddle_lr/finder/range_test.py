@@ -7,7 +7,8 @@ import statistics
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
+from functools import partial
+from itertools import islice, tee
 from typing import Any
 
 import paddle
@@ -22,7 +23,7 @@ from ..custom_lr._scheduler import Scheduler
 from ..integrations.loop import apply_update
 from ..paddle_internals.optimizers import scheduler_of, unwrapped
 from .borrowing import borrowed, endless_batches
-from .result import RangeTest, suggested
+from .result import RangeTest, noise_in, suggested
 
 
 def find_lr(
@@ -56,19 +57,22 @@ def find_lr(
     is_shown = progress and paddle.distributed.get_rank() == 0
     batches, losses = endless_batches(loader), list[float]()
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
-    with bar, borrowed(model, optimizer, scheduler, scaler), closing(batches):
-        raw = _losses(model, optimizer, batches, _on_batches(loss_fn), scaler, scheduler)
+    with bar, borrowed(model, optimizer, loss_fn, scheduler, scaler), closing(batches):
+        raw, kept = tee(_losses(model, optimizer, batches, _on_batches(loss_fn), scaler, scheduler))
         for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):
             bar.set_postfix(lr=f"{sweep.at(len(losses)):.1e}", loss=f"{loss:.4g}", refresh=False)
             bar.update()
             losses.append(loss)
     if not losses:
         raise ValueError("the loss of the first batch is not finite, whatever the rate")
-    return _result(list(map(sweep.at, range(len(losses)))), losses, steps)
+    noise = noise_in(list(islice(kept, len(losses))), smoothing)
+    return _result(list(map(sweep.at, range(len(losses)))), losses, noise, steps)
 
 
 def _on_batches(loss_fn: Callable[..., paddle.Tensor]) -> Callable[[Any, Any], paddle.Tensor]:
-    if not str(getattr(loss_fn, "__module__", "")).startswith("paddle.nn."):
+    function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
+    modules = (getattr(own, "__module__", None) for own in (function, *type(function).__mro__))
+    if {"paddle.nn.layer.loss", "paddle.nn.functional.loss"}.isdisjoint(modules):
         return loss_fn
 
     def loss_of(model: Any, batch: Any) -> paddle.Tensor:
@@ -118,8 +122,8 @@ def _until_divergence(losses: Iterable[float], divergence: float) -> Iterator[fl
             return
 
 
-def _result(lrs: list[float], losses: list[float], steps: int) -> RangeTest:
-    suggestion = suggested(lrs, losses)
+def _result(lrs: list[float], losses: list[float], noise: float, steps: int) -> RangeTest:
+    suggestion = suggested(lrs, losses, noise)
     if suggestion is None:
         remedy = "lower start_lr" if len(losses) < steps / 2 else "raise end_lr or steps, and check the loss"
         warnings.warn(f"the loss did not fall, so there is no suggestion; {remedy}", stacklevel=3)

@@ -11,7 +11,7 @@ import numpy as np
 from .. import plots
 
 # A smaller fall of the loss is taken for noise.
-_LEAST_FALL, _LEAST_DEVIATIONS = 0.02, 3
+_LEAST_FALL, _LEAST_DEVIATIONS = 0.02, 5.5
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,18 @@ class RangeTest:
         return figure
 
 
-def suggested(lrs: list[float], losses: list[float]) -> float | None:
+def noise_in(raw_losses: list[float], smoothing: float) -> float:
+    """The standard deviation that chance gives the smoothed loss."""
+    # The median distance between two normal draws is 0.954 deviations, and a median ignores the fall itself.
+    deviation = float(np.median(np.abs(np.diff(raw_losses)))) / 0.954 if len(raw_losses) > 1 else 0.0
+    return deviation * ((1 - smoothing) / (1 + smoothing)) ** 0.5
+
+
+def suggested(lrs: list[float], losses: list[float], noise: float) -> float | None:
     """The rate at which the loss has made half of its fall. That is near the steepest point, but steadier in noise."""
-    opening = losses[: max(2, len(losses) // 10)]
-    lowest, start = int(np.argmin(losses)), float(np.median(opening))
-    if start - losses[lowest] <= max(_LEAST_FALL * abs(start), _LEAST_DEVIATIONS * float(np.std(opening))):
+    settled = max(1, len(losses) // 10) - 1  # The first losses are means of few batches.
+    lowest, start = settled + int(np.argmin(losses[settled:])), losses[settled]
+    if start - losses[lowest] <= max(_LEAST_FALL * abs(start), _LEAST_DEVIATIONS * noise):
         return None
     halfway = (start + losses[lowest]) / 2
     return next((lrs[index + 1] for index in reversed(range(lowest)) if losses[index] > halfway), None)

@@ -14,7 +14,7 @@ from ..config.errors import Place
 from ..config.placed import Located, PlacedDict, assembled, place_of
 from . import common
 from .common import Clock
-from .source import Entries, Source, Translation, optional, plain_number, required_iters, run_length
+from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, required_iters, run_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "multi_precision")
 _ARGUMENTS = {
@@ -162,8 +162,8 @@ def _all_updates(lr: Source, clock: Clock) -> Any:
 
 
 def _optimizer(source: Source, listed_name: Located | None) -> PlacedDict:
-    if not listed_name and not source.unread():
-        return assembled(source.place, {})
+    if not listed_name:
+        require_optimizer(source, "name")
     written = listed_name or source.located("name")
     if written.value in ("AdamWDL", "Lamb"):
         raise written.place.error(f"PaddleClas's {written.value} cannot be translated; write an OPTIMIZER section")

@@ -71,10 +71,17 @@ def _piecewise(decay: Source, base: float, ramp: Entries, clock: Clock) -> Entri
         factors = values.list_of(values.rate)(*gamma)
     else:
         factors = [values.rate(*gamma) * 0.1**index for index in range(len(milestones.value))]
-    if len(factors) < len(milestones.value):
-        raise gamma.place.error(f"needs a factor for each of the {len(milestones.value)} milestones")
-    levels = common.piecewise(milestones, Located([base, *(product(base, factor) for factor in factors)], gamma.place))
-    return {"name": "WarmupOverlay", **ramp, "learning_rate": assembled(decay.place, levels)} if ramp else levels
+    if len(factors) < (count := len(milestones.value)):
+        raise gamma.place.error(f"needs a factor for each of the {count} milestones")
+    if len(factors) > count:
+        gamma.place.warn(f"is {factors}, so Paddle skips some factors and takes the last; give {count}")
+        factors = [*factors[: max(0, count - 1)], factors[-1]]
+    rates = Located([base, *(product(base, factor) for factor in factors)][-count - 1 :], gamma.place)
+    levels = common.piecewise(milestones, rates)
+    peak = {"peak": base} if in_epochs(0) in milestones.value else {}
+    return (
+        {"name": "WarmupOverlay", **ramp, **peak, "learning_rate": assembled(decay.place, levels)} if ramp else levels
+    )
 
 
 def _cosine(decay: Source, base: float, ramp: Entries, clock: Clock) -> Entries:
@@ -83,7 +90,10 @@ def _cosine(decay: Source, base: float, ramp: Entries, clock: Clock) -> Entries:
     plateau = decay.get("last_plateau_epochs", values.non_negative, 0)
     if not ramp and not plateau:
         return {"name": "CosineAnnealingDecay", "learning_rate": base, "T_max": total, "eta_min": floor}
-    end = {"min_lr": floor, **({"plateau_steps": in_epochs(plateau)} if plateau else {})}
+    end = {
+        "min_lr": floor,
+        **({"plateau_steps": Located(in_epochs(plateau), decay.place.at("last_plateau_epochs"))} if plateau else {}),
+    }
     return {"name": "WarmupCosinePlateau", "learning_rate": base, **ramp, "total_steps": total, **end}
 
 

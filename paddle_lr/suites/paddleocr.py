@@ -10,7 +10,7 @@ from ..config import values
 from ..config.placed import Located, PlacedDict, assembled
 from . import common
 from .common import Clock
-from .source import Entries, Source, Translation, in_epochs, product, run_length
+from .source import Entries, Source, Translation, in_epochs, product, require_optimizer, run_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
 _ARGUMENTS = {
@@ -91,8 +91,7 @@ def _polynomial(lr: Source, length: str, end: Any, power: Located) -> Entries:
 
 
 def _optimizer(source: Source) -> PlacedDict:
-    if not source.unread():
-        return assembled(source.place, {})
+    require_optimizer(source, "name")
     name = source.choice("name", _ARGUMENTS, "optimizer")
     entries = {"name": name, **_DEFAULTS.get(name, {}), **source.given(*_ARGUMENTS[name])}
     if name == "Adam" and source.located("training_step", None).value == "LF_2":

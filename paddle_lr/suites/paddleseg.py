@@ -10,7 +10,7 @@ from ..config import values
 from ..config.loading import INHERITED
 from ..config.placed import Located, PlacedDict, assembled
 from . import common
-from .source import Entries, Source, Translation, product, required_iters
+from .source import Entries, Source, Translation, product, require_optimizer, required_iters
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
 _ARGUMENTS = {"SGD": (), "Momentum": ("momentum", "use_nesterov"), "Adam": _ADAM, "AdamW": _ADAM}
@@ -29,6 +29,8 @@ def translate(config: Source, num_iters: int | None, epochs: Fraction | None) ->
 def _schedule(lr: Source, iters: int) -> PlacedDict:
     lr.given(INHERITED)
     name, warmup, start = lr.located("type"), lr.get("warmup_iters", values.whole(0), None), lr.given("last_epoch")
+    if warmup is None and "warmup_start_lr" in lr:
+        raise lr.place.at("warmup_start_lr").error("needs warmup_iters beside it")
     first_rate = None if warmup is None else lr.located("warmup_start_lr")
     schedule = {"name": name, **lr.passed_on(["name", "iter_step"])}
     if str(name.value).lower() == "polynomialdecay":
@@ -44,8 +46,7 @@ def _schedule(lr: Source, iters: int) -> PlacedDict:
 def _optimizer(config: Source) -> PlacedDict:
     source = config.child("optimizer", {})
     source.given(INHERITED)
-    if not source.unread():
-        return assembled(source.place, {})
+    require_optimizer(source, "type")
     if str(source.located("type").value).startswith("AdamWDL"):
         raise source.refusal("type", "it reads the model's layers; write an OPTIMIZER section with layer_decay")
     name = source.choice("type", _ARGUMENTS, "optimizer")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -20,9 +20,17 @@ _TRANSLATORS = {
     "PaddleDetection": paddledetection.translate,
     "PaddleSeg": paddleseg.translate,
 }
-# The top-level keys that hold a suite's schedule and optimizer, and the keys that set its run.
+# The top-level keys that hold a schedule and an optimizer, and the keys that set the run.
 SECTIONS = (SECTION, "Optimizer", "LearningRate", "OptimizerBuilder", "lr_scheduler", "optimizer")
-RUN_KEYS = ("epochs", "epoch", "iters", "Global.epochs", "Global.epoch_num", "Global.iter_per_epoch")
+RUN_KEYS: Mapping[str | None, tuple[str, ...]] = {
+    None: ("epochs",),
+    "PaddleClas": ("Global.epochs", "Global.iter_per_epoch", "Global.update_freq"),
+    "PaddleOCR": ("Global.epoch_num",),
+    "PaddleDetection": ("epoch",),
+    "PaddleSeg": ("iters",),
+}
+# These suites split a config over files. A whole one has a schedule and the length of its run.
+_PARTS = {"PaddleDetection": ("LearningRate", "epoch"), "PaddleSeg": ("lr_scheduler", "iters")}
 
 
 class Plan(NamedTuple):
@@ -44,31 +52,45 @@ def suite_of(config: Mapping[str, Any]) -> str | None:
     """None for our own section, which is PaddleVideo's too, and for a file without an optimizer."""
     if SECTION in config:
         return None
-    found = [
-        name for name, key in (("PaddleDetection", "LearningRate"), ("PaddleSeg", "lr_scheduler")) if key in config
-    ]
-    if "Optimizer" in config and "Global" in config:
-        settings = config["Global"] if isinstance(config["Global"], Mapping) else {}
-        is_ocr = "Architecture" in config or ("epoch_num" in settings and "Arch" not in config)
-        if "epoch_num" in settings and "epochs" in settings and not {"Arch", "Architecture"} & config.keys():
-            found.append("PaddleClas")
-        found.append("PaddleOCR" if is_ocr else "PaddleClas")
+    found = [suite for suite, (schedule, _) in _PARTS.items() if schedule in config] + _with_global(config)
     if len(found) > 1:
         raise place_of(config, Place()).error(f"has the keys of both {' and '.join(found)}; remove those of one")
-    if not found and "OptimizerBuilder" in config:
-        return "PaddleDetection"
-    if not found and "optimizer" in config and "iters" in config:
-        return "PaddleSeg"
+    # Without its schedule, a file is still known by the rest, so that the error is in its suite's words.
+    found += [suite for suite, (schedule, length) in _PARTS.items() if length in config and _has_own(config, schedule)]
+    found += ["PaddleDetection"] * ("OptimizerBuilder" in config) + ["PaddleSeg"] * (
+        {"optimizer", "iters"} <= set(config)
+    )
     return next(iter(found), None)
+
+
+def _with_global(config: Mapping[str, Any]) -> list[str]:
+    """PaddleClas and PaddleOCR share their sections' names."""
+    optimizer, settings = config.get("Optimizer"), config.get("Global")
+    has_lr = isinstance(optimizer, Mapping) and isinstance(optimizer.get("lr"), Mapping)
+    if not has_lr and not {"Optimizer", "Global"} <= config.keys():
+        return []
+    for keys, marks in ((config, ("Arch", "Architecture")), (settings, ("epochs", "epoch_num"))):
+        if isinstance(keys, Mapping) and any(mark in keys for mark in marks):
+            return [suite for suite, mark in zip(("PaddleClas", "PaddleOCR"), marks) if mark in keys]
+    return ["PaddleClas"]
+
+
+def _has_own(config: Mapping[str, Any], section: str) -> bool:
+    """Under a misspelt name. Other tools' files have a plain `learning_rate` beside an `epoch`."""
+    return _has_about({key: value for key, value in config.items() if isinstance(value, Mapping)}, [section])
+
+
+def _has_about(config: Mapping[str, Any], keys: Iterable[str]) -> bool:
+    """A typo counts, so that it is reported."""
+    return all(key in config or nearest(key, config, cutoff=0.85) for key in keys)
 
 
 def is_whole(config: Mapping[str, Any]) -> bool:
     """Whether it has an optimizer, and is not just a part that a suite's other files include."""
-    needed = {"PaddleDetection": {"LearningRate", "epoch"}, "PaddleSeg": {"lr_scheduler", "iters"}}
     if suite := suite_of(config):
-        return all(nearest(key, config, cutoff=0.85) for key in needed.get(suite, ()))  # A typo makes no fragment.
+        return _has_about(config, _PARTS.get(suite, ()))
     near_misses = (value for key, value in config.items() if nearest(key, [SECTION], cutoff=0.85))
-    return SECTION in config or any(isinstance(value, Mapping) and "learning_rate" in value for value in near_misses)
+    return SECTION in config or any(isinstance(own, Mapping) and "learning_rate" in own for own in near_misses)
 
 
 def one_by_one(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -86,6 +86,16 @@ class Source:
         return self.place.at(key).error(f"{shown(self._mapping[key])} cannot be translated: {reason}")
 
 
+class NoOptimizer(ConfigError):
+    """The config has a schedule and nothing else, so no key is lost with its optimizer."""
+
+
+def require_optimizer(source: Source, name_key: str) -> None:
+    if not source.unread():
+        place = source.place.at(name_key)
+        raise NoOptimizer("this key is missing", place.key_path, place.file, place.line)
+
+
 class UnknownEpochLength(ConfigError):
     """Only the command translates without it."""
 

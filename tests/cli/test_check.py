@@ -36,6 +36,7 @@ def check(command, write):
         ),
         ({**TRIANGLE, "max_steps": "50%"}, "max_steps: the rate sits at 0 from epoch 5 to epoch 10"),
         ({**WARMUP, "warmup_steps": 2}, "sits at 0 from epoch 0 to epoch 1;"),
+        ({"name": "OneCycleLR", "max_learning_rate": 1, "total_steps": 100}, "the warm-up lasts until epoch 29"),
         (0, "sits at 0 from epoch 0 to epoch 10"),
         ({**COSINE, "T_max": 5, "eta_min": 0.1}, "T_max: the rate climbs after its decay"),
         ({**LEVELS, "values": [1, 0.1, 1]}, "values: the rate climbs after its decay, from 0.1 to 1"),
@@ -61,7 +62,7 @@ def test_warnings(check, rate, expected, options):
         {"name": "CosineAnnealingWarmRestarts", "learning_rate": 1, "T_0": 4},
         {"name": "CyclicLR", "base_learning_rate": 0, "max_learning_rate": 1, "step_size_up": 7, "iter_step": True},
         {"name": "OneCycleLR", "max_learning_rate": 1, "total_steps": 10},
-        {"name": "PolynomialDecay", "learning_rate": 1, "decay_steps": 4, "cycle": True},
+        {"name": "PolynomialDecay", "learning_rate": 1, "decay_steps": 3, "end_lr": 0, "cycle": True},
         {"name": "Phases", "learning_rate": 1, "phases": [{"shape": "cosine"}], "repeat": {"times": 2}},
         {"name": "InverseSqrt", "learning_rate": 1, "warmup": 5},
         {"name": "ReduceOnPlateau", "learning_rate": 1},
@@ -137,6 +138,21 @@ def test_a_folder(command, write, tmp_path):
     code, out, _ = command("check", ".")
     assert [line.partition(": ")[0] for line in out.splitlines()[:-1]] == ["_base_/base.yml:8", "broken.yml:2"]
     assert (code, out.splitlines()[-1][:48]) == (1, "8 files checked: 2 errors, 0 warnings; 6 skipped")
+
+
+@pytest.mark.parametrize(
+    ("suite", "key"),
+    [("ours", "OPTIMIZER"), ("PaddleClas", "Global"), ("PaddleDetection", "LearningRate"), ("PaddleSeg", "iters")],
+)
+def test_a_typo_does_not_get_a_file_skipped(command, write, suite, key):
+    write(WHOLE_FILES[suite].replace(key, key[:-1]))
+    code, out, _ = command("check", ".")
+    assert code == 1 and f"did you mean {key!r}" in out
+
+
+def test_a_suites_file_needs_its_optimizer(command, write):
+    write("iters: 5\nlr_scheduler: {type: PolynomialDecay, learning_rate: 1}")
+    assert "error: optimizer.type: this key is missing" in command("check", "config.yaml").out
 
 
 def test_the_hook_skips_other_files_that_a_plain_call_refuses(command, write):

@@ -65,6 +65,14 @@ def test_a_list_of_optimizers(command, write):
     assert yaml.safe_load(command("convert", "config.yaml", "--optimizer", 2).out)["OPTIMIZER"]["name"] == "Adam"
 
 
+def test_a_mapping_merges_into_paddledetections(command, write):
+    write(WHOLE_FILES["PaddleDetection"])
+    whole, one = (
+        command("convert", "config.yaml", "-o", f"LearningRate{own}") for own in ("={base_lr: 2}", ".base_lr=2")
+    )
+    assert whole == one and "2.0" in one.out
+
+
 def test_overrides(command, write):
     write(WHOLE_FILES["PaddleDetection"])
     changes = ("-o", "epoch=1", "LearningRate.base_lr=2e-1", "-o", "LearningRate.schedulers.1.start_factor=0.25")
@@ -74,7 +82,12 @@ def test_overrides(command, write):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("epohc=1", "did you mean 'epoch'"), ("epoch.x=1", "has no keys"), ("LearningRate.schedulers.2.x=1", "below 2")],
+    [
+        ("epochs=1", "did you mean 'epoch'"),
+        ("LearningRate.base_lr=x", "<command line>:1: error: LearningRate.base_lr"),
+        ("epoch.x=1", "has no keys"),
+        ("LearningRate.schedulers.2.x=1", "below 2"),
+    ],
 )
 def test_an_override_that_leads_nowhere_is_an_error(command, write, change, message):
     write(WHOLE_FILES["PaddleDetection"])

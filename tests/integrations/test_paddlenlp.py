@@ -9,6 +9,7 @@ import pytest
 from paddle_lr import configure_trainer, from_config, group_lrs, load_config, set_seed
 from paddle_lr.config.errors import ConfigWarning
 
+from ..suites.samples import WHOLE_FILES
 from ..support import ROOT
 from ..tiny_bert import write_tiny_bert
 
@@ -53,6 +54,14 @@ def prompt_trainer(bert, folder, **changes):
     model, args = prompt_model(bert), PromptTuningArguments(**options(folder, **changes))
     rows = MapDataset([dict(row) for row in ROWS])
     return PromptTrainer(model, model.template.tokenizer, paddle.nn.CrossEntropyLoss(), args, train_dataset=rows)
+
+
+def test_a_suites_file_runs_for_the_trainers_length(bert, tmp_path, write):
+    trainer = plain_trainer(bert, tmp_path, max_grad_norm=0)
+    configure_trainer(trainer, write(WHOLE_FILES["PaddleClas"]))
+    with pytest.warns(ConfigWarning, match="the trainer runs for 4 epochs"):
+        trainer.train()
+    assert [trainer.lr_scheduler.lr_at(step) for step in (4, 6)] == pytest.approx([0.1, 0.05])
 
 
 class Line(paddle.nn.Layer):

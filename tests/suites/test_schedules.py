@@ -61,6 +61,7 @@ SCHEDULES = [
     ({"epoch": 12, "LearningRate": {}}, {0: 0.01 / 3, 499: 0.01 * (1 - 2 / 3 / 500), 500: 1e-4}),
     (detection({"name": "PiecewiseDecay", "gamma": 0.5, "milestones": [1, 4]}, RAMP), {10: 0.75, 20: 0.5, 40: 0.05}),
     (detection({"name": "PiecewiseDecay", "milestones": [3], "values": [2, 3], "use_warmup": False}), {0: 2, 30: 3}),
+    (detection({"name": "PiecewiseDecay", "milestones": [0, 4]}, RAMP), {10: 0.75, 20: 0.1}),
     (detection({"name": "CosineDecay", "max_epochs": 6}, RAMP), {40: 0.5, 59: cosine(39 / 40), 99: cosine(39 / 40)}),
     (detection({"name": "CosineDecay", "max_epochs": 4, "use_warmup": False}), {40: 0, 80: 1}),
     (
@@ -101,6 +102,7 @@ def test_rates(config, expected):
         (ocr(name="Cosine", eta_min=0.5, **ONE), "eta_min: PaddleOCR ignores", {50: 0.5}),
         (ocr(name="Piecewise", decay_epochs=[1], values=[3, 2, 1]), "Paddle skips some", {10: 1}),
         (detection({"name": "CosineDecay", "use_warmup": False}, RAMP), r"schedulers\[1\]: .* ignores", {0: 1}),
+        (detection({"name": "PiecewiseDecay", "milestones": [3]}, RAMP), "takes the last; give 1", {29: 1, 30: 0.01}),
         (detection({"name": "CosineDecay"}, {**RAMP, "epochs": 1}), "steps: .* beside epochs", {10: 1}),
         (detection({"name": "CosineDecay"}, {**RAMP, "epochs": 1, "epochs_first": False}), "epochs: ", {10: 0.75}),
     ],

@@ -1,0 +1,55 @@
+"""`-o KEY=VALUE`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..config.errors import Place, nearest, shown
+from ..config.loading import merged
+from ..config.placed import PlacedDict, place_of
+from ..config.reader import read_value
+from ..suites.plans import RUN_KEYS, SECTIONS, suite_of
+
+
+def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> dict[Any, Any]:
+    for path, text in overrides:
+        suite, words = suite_of(config), path.split(".")
+        container, place = config, place_of(config, Place())
+        for depth, word in enumerate(words, 1):
+            key = _key_in(container, word, place, path)
+            is_new, place = isinstance(container, dict) and key not in container, place.at(key)
+            # A new key in an optimizer's section is checked with the rest of it.
+            if is_new and (words[0] not in SECTIONS or depth == 1) and path not in RUN_KEYS[suite]:
+                hint = nearest(
+                    path, [*RUN_KEYS[suite], *(".".join([*words[: depth - 1], str(k)]) for k in container)], 0.6
+                )
+                raise place.error(f"-o {shown(path)} would have no effect, as the file has no such key{hint}")
+            if depth == len(words):
+                _assign(container, key, text, Place(place.path, "<command line>"), suite)
+            elif is_new or container[key] is None:
+                container[key] = {}
+            container = container[key]
+    return config
+
+
+def _assign(container: Any, key: Any, text: str, place: Place, suite: str | None) -> None:
+    # PaddleClas and PaddleSeg read their options as Python does.
+    value: Any = None if suite in ("PaddleClas", "PaddleSeg") and text.strip() == "None" else read_value(text, place)
+    if isinstance(container, PlacedDict):
+        container.place = replace(container.place, children={**container.place.children, key: place})
+        sides = (container.get(key), value)
+        if suite == "PaddleDetection" and all(isinstance(side, PlacedDict) and not side.is_tagged for side in sides):
+            value = merged(container[key], value)
+    container[key] = value
+
+
+def _key_in(container: Any, word: str, place: Place, path: str) -> Any:
+    if isinstance(container, dict):
+        return word
+    if not isinstance(container, list):
+        raise place.error(f"-o {shown(path)} goes inside {shown(container)}, which has no keys")
+    if not word.isdecimal() or int(word) >= len(container):
+        raise place.error(f"-o {shown(path)} needs an index below {len(container)} for this list, not {shown(word)}")
+    return int(word)
