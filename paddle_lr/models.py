@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import paddle
 
 
@@ -33,3 +34,8 @@ def without_ties(tensors: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
 def dtype_of(value: Any) -> str:
     """Of a tensor or an array. Paddle hands bfloat16 to NumPy as uint16."""
     return str(value.dtype).removeprefix("paddle.").replace("uint16", "bfloat16")
+
+
+def numbers_of(tensor: paddle.Tensor) -> np.ndarray:
+    """bfloat16 becomes float32, where `numpy()` would give its bits."""
+    return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()

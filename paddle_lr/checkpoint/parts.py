@@ -20,6 +20,7 @@ from ..custom_lr._adapters import has_plateau, is_constant
 from ..custom_lr._scheduler import Scheduler
 from ..data.loader import Loader
 from ..data.sampler import ShardedBatchSampler
+from ..models import numbers_of
 from ..paddle_internals import generators
 from ..paddle_internals.optimizers import scheduler_of
 
@@ -38,7 +39,7 @@ def as_json(value: Any, name: str, depth: int = 0) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     elif paddle.is_tensor(value):
-        value = (value.astype("float32") if value.dtype == paddle.bfloat16 else value).tolist()
+        value = numbers_of(value).tolist()
     if isinstance(value, Mapping):
         if keys := [key for key in value if not isinstance(key, str)]:
             raise TypeError(f"{name} has the key {shown(keys[0])}, and the keys of JSON are strings")

@@ -102,7 +102,7 @@ def _of_one_optimizer(config: Mapping[str, Any], file: str, args: Namespace) -> 
             failures.append(findings)
         elif not (held := _common(held, findings, guess)):
             return []
-    if not held:
+    if not held:  # Only to name the guess in those of the first failures that depend on it.
         _common(_common(None, failures[0], _GUESSES[0]), failures[1], _GUESSES[1])
     return [finding for _, finding in held.values()] if held else failures[0]
 

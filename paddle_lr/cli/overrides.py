@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..config.errors import Place, nearest, shown
-from ..config.loading import merged
+from ..config.loading import can_merge, merged
 from ..config.placed import PlacedDict, place_of
 from ..config.reader import read_value
 from ..suites.plans import RUN_KEYS, SECTIONS, suite_of
@@ -39,8 +39,7 @@ def _assign(container: Any, key: Any, text: str, place: Place, suite: str | None
     value: Any = None if suite in ("PaddleClas", "PaddleSeg") and text.strip() == "None" else read_value(text, place)
     if isinstance(container, PlacedDict):
         container.place = replace(container.place, children={**container.place.children, key: place})
-        sides = (container.get(key), value)
-        if suite == "PaddleDetection" and all(isinstance(side, PlacedDict) and not side.is_tagged for side in sides):
+        if suite == "PaddleDetection" and can_merge(container.get(key), value):
             value = merged(container[key], value)
     container[key] = value
 

@@ -73,12 +73,12 @@ class UnknownRunLength(ConfigError):
     """The config may be right, if its caller knows the length."""
 
 
-def missing_run_length(what: str, place: Place) -> UnknownRunLength:
+def missing_run_length(what: str, place: Place) -> ConfigError:
     problem = (
         f"{what} needs the length of the run: write `epochs:` at the top level of the config, "
         "pass epochs= to build_lr, schedule_from_config or from_config, or give paddle-lr --epochs"
     )
-    return UnknownRunLength(problem, place.key_path, place.file, place.line)
+    return place.error(problem, kind=UnknownRunLength)
 
 
 class _Duration(NamedTuple):

@@ -105,8 +105,8 @@ class Place:
         prefixes = (self.path[:length] for length in range(len(self.path), -1, -1))
         return next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
 
-    def error(self, problem: str, line: int | None = None) -> ConfigError:
-        return ConfigError(problem, self.key_path, self.file, line or self.line)
+    def error(self, problem: str, line: int | None = None, *, kind: type[ConfigError] = ConfigError) -> ConfigError:
+        return kind(problem, self.key_path, self.file, line or self.line)
 
     def warn(self, problem: str) -> None:
         warnings.warn(ConfigWarning(problem, self.key_path, self.file, self.line), stacklevel=2)

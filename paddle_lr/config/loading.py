@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import reduce
 from typing import Any
 
 from . import values
@@ -46,10 +47,8 @@ class _Includer:
             if key == _SEG:
                 for base in bases:
                     config = merged(base, config)
-            elif bases:
-                first, *later = (*bases, config)
-                for over in later:
-                    config = first = merged(first, over)
+            else:
+                config = reduce(merged, (*bases, config))
         return config
 
     def _base(self, written: Any, place: Place, chain: tuple[str, ...]) -> PlacedDict:
@@ -73,14 +72,19 @@ class _Includer:
             raise place.error(f"{shown(written)} cannot be read: {error.strerror}") from error
 
 
+def can_merge(under: Any, over: Any) -> bool:
+    """To PaddleDetection, a tagged mapping is an object."""
+    return all(isinstance(side, PlacedDict) and not side.is_tagged for side in (under, over))
+
+
 def merged(under: PlacedDict, over: PlacedDict) -> PlacedDict:
-    """Mappings merge, and anything else is replaced. To PaddleDetection, a tagged mapping is an object."""
+    """Mappings merge, and anything else is replaced."""
     if not values.flag(over.get(INHERITED, True), over.place.at(INHERITED)):
         del over[INHERITED]
         return over
     entries = {key: Located(value, under.place.at(key)) for key, value in under.items()}
     for key, value in over.items():
-        is_merged = all(isinstance(side, PlacedDict) and not side.is_tagged for side in (value, under.get(key)))
+        is_merged = can_merge(under.get(key), value)
         entries[key] = Located(merged(under[key], value) if is_merged else value, over.place.at(key))
     whole = assembled(over.place, entries)
     whole.shadowed = {**{key: line for key, line in under.shadowed.items() if key not in over}, **over.shadowed}

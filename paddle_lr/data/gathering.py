@@ -11,6 +11,7 @@ import paddle
 
 from .. import ranks
 from ..config.errors import shown
+from ..models import numbers_of
 from .sampler import ShardedBatchSampler
 
 
@@ -57,9 +58,7 @@ def _share(values: Any, loader: paddle.io.DataLoader) -> tuple[np.ndarray, Any]:
 
 
 def _on_host(value: Any) -> Any:
-    if not paddle.is_tensor(value):
-        return value
-    return (value.astype("float32") if value.dtype == paddle.bfloat16 else value).numpy()
+    return numbers_of(value) if paddle.is_tensor(value) else value
 
 
 def _samples(loader: paddle.io.DataLoader) -> np.ndarray:

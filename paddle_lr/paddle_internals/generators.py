@@ -27,10 +27,15 @@ def keeper() -> Callable[[], None]:
     return restore
 
 
+def _shows_its_engine() -> bool:
+    """Paddle 2.6 does not give out the CPU's engine."""
+    return len(cpu_generator().get_state().__getstate__()) >= 4
+
+
 def dump() -> dict[str, Any]:
     """The CPU's generator, and that of the present device if it is another."""
-    if len(cpu_generator().get_state().__getstate__()) < 4:
-        # Paddle 2.6 does not give out the CPU's engine, so the engine starts over from a seed that can be saved.
+    if not _shows_its_engine():
+        # The engine starts over from a seed that can be saved.
         seed_cpu(cpu_generator().random() % 2**63)
     _, seed, offset, *engine = cpu_generator().get_state().__getstate__()
     saved = {"cpu": {"seed": seed, "offset": offset, "engine": bytes(engine[0]).decode() if engine else None}}
@@ -43,7 +48,7 @@ def dump() -> dict[str, Any]:
 
 def staged(saved: Mapping[str, Any]) -> Callable[[], None]:
     cpu, (kind, _, index) = saved["cpu"], paddle.get_device().partition(":")
-    has_engine = cpu["engine"] and len(cpu_generator().get_state().__getstate__()) >= 4
+    has_engine = cpu["engine"] and _shows_its_engine()
     cpu_state = _like(cpu_generator().get_state(), cpu) if has_engine else None
     device_states = paddle.get_rng_state() if index and kind in saved else []
     if device_states:

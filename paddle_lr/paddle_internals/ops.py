@@ -11,6 +11,8 @@ from paddle import _C_ops
 # Our loader wraps the collate function, and `paddle.io` does not export its default one.
 from paddle.io.dataloader.collate import default_collate_fn as default_collate_fn
 
+from ..models import dtype_of
+
 
 def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any = None) -> paddle.Tensor:
     """`paddle.full` and `full_like` use the current device, and not the tensor's."""
@@ -52,7 +54,7 @@ class _Memory:
 
 def read_only_array(tensor: paddle.Tensor) -> np.ndarray:
     """A view where there can be one. `numpy()` always copies, and DLPack differs between the versions."""
-    name = str(tensor.dtype).removeprefix("paddle.")
+    name = dtype_of(tensor)
     if name in ("float16", "float32", "float64") and tensor.place.is_cpu_place() and tensor.is_contiguous():
         return np.asarray(_Memory(tensor, np.dtype(name))) if 0 not in tensor.shape else tensor.numpy()
     return tensor.numpy()

@@ -62,6 +62,12 @@ def piecewise(boundaries: Located, rates: Located) -> Entries:
     return {"name": "PiecewiseDecay", "boundaries": boundaries, "values": Located(listed, rates.place)}
 
 
+def levels(lr: Source, clock: Clock) -> tuple[Entries, Located]:
+    """The `Piecewise` of PaddleClas and PaddleOCR, and its first rate."""
+    decay = piecewise(clock.boundaries(lr, "decay_epochs"), lr.located("values"))
+    return decay, Located(next(iter(decay["values"].value), 0.0), decay["values"].place)
+
+
 def multi_step(lr: Source, clock: Clock, *gamma: float) -> Entries:
     milestones = clock.boundaries(lr, "milestones")
     return {**decay_of("MultiStepDecay", lr), "milestones": milestones, "gamma": lr.located("gamma", *gamma)}

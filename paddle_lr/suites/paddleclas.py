@@ -137,8 +137,7 @@ def _decay(name: str, lr: Source, clock: Clock, span: Fraction) -> tuple[Any, An
 
 def _piecewise(lr: Source, clock: Clock) -> tuple[Any, Any]:
     if not lr.get("learning_rate", values.rate, None):
-        decay = common.piecewise(clock.boundaries(lr, "decay_epochs"), lr.located("values"))
-        return decay, Located(next(iter(decay["values"].value), 0.0), decay["values"].place)
+        return common.levels(lr, clock)
     peak = lr.located("learning_rate")
     if ignored := lr.given("decay_epochs", "values"):
         peak.place.warn(

@@ -61,8 +61,7 @@ def _decay(name: str, lr: Source, clock: Clock, warms_up: bool) -> tuple[Any, An
     """What follows the warm-up, and the rate that the warm-up climbs to."""
     whole_run = in_epochs(clock.epochs)
     if name == "Piecewise":
-        levels = common.piecewise(clock.boundaries(lr, "decay_epochs"), lr.located("values"))
-        return levels, Located(next(iter(levels["values"].value), 0.0), levels["values"].place)
+        return common.levels(lr, clock)
     if name == "OneCycle":
         peak, end = lr.located("max_lr"), product(lr.get("max_lr", values.rate), 1 / 250_000)
         ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": whole_run}

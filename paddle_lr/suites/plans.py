@@ -57,10 +57,11 @@ def suite_of(config: Mapping[str, Any]) -> str | None:
         raise place_of(config, Place()).error(f"has the keys of both {' and '.join(found)}; remove those of one")
     # Without its schedule, a file is still known by the rest, so that the error is in its suite's words.
     found += [suite for suite, (schedule, length) in _PARTS.items() if length in config and _has_own(config, schedule)]
-    found += ["PaddleDetection"] * ("OptimizerBuilder" in config) + ["PaddleSeg"] * (
-        {"optimizer", "iters"} <= set(config)
-    )
-    return next(iter(found), None)
+    if found:
+        return found[0]
+    if "OptimizerBuilder" in config:
+        return "PaddleDetection"
+    return "PaddleSeg" if {"optimizer", "iters"} <= config.keys() else None
 
 
 def _with_global(config: Mapping[str, Any]) -> list[str]:

@@ -92,8 +92,7 @@ class NoOptimizer(ConfigError):
 
 def require_optimizer(source: Source, name_key: str) -> None:
     if not source.unread():
-        place = source.place.at(name_key)
-        raise NoOptimizer("this key is missing", place.key_path, place.file, place.line)
+        raise source.place.at(name_key).error("this key is missing", kind=NoOptimizer)
 
 
 class UnknownEpochLength(ConfigError):
@@ -103,7 +102,7 @@ class UnknownEpochLength(ConfigError):
 def required_iters(num_iters: int | None, place: Place) -> int:
     if num_iters is None:
         problem = "depends on the number of updates in an epoch; give --iters-per-epoch"
-        raise UnknownEpochLength(problem, place.key_path, place.file, place.line)
+        raise place.error(problem, kind=UnknownEpochLength)
     return num_iters
 
 
