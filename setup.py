@@ -10,7 +10,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["paddle_lr", "paddle_lr.*"]),
-    package_data={"paddle_lr": ["py.typed", "lars/kernels.cu"]},
+    package_data={"paddle_lr": ["py.typed", "optim/kernels/lars.cu"]},
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
     install_requires=["numpy", "PyYAML>=5.1", "safetensors>=0.4", "tqdm", "xxhash>=2"],

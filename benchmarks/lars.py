@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_lr.lars.table import Layout, Rule
+from paddle_lr.optim.kernels.arguments import Layout, Rule
 
 Shapes = list[tuple[int, ...]]
 ROUNDS = 15
@@ -88,7 +88,7 @@ def on_cpu(shapes: Shapes) -> Iterator[tuple[str, float, float]]:
 def on_gpu(shapes: Shapes, steps: int = 50) -> Iterator[tuple[str, float, float]]:
     import cupy
 
-    from paddle_lr.lars.cuda_kernels import Launcher
+    from paddle_lr.optim.kernels.cuda import Launcher
 
     sizes = [math.prod(shape) for shape in shapes]
     tensors = [[cupy.random.rand(size, dtype="float32") for _ in range(3)] for size in sizes]

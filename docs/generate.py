@@ -6,10 +6,11 @@ from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from paddle_lr import build_lr, plots
+from paddle_lr import build_lr
 from paddle_lr.cli.configs import previews
 from paddle_lr.cli.listing import Entry, families
 from paddle_lr.cli.plot import figure_of
+from paddle_lr.schedules import plots
 
 DOCS = Path(__file__).parent
 RUN = Namespace(iters_per_epoch=100, global_batch_size=4096, epochs=None, optimizer=None, overrides=[])

@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     from .data.sampler import ShardedBatchSampler
     from .finder.range_test import find_lr
     from .integrations.fit import FitCallback
-    from .integrations.loop import apply_update
     from .integrations.paddlenlp import configure_trainer
-    from .lars.optimizer import LARS
-    from .lars.rule import multi_lars
-    from .scripts import check_args, set_seed
+    from .optim.lars.optimizer import LARS
+    from .optim.lars.rule import multi_lars
+    from .optim.update import apply_update
+    from .run.output_folder import check_args
+    from .run.seeding import set_seed
 
 __all__ = [
     "LARS",
@@ -58,21 +59,21 @@ __all__ = [
 
 # Names resolve on first use: Paddle takes seconds to import, and reading a config does not need it.
 _MODULES = {
-    "LARS": "lars.optimizer",
+    "LARS": "optim.lars.optimizer",
     "ConfigError": "config.errors",
     "build_lr": "builders.lr",
     "build_optimizer": "builders.optimizer",
-    "check_args": "scripts",
+    "check_args": "run.output_folder",
     "convert_example": "data.prompts",
     "create_dataloader": "data.loader",
     "custom_lr": "custom_lr",
     "from_config": "builders.section",
     "load_config": "config.loading",
-    "multi_lars": "lars.rule",
+    "multi_lars": "optim.lars.rule",
     "register_lr_scheduler": "builders.registry",
     "register_optimizer": "builders.registry",
     "schedule_from_config": "builders.section",
-    "set_seed": "scripts",
+    "set_seed": "run.seeding",
     "ShardedBatchSampler": "data.sampler",
     "gather_predictions": "data.gathering",
     "save_checkpoint": "checkpoint.saving",
@@ -82,7 +83,7 @@ _MODULES = {
     "group_lrs": "builders.group_rates",
     "configure_trainer": "integrations.paddlenlp",
     "FitCallback": "integrations.fit",
-    "apply_update": "integrations.loop",
+    "apply_update": "optim.update",
 }
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_lr import curves, functions
+from paddle_lr.schedules import curves, user_curves
 
 rate = st.floats(0, 10)
 length = st.integers(1, 10**9)
@@ -41,6 +41,6 @@ def test_restarts_fall_on_the_exact_step(first, growth, restart):
 @pytest.mark.parametrize("bad", [-1.0, math.nan, math.inf])
 def test_a_users_function_cannot_give_an_impossible_rate(bad):
     with pytest.raises(ValueError, match="at step 3"):
-        functions.FromFunction(lambda step: bad).at(3)
+        user_curves.FromFunction(lambda step: bad).at(3)
     with pytest.raises(ValueError, match="at step 1"):
-        functions.Recurrence(1.0, lambda step, previous: bad).at(3)
+        user_curves.Recurrence(1.0, lambda step, previous: bad).at(3)

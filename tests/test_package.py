@@ -16,8 +16,8 @@ def test_every_public_name_resolves():
 
 def test_configs_and_curves_do_not_import_paddle():
     code = (
-        "import sys, paddle_lr, paddle_lr.curves, paddle_lr.plateau, paddle_lr.config.arguments;"
-        "import paddle_lr.advice, paddle_lr.suites.plans;"
+        "import sys, paddle_lr, paddle_lr.schedules.curves, paddle_lr.schedules.plateau, paddle_lr.config.arguments;"
+        "import paddle_lr.schedules.lint, paddle_lr.suites.plans;"
         "paddle_lr.load_config(sys.argv[1]); print('paddle' in sys.modules)"
     )
     assert run(sys.executable, "-c", code, ROOT / "examples" / "quickstart.yaml").strip() == "False"

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from paddle_lr.plots import Line, rate_label, rates_figure, save
+from paddle_lr.schedules.plots import Line, rate_label, rates_figure, save
 
 pytest.importorskip("matplotlib")
 

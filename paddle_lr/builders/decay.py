@@ -11,7 +11,7 @@ import paddle
 from ..config import values
 from ..config.arguments import check_keys, schema_of
 from ..config.errors import Place, shown
-from ..lars.optimizer import LARS
+from ..optim.lars.optimizer import LARS
 from ..paddle_internals.overrides import Overrides
 
 KEYS = ("weight_decay", "no_weight_decay_name", "one_dim_param_no_weight_decay")

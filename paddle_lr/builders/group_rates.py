@@ -8,16 +8,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import curves, outline
 from ..config import durations, values
 from ..config.arguments import check_keys
-from ..config.durations import Run
+from ..config.durations import Timeline
 from ..config.errors import Place, nearest, shown
 from ..config.placed import place_of
-from ..custom_lr._adapters import ConstantRate, PerUpdate, check_start
-from ..custom_lr._scheduler import Scheduler
 from ..paddle_internals.optimizers import scheduler_of
-from ..plateau import Listener
+from ..schedules import analysis, curves
+from ..schedules.adapters import ConstantRate, PerUpdate, check_start
+from ..schedules.plateau import Listener
+from ..schedules.scheduler import Scheduler
 from .decay import read_strength
 from .lr import build_schedule
 
@@ -40,7 +40,7 @@ class SectionScheduler(Scheduler):
 
     def _sweeping(self, sweep: curves.Curve) -> SectionScheduler:
         """A stand-in for this scheduler that follows `sweep`. The groups keep the proportions of their peaks."""
-        peaks = {name: outline.peak(curve) for name, curve in self._group_curves.items()}
+        peaks = {name: analysis.peak(curve) for name, curve in self._group_curves.items()}
         unit = peaks[DEFAULT] or max(peaks.values())
         rates = {name: curves.scaled(sweep, peak / unit if unit else 1) for name, peak in peaks.items()}
         return SectionScheduler(ConstantRate(sweep.at(0)), rates, [], self._origin)
@@ -61,7 +61,9 @@ def group_lrs(optimizer: Any) -> dict[str, float]:
     return {DEFAULT: float(optimizer.get_lr())}
 
 
-def section_schedule(section: Mapping[str, Any], place: Place, run: Run, global_batch_size: int | None) -> Scheduler:
+def section_schedule(
+    section: Mapping[str, Any], place: Place, run: Timeline, global_batch_size: int | None
+) -> Scheduler:
     factor = _batch_factor(section.get("scale_lr"), place.at("scale_lr"), global_batch_size)
     default = _per_update(section["learning_rate"], place.at("learning_rate"), run)
     if not section.get("groups") and section.get("scale_lr") is None:
@@ -118,7 +120,7 @@ def _snapshot(value: Any, depth: int = 0) -> Any:
     return [_snapshot(item, depth + 1) for item in value]
 
 
-def _per_update(cfg: Any, place: Place, run: Run) -> Scheduler:
+def _per_update(cfg: Any, place: Place, run: Timeline) -> Scheduler:
     scheduler = build_schedule(cfg, place_of(cfg, place), run)
     return scheduler if scheduler.iter_step else PerUpdate(scheduler, run.ticks_per_epoch(place))
 
@@ -204,7 +206,7 @@ def _target(cfg: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]], pla
     return target
 
 
-def _following(curve: curves.Curve, cfg: Mapping[str, Any], place: Place, run: Run) -> curves.Curve:
+def _following(curve: curves.Curve, cfg: Mapping[str, Any], place: Place, run: Timeline) -> curves.Curve:
     with durations.during(run):
         delay = round(durations.span_with_unit(cfg.get("delay", 0), place.at("delay")))
     if delay and (length := run.ticks_left(place)) is not None and delay >= length:

@@ -11,13 +11,13 @@ from typing import Any
 
 from ..config import durations, values
 from ..config.arguments import Schema, schema_of
-from ..config.durations import Run
+from ..config.durations import Timeline
 from ..config.errors import Place, constructing, shown
 from ..config.nodes import MAX_LEVELS
 from ..config.placed import SECTION, place_of
-from ..custom_lr._adapters import BUILD_NESTED, PerEpoch, as_scheduler, has_plateau
-from ..custom_lr._scheduler import Scheduler
-from ..phases import MAX_PHASES
+from ..schedules.adapters import BUILD_NESTED, PerEpoch, as_scheduler, has_plateau
+from ..schedules.phases import MAX_PHASES
+from ..schedules.scheduler import Scheduler
 from .registry import SCHEDULERS
 
 _OUR_KEYS = ("name", "iter_step")
@@ -38,10 +38,10 @@ def build_lr(cfg: Mapping[str, Any] | float, num_iters: int, *, epochs: float | 
         )
     num_iters = values.whole(1)(num_iters, place.at("num_iters"))
     length = durations.read_epochs(epochs, Place(("epochs",)))
-    return build_schedule(cfg, place, Run(num_iters, length, room=length))
+    return build_schedule(cfg, place, Timeline(num_iters, length, room=length))
 
 
-def build_schedule(cfg: Any, place: Place, run: Run) -> Scheduler:
+def build_schedule(cfg: Any, place: Place, run: Timeline) -> Scheduler:
     if isinstance(cfg, Mapping):
         return _build_node(_Enclosure(), cfg, place, run)
     constant = as_scheduler(values.rate(cfg, place), place)
@@ -58,7 +58,7 @@ class _Enclosure:
     nodes: Iterator[int] = field(default_factory=count)
 
 
-def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, run: Run) -> Scheduler:
+def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, run: Timeline) -> Scheduler:
     place, num_iters = place_of(cfg, place), run.num_iters or 1
     if outer.depth >= MAX_LEVELS:
         raise place.error(f"the schedule contains itself, or is nested more than {MAX_LEVELS} levels deep")

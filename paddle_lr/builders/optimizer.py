@@ -13,10 +13,10 @@ from ..config import values
 from ..config.arguments import check_keys, schema_of
 from ..config.errors import Place, constructing, shown
 from ..config.placed import SECTION, place_of
-from ..custom_lr._adapters import is_constant
-from ..models import named_parameters
+from ..optim.names import named_parameters
 from ..paddle_internals.optimizers import keep_master_weights
 from ..paddle_internals.overrides import Overrides
+from ..schedules.adapters import is_constant
 from . import decay, group_rates, groups
 from .registry import OPTIMIZERS
 

@@ -14,7 +14,7 @@ from .. import custom_lr
 from ..config.arguments import require_key
 from ..config.errors import Place, shown
 from ..config.values import one_of
-from ..lars.optimizer import LARS
+from ..optim.lars.optimizer import LARS
 
 
 @cache

@@ -12,10 +12,10 @@ import paddle
 
 from ..config import values
 from ..config.arguments import require_key
-from ..config.durations import Run
+from ..config.durations import Timeline
 from ..config.errors import ConfigError, Place
 from ..config.loading import load_config
-from ..custom_lr._scheduler import Scheduler
+from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
 from .group_rates import section_schedule
@@ -70,7 +70,7 @@ def checked_plan(config: Mapping[str, Any], num_iters: int | None, epochs: float
 
 
 def schedule_of(plan: Plan, global_batch_size: int | None) -> Scheduler:
-    run = Run(plan.num_iters, plan.epochs, room=plan.epochs)
+    run = Timeline(plan.num_iters, plan.epochs, room=plan.epochs)
     return section_schedule(plan.section, plan.place, run, global_batch_size)
 
 

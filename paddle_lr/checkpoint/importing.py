@@ -10,13 +10,14 @@ from typing import Any, Literal
 import numpy as np
 import paddle
 
-from .. import optimizer_state, ranks
 from ..config import values
 from ..config.errors import Place
-from ..custom_lr._scheduler import Scheduler
-from ..models import stored_tensors
+from ..distributed import ranks
+from ..optim import named_state
+from ..optim.names import stored_tensors
 from ..paddle_internals.optimizers import scheduler_of, unwrapped
-from . import parts, weights
+from ..schedules.scheduler import Scheduler
+from . import components, weights
 from .loading import naming
 
 
@@ -34,12 +35,12 @@ def import_paddle_checkpoint(
     They are pickles: import only files that you trust.
     """
 
-    def stage() -> tuple[dict[str, float], list[parts.Commit]]:
+    def stage() -> tuple[dict[str, float], list[components.Commit]]:
         counts_steps = values.one_of(("steps", "epochs"), clock, Place(("clock",)), "clock") == "steps"
         tensors, aliases = weights.whole_tensors(model, optimizer), stored_tensors(model)
         with naming(pdparams):
             arrays = _read(pdparams)
-            generated_names = arrays.pop(optimizer_state.NAME_TABLE, None)
+            generated_names = arrays.pop(named_state.NAME_TABLE, None)
             if not generated_names or not all(isinstance(array, np.ndarray) for array in arrays.values()):
                 raise ValueError("expected what paddle.save(model.state_dict()) writes, with its table of names")
             kept = {name: array for name, array in arrays.items() if name in tensors or name not in aliases}
@@ -47,15 +48,15 @@ def import_paddle_checkpoint(
             commits = [weights.stage_model(tensors, described, kept.__getitem__)]
         with naming(pdopt):
             saved = _read(pdopt)
-            state = optimizer_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
-            commits.append(optimizer_state.staged(unwrapped(optimizer), tensors, state))
-            position = saved.get(optimizer_state.SCHEDULER)
-            commits.append(parts.stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
+            state = named_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
+            commits.append(named_state.staged(unwrapped(optimizer), tensors, state))
+            position = saved.get(named_state.SCHEDULER)
+            commits.append(components.stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
         return {"default": float(position["last_lr"])} if position else {}, commits
 
     old_rates, commits = ranks.all_or_none(stage)
     ranks.all_or_none(lambda: [commit() for commit in commits])
-    parts.warn_of_new_rates(optimizer, old_rates)
+    components.warn_of_new_rates(optimizer, old_rates)
 
 
 def _read(file: str | os.PathLike[str]) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def _on_our_clock(saved: Mapping[str, Any] | None, counts_steps: bool, optimizer
         return saved
     if not isinstance(scheduler, Scheduler):
         raise ValueError("the optimizer's scheduler must come from paddle_lr, which knows its clock")
-    ticks = values.non_negative(saved["last_epoch"], Place((optimizer_state.SCHEDULER, "last_epoch")))
+    ticks = values.non_negative(saved["last_epoch"], Place((named_state.SCHEDULER, "last_epoch")))
     if counts_steps and ticks != int(ticks):
         raise ValueError(f"its scheduler is at {ticks}, a fractional epoch as in PaddleVideo; pass clock='epochs'")
     if counts_steps != scheduler.iter_step and scheduler.num_iters is None:

@@ -13,9 +13,10 @@ from typing import Any
 
 import paddle
 
-from .. import optimizer_state, ranks
+from ..distributed import ranks
+from ..optim import named_state
 from ..paddle_internals.optimizers import unwrapped
-from . import folder, parts, weights
+from . import components, folder, weights
 
 
 def load_checkpoint(
@@ -32,7 +33,7 @@ def load_checkpoint(
     With `optimizer=None`, only the model is loaded, and the random state stays as it is.
     """
 
-    def stage() -> tuple[folder.Contents, list[parts.Commit]]:
+    def stage() -> tuple[folder.Contents, list[components.Commit]]:
         tensors, contents = weights.whole_tensors(model, optimizer), folder.read(Path(path))
         state, rank = contents.state, paddle.distributed.get_rank()
 
@@ -43,15 +44,17 @@ def load_checkpoint(
         with naming(Path(path, folder.MANIFEST)):
             commits = [
                 weights.stage_model(tensors, state["model"], array_of),
-                parts.stage_loader(loader, state["loader"], reenters=parts.acts_between_epochs(optimizer, state)),
-                parts.stage_scaler(scaler, state["ranks"][rank if is_known_rank else 0]["scaler"]),
+                components.stage_loader(
+                    loader, state["loader"], reenters=components.acts_between_epochs(optimizer, state)
+                ),
+                components.stage_scaler(scaler, state["ranks"][rank if is_known_rank else 0]["scaler"]),
             ]
             if optimizer is not None:
                 commits += [
                     _stage_optimizer(unwrapped(optimizer), tensors, contents),
-                    parts.stage_scheduler(optimizer, state["scheduler"]),
+                    components.stage_scheduler(optimizer, state["scheduler"]),
                     partial(weights.reset_gradients, tensors, set(state["zeroed_gradients"])),
-                    parts.stage_random(state["ranks"][rank]["random"]) if is_known_rank else parts.nothing,
+                    components.stage_random(state["ranks"][rank]["random"]) if is_known_rank else components.nothing,
                 ]
         return contents, commits
 
@@ -60,7 +63,7 @@ def load_checkpoint(
         raise ValueError(f"the ranks see different checkpoints in {os.fspath(path)}; copy rank 0's to every node")
     ranks.all_or_none(lambda: [commit() for commit in commits])
     if optimizer is not None:
-        parts.warn_of_new_rates(optimizer, contents.state["rates"])
+        components.warn_of_new_rates(optimizer, contents.state["rates"])
     return contents.state["extra"]
 
 
@@ -72,12 +75,14 @@ def naming(file: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"{os.fspath(file)} cannot be loaded: {error}") from error
 
 
-def _stage_optimizer(optimizer: Any, tensors: Mapping[str, paddle.Tensor], contents: folder.Contents) -> parts.Commit:
-    state: optimizer_state.State = defaultdict(dict)
+def _stage_optimizer(
+    optimizer: Any, tensors: Mapping[str, paddle.Tensor], contents: folder.Contents
+) -> components.Commit:
+    state: named_state.State = defaultdict(dict)
     for key in filter(lambda key: key.startswith("optimizer/"), contents.tensors):
         _, slot, name = key.split("/", 2)
         state[name][slot] = contents.tensors[key]
-    commit = optimizer_state.staged(optimizer, tensors, state)
+    commit = named_state.staged(optimizer, tensors, state)
     if (saved := contents.state["optimizer"]) != (present := type(optimizer).__name__):
         warnings.warn(f"the checkpoint is from {saved}, and goes on with {present}", stacklevel=2)
     return commit

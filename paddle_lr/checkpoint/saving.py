@@ -11,10 +11,10 @@ import numpy as np
 import paddle
 import xxhash
 
-from .. import ranks
 from ..builders.group_rates import group_lrs
+from ..distributed import ranks
 from ..paddle_internals.optimizers import unwrapped
-from . import folder, parts, weights
+from . import components, folder, weights
 
 
 def save_checkpoint(
@@ -39,12 +39,17 @@ def save_checkpoint(
             "model": {name: weights.description_of(tensor) for name, tensor in tensors.items()},
             "zeroed_gradients": [name for name, tensor in tensors.items() if _has_dense_gradient(tensor)],
             "optimizer": type(unwrapped(optimizer)).__name__,
-            "scheduler": parts.dump_scheduler(optimizer),
+            "scheduler": components.dump_scheduler(optimizer),
             "rates": group_lrs(optimizer),
-            "loader": parts.dump_loader(loader, optimizer),
-            "extra": parts.as_json(extra, "extra"),
+            "loader": components.dump_loader(loader, optimizer),
+            "extra": components.as_json(extra, "extra"),
         }
-        return tensors, state, {"random": parts.dump_random(), "scaler": parts.dump_scaler(scaler)}, _digests(tensors)
+        return (
+            tensors,
+            state,
+            {"random": components.dump_random(), "scaler": components.dump_scaler(scaler)},
+            _digests(tensors),
+        )
 
     tensors, state, own, digests = ranks.all_or_none(describe)
     first_digests = ranks.from_every_rank(digests)[0]

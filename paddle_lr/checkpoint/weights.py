@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import optimizer_state, ranks
 from ..config.errors import shown
-from ..models import dtype_of, stored_tensors, without_ties
+from ..distributed import ranks
+from ..optim import named_state
+from ..optim.names import stored_tensors, without_ties
 from ..paddle_internals.accumulators import parameters_of
+from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.fleet import splits_the_model
 from ..paddle_internals.ops import filled, read_only_array
 from ..paddle_internals.optimizers import unwrapped
-from .parts import Commit
+from .components import Commit
 
 
 def whole_tensors(model: paddle.nn.Layer, optimizer: Any) -> dict[str, paddle.Tensor]:
@@ -46,9 +48,9 @@ def on_host(value: Any) -> np.ndarray:
     return np.require(read_only_array(value) if paddle.is_tensor(value) else value, requirements="C")
 
 
-def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> optimizer_state.State:
+def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> named_state.State:
     generated_names = {name: tensor.name for name, tensor in tensors.items()}
-    return optimizer_state.by_parameter(unwrapped(optimizer).state_dict(), generated_names)
+    return named_state.by_parameter(unwrapped(optimizer).state_dict(), generated_names)
 
 
 def description_of(value: Any) -> list[Any]:

@@ -12,13 +12,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from ..advice import LONG_WARMUP
 from ..builders.optimizer import check_optimizer
 from ..builders.section import checked_plan, schedule_of, whole_section
 from ..config.durations import UnknownRunLength
 from ..config.errors import ConfigError, Finding
 from ..config.loading import INCLUDE_KEYS, load_config
 from ..config.nodes import MAX_BYTES
+from ..schedules.lint import LONG_WARMUP
 from ..suites.plans import SECTIONS, is_whole, one_by_one, plan_of
 from .configs import Preview, require_files
 from .output import collected, counted, identity, report

@@ -8,17 +8,17 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import outline
-from ..advice import Review
 from ..builders.group_rates import DEFAULT, curves_of, has_own_rate
 from ..builders.section import checked_plan, schedule_of, warn_of_refusal
 from ..config.errors import Place
 from ..config.loading import load_config
 from ..config.placed import place_of
-from ..curves import Curve
-from ..custom_lr._adapters import has_plateau
-from ..custom_lr._scheduler import Scheduler
-from ..functions import Recurrence
+from ..schedules import analysis
+from ..schedules.adapters import has_plateau
+from ..schedules.curves import Curve
+from ..schedules.lint import Review
+from ..schedules.scheduler import Scheduler
+from ..schedules.user_curves import Recurrence
 from ..suites.plans import Plan, one_by_one
 from ..suites.source import UnknownEpochLength
 from .output import UsageError, reported
@@ -78,14 +78,14 @@ class Preview(NamedTuple):
 
     def sampled(self, curve: Curve, points: int) -> tuple[list[int], list[float]]:
         """Updates from 0, and their rates."""
-        steps = outline.sample_steps(curve, self.first, self.updates, points)
+        steps = analysis.sample_steps(curve, self.first, self.updates, points)
         return [step - self.first for step in steps], list(map(curve.at, steps))
 
     def review(self) -> None:
         for curve, cfg, place in self._own_schedules():
             # A class from another package is stepped through the whole run.
-            replayed = (part for part in outline.parts(curve) if isinstance(part.shape, Recurrence))
-            if all(self.updates / part.width <= _MOST_REPLAYED for part in replayed):
+            replayed = (segment for segment in analysis.segments(curve) if isinstance(segment.shape, Recurrence))
+            if all(self.updates / segment.width <= _MOST_REPLAYED for segment in replayed):
                 Review(
                     curve, cfg, place_of(cfg, place), self.first, self.updates, self.num_iters, self.has_epochs
                 ).warn()

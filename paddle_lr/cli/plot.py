@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import plots
 from ..config.errors import printable
+from ..schedules import plots
 from .configs import Preview, previews, require_files
 from .output import UsageError, reported
 

@@ -10,8 +10,8 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import curves, outline
 from ..config.errors import printable
+from ..schedules import analysis, curves
 from .chart import chart
 from .configs import Preview, previews, require_files
 from .output import BOLD, counted, styled
@@ -54,7 +54,7 @@ def _page(file: str, preview: Preview) -> Iterator[str]:
 
 def _group(preview: Preview, curve: curves.Curve, is_charted: bool) -> Iterator[str]:
     steps, rates = preview.sampled(curve, _POINTS if is_charted else _FEWER_POINTS)
-    marks = [step - preview.first for step in outline.boundaries(curve) if 0 < step - preview.first < preview.updates]
+    marks = [step - preview.first for step in analysis.boundaries(curve) if 0 < step - preview.first < preview.updates]
     if is_charted:
         size = max(40, min(120, shutil.get_terminal_size().columns)), 13 if len(preview.curves) == 1 else 7
         yield from chart(

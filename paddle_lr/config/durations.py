@@ -17,7 +17,7 @@ _EXAMPLES = "`500 steps`, `2 epochs` or `10%`"
 
 
 @dataclass(frozen=True)
-class Run:
+class Timeline:
     """What gives a duration its meaning. `room` is the part of the run, in epochs, that is left to a schedule."""
 
     num_iters: Optional[int] = None
@@ -33,7 +33,7 @@ class Run:
     def ticks_left(self, place: Place) -> Optional[Fraction]:
         return None if self.room is None else self.room * self.ticks_per_epoch(place)
 
-    def part(self, place: Place, first: float, length: Optional[float] = None) -> "Run":
+    def part(self, place: Place, first: float, length: Optional[float] = None) -> "Timeline":
         """For a schedule that starts at the tick `first` and lasts for `length`, or to the end."""
         if length is not None:
             return replace(self, room=values.exact(length) / self.ticks_per_epoch(place))
@@ -45,15 +45,15 @@ class Run:
         return f"{round(ticks)} steps" if self.iter_step else f"{float(ticks):g} epochs"
 
 
-_current_run: ContextVar[Optional[Run]] = ContextVar("current_run", default=None)
+_current_run: ContextVar[Optional[Timeline]] = ContextVar("current_run", default=None)
 
 
-def current_run() -> Run:
-    return _current_run.get() or Run()
+def current_run() -> Timeline:
+    return _current_run.get() or Timeline()
 
 
 @contextmanager
-def during(run: Run) -> Iterator[None]:
+def during(run: Timeline) -> Iterator[None]:
     token = _current_run.set(run)
     try:
         yield

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Optional
 
-from .. import curves
 from ..config.durations import Boundaries, Length, WarmupLength
 from ..config.errors import argument
 from ..config.values import LastEpoch, NonNegative, Positive, Rate, Rates, Share
-from ..plateau import moved
-from ._adapters import Schedule, nested_argument
+from ..schedules import curves
+from ..schedules.adapters import Schedule, nested_argument
+from ..schedules.plateau import moved
+from ..schedules.scheduler import Scheduler, checked_arguments
 from ._paddle import piecewise_curve
-from ._scheduler import Scheduler, checked_arguments
 
 
 class _CountsUpdates(Scheduler):

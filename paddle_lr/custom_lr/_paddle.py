@@ -7,13 +7,13 @@ from typing import Any, Callable, Literal, Optional
 
 from paddle.optimizer import lr
 
-from .. import curves, functions
 from ..config.durations import Boundaries, Length, WarmupLength
 from ..config.errors import argument
 from ..config.values import Count, Function, LastEpoch, NonNegative, Positive, Rate, Rates, Share
-from ..plateau import Listener, Plateau, moved
-from ._adapters import Schedule, nested_argument
-from ._scheduler import Scheduler, checked_arguments
+from ..schedules import curves, user_curves
+from ..schedules.adapters import Schedule, nested_argument
+from ..schedules.plateau import Listener, Plateau, moved
+from ..schedules.scheduler import Scheduler, checked_arguments
 
 
 def piecewise_curve(boundaries: Sequence[float], values: Sequence[float]) -> curves.Curve:
@@ -162,7 +162,7 @@ class LambdaDecay(Scheduler, lr.LambdaDecay):
     def __init__(
         self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
     ) -> None:
-        super().__init__(functions.FromFunction(lr_lambda, learning_rate), learning_rate, last_epoch, verbose)
+        super().__init__(user_curves.FromFunction(lr_lambda, learning_rate), learning_rate, last_epoch, verbose)
 
 
 @checked_arguments
@@ -172,7 +172,7 @@ class MultiplicativeDecay(Scheduler, lr.MultiplicativeDecay):
     def __init__(
         self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
     ) -> None:
-        curve = functions.Recurrence(learning_rate, partial(_times_factor, lr_lambda))
+        curve = user_curves.Recurrence(learning_rate, partial(_times_factor, lr_lambda))
         super().__init__(curve, learning_rate, last_epoch, verbose)
 
 

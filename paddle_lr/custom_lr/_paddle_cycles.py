@@ -5,12 +5,12 @@ from typing import Literal, Optional
 
 from paddle.optimizer import lr
 
-from .. import curves, functions
 from ..config.durations import Length
 from ..config.errors import argument
 from ..config.values import Function, LastEpoch, Positive, PositiveCount, Rate, Share, exact
+from ..schedules import curves, user_curves
+from ..schedules.scheduler import Scheduler, checked_arguments
 from ._paddle import warn_if_rising
-from ._scheduler import Scheduler, checked_arguments
 
 
 @checked_arguments
@@ -96,9 +96,9 @@ class CyclicLR(Scheduler, lr.CyclicLR):
         down = step_size_down or step_size_up
         height: curves.Curve
         if scale_fn is not None and scale_mode == "cycle":
-            height = curves.Staircase(functions.FromFunction(scale_fn, offset=1), step_size_up + down)
+            height = curves.Staircase(user_curves.FromFunction(scale_fn, offset=1), step_size_up + down)
         elif scale_fn is not None:
-            height = functions.FromFunction(scale_fn)
+            height = user_curves.FromFunction(scale_fn)
         elif mode == "triangular2":
             height = curves.Staircase(curves.Exponential(1.0, 0.5), step_size_up + down)
         else:

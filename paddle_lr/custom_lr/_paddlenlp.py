@@ -3,12 +3,12 @@
 import math
 from typing import Optional
 
-from .. import curves
 from ..config.durations import Length, WarmupLength
 from ..config.errors import argument
 from ..config.values import LastEpoch, Positive, Rate, exact
+from ..schedules import curves
+from ..schedules.scheduler import Scheduler, checked_arguments
 from ._paddle import LambdaDecay, warn_if_rising
-from ._scheduler import Scheduler, checked_arguments
 
 
 def _warn_of_odd_warmup(key: str, steps: float, total_steps: Optional[float]) -> None:

@@ -2,12 +2,12 @@
 
 from typing import Optional
 
-from .. import curves
 from ..config.durations import Boundaries, EpochBoundaries, Epochs, WarmupEpochs
 from ..config.errors import argument
 from ..config.values import LastEpoch, NonNegative, PositiveCount, Rate, Rates, Share, exact
+from ..schedules import curves
+from ..schedules.scheduler import Scheduler, checked_arguments
 from ._paddle import PiecewiseDecay, piecewise_curve
-from ._scheduler import Scheduler, checked_arguments
 
 
 class _CountsEpochs(Scheduler):

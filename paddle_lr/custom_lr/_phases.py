@@ -10,12 +10,12 @@ from ..config.arguments import check_keys
 from ..config.durations import Length, Span
 from ..config.errors import Place, argument
 from ..config.values import LastEpoch, Rate
-from ..curves import Curve
-from ..phases import MAX_PHASES, ONCE, SHAPES, Phase, Shape, Turn, lay_out
-from ..plateau import Listener
-from ._adapters import nested
+from ..schedules.adapters import nested
+from ..schedules.curves import Curve
+from ..schedules.phases import MAX_PHASES, ONCE, SHAPES, Phase, Shape, Turn, lay_out
+from ..schedules.plateau import Listener
+from ..schedules.scheduler import Scheduler, checked_arguments
 from ._paddle import warn_if_rising
-from ._scheduler import Scheduler, checked_arguments
 
 _COMMON_KEYS = ("length", "repeat")
 _SHAPE_KEYS = {"polynomial": ("power",), "inverse_sqrt": ("timescale",)}

@@ -3,12 +3,12 @@
 import math
 from typing import Optional
 
-from .. import curves
 from ..config.durations import Length, WarmupLength
 from ..config.values import LastEpoch, Positive, Rate, Share
-from ._adapters import Schedule, nested_argument
+from ..schedules import curves
+from ..schedules.adapters import Schedule, nested_argument
+from ..schedules.scheduler import Scheduler, checked_arguments
 from ._paddle import warn_if_rising
-from ._scheduler import Scheduler, checked_arguments
 
 
 @checked_arguments

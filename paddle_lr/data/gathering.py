@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import ranks
 from ..config.errors import shown
-from ..models import numbers_of
+from ..distributed import ranks
+from ..paddle_internals.dtypes import numbers_of
 from .sampler import ShardedBatchSampler
 
 

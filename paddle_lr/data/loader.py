@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import ranks
 from ..config import values
 from ..config.errors import Place
+from ..distributed import ranks
 from ..paddle_internals.generators import seed_cpu
 from ..paddle_internals.ops import default_collate_fn
 from .sampler import ShardedBatchSampler

@@ -14,15 +14,17 @@ from typing import Any
 import paddle
 from tqdm import tqdm
 
-from .. import curves, ranks
 from ..builders.group_rates import SectionScheduler
 from ..builders.optimizer import FIXED_RATE
 from ..config import values
 from ..config.errors import Place, shown
-from ..custom_lr._scheduler import Scheduler
-from ..integrations.loop import apply_update
+from ..distributed import ranks
+from ..optim.update import apply_update
 from ..paddle_internals.optimizers import scheduler_of, unwrapped
-from .borrowing import borrowed, endless_batches
+from ..schedules import curves
+from ..schedules.scheduler import Scheduler
+from .batches import endless_batches
+from .restoring import restored_afterwards
 from .result import RangeTest, noise_in, suggested
 
 
@@ -57,7 +59,7 @@ def find_lr(
     is_shown = progress and paddle.distributed.get_rank() == 0
     batches, losses = endless_batches(loader), list[float]()
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
-    with bar, borrowed(model, optimizer, loss_fn, scheduler, scaler), closing(batches):
+    with bar, restored_afterwards(model, optimizer, loss_fn, scheduler, scaler), closing(batches):
         raw, kept = tee(_losses(model, optimizer, batches, _on_batches(loss_fn), scaler, scheduler))
         for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):
             bar.set_postfix(lr=f"{sweep.at(len(losses)):.1e}", loss=f"{loss:.4g}", refresh=False)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import plots
+from ..schedules import plots
 
 # A smaller fall of the loss is taken for noise.
 _LEAST_FALL, _LEAST_DEVIATIONS = 0.02, 5.5

@@ -1,1 +1,1 @@
-"""Glue for the loops that train with a section: PaddleNLP's trainers, `paddle.Model`, and plain ones."""
+"""Glue for the loops that train with a section: PaddleNLP's trainers and `paddle.Model`."""

@@ -10,10 +10,11 @@ import numpy as np
 import paddle
 
 from ..config.errors import unknown
-from ..custom_lr._adapters import has_plateau
+from ..distributed.ranks import from_every_rank
+from ..optim.update import counts_updates
 from ..paddle_internals.optimizers import has_skipped, prepared_with, scheduler_of
-from ..ranks import from_every_rank
-from .loop import check_direction, counts_updates
+from ..schedules.adapters import has_plateau
+from .monitoring import check_direction
 
 
 class FitCallback(paddle.callbacks.LRScheduler):

@@ -12,17 +12,17 @@ from typing import Any
 
 import paddle
 
-from .. import optimizer_state
 from ..builders.optimizer import build_optimizer
 from ..builders.section import Config, checked_plan, loaded, schedule_of, whole_section
 from ..config.errors import ConfigWarning, Place, unknown
 from ..config.placed import place_of
-from ..custom_lr._adapters import has_plateau
-from ..models import named_parameters
+from ..distributed.ranks import from_every_rank
+from ..optim import named_state
+from ..optim.names import named_parameters
 from ..paddle_internals.trainer import restore_optimizer_with
-from ..ranks import from_every_rank
+from ..schedules.adapters import has_plateau
 from ..suites.plans import Plan, plan_of
-from .loop import check_direction
+from .monitoring import check_direction
 
 _REPLACED_ARGUMENTS = (
     *("optim", "learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
@@ -131,14 +131,14 @@ def _restorer(trainer: Any, optimizer: Any, checkpoint: str) -> Callable[[Mappin
     weights = Path(checkpoint, "model_state.pdparams")
     is_reader = paddle.distributed.get_rank() == 0 and weights.is_file() and not trainer.args.sharding
     saved = paddle.load(str(weights), return_numpy=True, keep_name_table=True) if is_reader else {}
-    generated_names = from_every_rank(saved.get(optimizer_state.NAME_TABLE))[0]
+    generated_names = from_every_rank(saved.get(named_state.NAME_TABLE))[0]
     if generated_names is None:
         return None
 
     def restore(state_dict: Mapping[str, Any]) -> None:
         """The trainer restores the scheduler from a file of its own."""
         named = named_parameters(trainer.model)
-        state = optimizer_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
-        optimizer_state.staged(optimizer, named, state)()
+        state = named_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
+        named_state.staged(optimizer, named, state)()
 
     return restore

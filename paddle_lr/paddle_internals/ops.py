@@ -11,7 +11,7 @@ from paddle import _C_ops
 # Our loader wraps the collate function, and `paddle.io` does not export its default one.
 from paddle.io.dataloader.collate import default_collate_fn as default_collate_fn
 
-from ..models import dtype_of
+from .dtypes import dtype_of
 
 
 def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any = None) -> paddle.Tensor:

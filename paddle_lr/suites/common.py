@@ -19,7 +19,7 @@ OUR_KEYS = (
 
 
 @dataclass(frozen=True)
-class Clock:
+class EpochUnits:
     """Writes a suite's epochs as our durations. With `by_epoch`, the schedule's ticks are epochs already."""
 
     epochs: Fraction
@@ -62,19 +62,19 @@ def piecewise(boundaries: Located, rates: Located) -> Entries:
     return {"name": "PiecewiseDecay", "boundaries": boundaries, "values": Located(listed, rates.place)}
 
 
-def levels(lr: Source, clock: Clock) -> tuple[Entries, Located]:
+def levels(lr: Source, units: EpochUnits) -> tuple[Entries, Located]:
     """The `Piecewise` of PaddleClas and PaddleOCR, and its first rate."""
-    decay = piecewise(clock.boundaries(lr, "decay_epochs"), lr.located("values"))
+    decay = piecewise(units.boundaries(lr, "decay_epochs"), lr.located("values"))
     return decay, Located(next(iter(decay["values"].value), 0.0), decay["values"].place)
 
 
-def multi_step(lr: Source, clock: Clock, *gamma: float) -> Entries:
-    milestones = clock.boundaries(lr, "milestones")
+def multi_step(lr: Source, units: EpochUnits, *gamma: float) -> Entries:
+    milestones = units.boundaries(lr, "milestones")
     return {**decay_of("MultiStepDecay", lr), "milestones": milestones, "gamma": lr.located("gamma", *gamma)}
 
 
-def step(lr: Source, clock: Clock) -> Entries:
-    return {**decay_of("StepDecay", lr), "step_size": clock.period(lr, "step_size"), "gamma": lr.located("gamma")}
+def step(lr: Source, units: EpochUnits) -> Entries:
+    return {**decay_of("StepDecay", lr), "step_size": units.period(lr, "step_size"), "gamma": lr.located("gamma")}
 
 
 def decay_of(name: str, lr: Source) -> Entries:

@@ -13,7 +13,7 @@ from ..config import values
 from ..config.errors import Place
 from ..config.placed import Located, PlacedDict, assembled, place_of
 from . import common
-from .common import Clock
+from .common import EpochUnits
 from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, required_iters, run_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "multi_precision")
@@ -45,10 +45,10 @@ def one_by_one(config: Mapping[str, Any]) -> list[PlacedDict]:
 
 def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
     settings = config.child("Global")
-    clock = Clock(run_length(settings, "epochs", epochs), _updates_per_epoch(settings, num_iters))
+    units = EpochUnits(run_length(settings, "epochs", epochs), _updates_per_epoch(settings, num_iters))
     optimizer, name = _the_optimizer(config)
-    schedule = _schedule(optimizer.child("lr"), clock)
-    return Translation(schedule, partial(_optimizer, optimizer, name), clock.num_iters, clock.epochs)
+    schedule = _schedule(optimizer.child("lr"), units)
+    return Translation(schedule, partial(_optimizer, optimizer, name), units.num_iters, units.epochs)
 
 
 def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:
@@ -78,86 +78,86 @@ def _the_optimizer(config: Source) -> tuple[Source, Located | None]:
     return optimizer, Located(names[0], optimizer.place)
 
 
-def _schedule(lr: Source, clock: Clock) -> Any:
+def _schedule(lr: Source, units: EpochUnits) -> Any:
     name = lr.choice("name", _SCHEDULES, "schedule") if "name" in lr else lr.located("name", None).value
-    clock.check_injected(lr)
+    units.check_injected(lr)
     if name in (None, "Constant"):
         schedule = lr.located("learning_rate")
         lr.given("last_epoch")
     else:
-        clock = replace(clock, by_epoch=lr.get("by_epoch", values.flag, False))
-        entries = _fixmatch(lr, clock) if name == "CosineFixmatch" else _warmed(name, lr, clock)
+        units = replace(units, by_epoch=lr.get("by_epoch", values.flag, False))
+        entries = _fixmatch(lr, units) if name == "CosineFixmatch" else _warmed(name, lr, units)
         has_a_start = not isinstance(entries, dict) or entries["name"] != "ReduceOnPlateau"
         start = lr.located("last_epoch", -1) if has_a_start else None
-        schedule = common.outermost(lr, entries, iter_step=not clock.by_epoch, last_epoch=start)
+        schedule = common.outermost(lr, entries, iter_step=not units.by_epoch, last_epoch=start)
     lr.close(ignores_others=name not in _WITHOUT_KWARGS)
     return schedule
 
 
-def _warmed(name: str, lr: Source, clock: Clock) -> Any:
-    warmup = min(values.exact(lr.get("warmup_epoch", values.non_negative, 0)), clock.epochs)
+def _warmed(name: str, lr: Source, units: EpochUnits) -> Any:
+    warmup = min(values.exact(lr.get("warmup_epoch", values.non_negative, 0)), units.epochs)
     start, place = lr.located("warmup_start_lr", 0.0), lr.place.at("warmup_epoch")
-    decay, peak = _decay(name, lr, clock, clock.epochs - warmup)
+    decay, peak = _decay(name, lr, units, units.epochs - warmup)
     verbose = optional(lr.given("verbose")) if name in _WITHOUT_KWARGS else {}
     if not warmup:
         return {**decay, **verbose} if verbose else decay
-    length = clock.length(warmup)
-    if name == "Linear" and clock.by_epoch:
-        length = round(warmup * required_iters(clock.num_iters, place))
+    length = units.length(warmup)
+    if name == "Linear" and units.by_epoch:
+        length = round(warmup * required_iters(units.num_iters, place))
         place.warn(f"with Linear and by_epoch, PaddleClas warms up for {length} epochs; remove by_epoch")
     return {**common.warmed(lr, decay, Located(length, place), start, peak), **verbose}
 
 
-def _decay(name: str, lr: Source, clock: Clock, span: Fraction) -> tuple[Any, Any]:
+def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]:
     """What follows the warm-up, and the rate that the warm-up climbs to."""
     if name == "Piecewise":
-        return _piecewise(lr, clock)
+        return _piecewise(lr, units)
     if name == "Cyclic":
         required = {key: lr.located(key) for key in ("base_learning_rate", "max_learning_rate", "step_size_up")}
         others = lr.given("step_size_down", "mode", "exp_gamma", "scale_fn", "scale_mode")
         return {"name": "CyclicLR", **required, **others}, required["base_learning_rate"]
     if name == "OneCycleLR":
         peak, end = lr.located("max_learning_rate"), lr.located("end_learning_rate", 1e-10)
-        ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": _all_updates(lr, clock)}
+        ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": _all_updates(lr, units)}
         return {"name": name, **ends, **lr.given("divide_factor", "phase_pct", "anneal_strategy", "three_phase")}, peak
     decay: Any = (peak := lr.located("learning_rate"))
     if name == "Cosine":
-        decay = {**common.decay_of("CosineAnnealingDecay", lr), "T_max": clock.length(span), **lr.given("eta_min")}
+        decay = {**common.decay_of("CosineAnnealingDecay", lr), "T_max": units.length(span), **lr.given("eta_min")}
     elif name == "Linear":
         shape = {"end_lr": lr.located("end_lr", 0.0), **lr.given("power", "cycle")}
-        decay = {**common.decay_of("PolynomialDecay", lr), "decay_steps": clock.length(span), **shape}
+        decay = {**common.decay_of("PolynomialDecay", lr), "decay_steps": units.length(span), **shape}
     elif name == "Step":
-        decay = common.step(lr, clock)
+        decay = common.step(lr, units)
     elif name == "MultiStepDecay":
-        decay = common.multi_step(lr, clock, 0.1)
+        decay = common.multi_step(lr, units, 0.1)
     elif name == "ReduceOnPlateau":
         decay = {**common.decay_of(name, lr), **lr.given(*_PLATEAU_KEYS)}
     return decay if span or name not in ("Cosine", "Linear") else peak, peak
 
 
-def _piecewise(lr: Source, clock: Clock) -> tuple[Any, Any]:
+def _piecewise(lr: Source, units: EpochUnits) -> tuple[Any, Any]:
     if not lr.get("learning_rate", values.rate, None):
-        return common.levels(lr, clock)
+        return common.levels(lr, units)
     peak = lr.located("learning_rate")
     if ignored := lr.given("decay_epochs", "values"):
         peak.place.warn(
             f"with this key, PaddleClas ignores {' and '.join(ignored)}, and divides the rate by 10 every 30 epochs; "
             "remove it to have them obeyed"
         )
-    decay = {**common.decay_of("StepDecay", lr), "step_size": clock.length(30), "gamma": 0.1}
-    return decay if math.ceil(clock.epochs) > 30 else peak, peak
+    decay = {**common.decay_of("StepDecay", lr), "step_size": units.length(30), "gamma": 0.1}
+    return decay if math.ceil(units.epochs) > 30 else peak, peak
 
 
-def _fixmatch(lr: Source, clock: Clock) -> Entries:
-    lengths = {"total_steps": _all_updates(lr, clock), "warmup_steps": lr.located("num_warmup_steps")}
+def _fixmatch(lr: Source, units: EpochUnits) -> Entries:
+    lengths = {"total_steps": _all_updates(lr, units), "warmup_steps": lr.located("num_warmup_steps")}
     return {**common.decay_of("CosineFixmatch", lr), **lengths, **lr.given("num_cycles")}
 
 
-def _all_updates(lr: Source, clock: Clock) -> Any:
+def _all_updates(lr: Source, units: EpochUnits) -> Any:
     """As ticks, even where a tick is an epoch."""
-    if clock.by_epoch:
-        return plain_number(clock.epochs * required_iters(clock.num_iters, lr.place.at("by_epoch")))
-    return clock.length(clock.epochs)
+    if units.by_epoch:
+        return plain_number(units.epochs * required_iters(units.num_iters, lr.place.at("by_epoch")))
+    return units.length(units.epochs)
 
 
 def _optimizer(source: Source, listed_name: Located | None) -> PlacedDict:

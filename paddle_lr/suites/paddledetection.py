@@ -9,7 +9,7 @@ from typing import Any
 from ..config import values
 from ..config.placed import Located, PlacedDict, assembled
 from . import common
-from .common import Clock
+from .common import EpochUnits
 from .source import Entries, Source, Translation, in_epochs, product, run_length
 
 _SCHEDULERS = [{"name": "PiecewiseDecay"}, {"name": "LinearWarmup"}]
@@ -18,12 +18,12 @@ _REGULARIZER = {"type": "L2", "factor": 1e-4}
 
 
 def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
-    clock, lr = Clock(run_length(config, "epoch", epochs), num_iters), config.child("LearningRate")
+    units, lr = EpochUnits(run_length(config, "epoch", epochs), num_iters), config.child("LearningRate")
     base = lr.get("base_lr", values.rate, 0.01)
-    return Translation(_schedule(lr, base, clock), partial(_optimizer, config, base), num_iters, clock.epochs)
+    return Translation(_schedule(lr, base, units), partial(_optimizer, config, base), num_iters, units.epochs)
 
 
-def _schedule(lr: Source, base: float, clock: Clock) -> PlacedDict:
+def _schedule(lr: Source, base: float, units: EpochUnits) -> PlacedDict:
     schedulers = lr.children("schedulers", _SCHEDULERS)
     lr.close(ignores_others=False)
     warms_up = bool(schedulers) and schedulers[0].get("use_warmup", values.flag, True)
@@ -36,7 +36,7 @@ def _schedule(lr: Source, base: float, clock: Clock) -> PlacedDict:
     reason = "after the warm-up" if warms_up else "because the decay has `use_warmup: false`"
     for unused in schedulers[1 + warms_up :]:
         unused.place.warn(f"PaddleDetection ignores this entry {reason}; remove it")
-    schedule = (_piecewise if name == "PiecewiseDecay" else _cosine)(decay, base, ramp, clock)
+    schedule = (_piecewise if name == "PiecewiseDecay" else _cosine)(decay, base, ramp, units)
     decay.close(ignores_others=False)
     return common.outermost(decay, schedule)
 
@@ -59,8 +59,8 @@ def _ramp(warmup: Source) -> Entries:
     return ramp
 
 
-def _piecewise(decay: Source, base: float, ramp: Entries, clock: Clock) -> Entries:
-    milestones, rates = clock.boundaries(decay, "milestones", [8, 11]), decay.located("values", None)
+def _piecewise(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
+    milestones, rates = units.boundaries(decay, "milestones", [8, 11]), decay.located("values", None)
     if rates.value is not None:
         if ramp:
             raise rates.place.error("PaddleDetection cannot combine values with a warm-up; give factors in gamma")
@@ -84,7 +84,7 @@ def _piecewise(decay: Source, base: float, ramp: Entries, clock: Clock) -> Entri
     )
 
 
-def _cosine(decay: Source, base: float, ramp: Entries, clock: Clock) -> Entries:
+def _cosine(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
     total = Located(in_epochs(decay.get("max_epochs", values.positive, 1000)), decay.place.at("max_epochs"))
     floor = Located(product(base, decay.get("min_lr_ratio", values.rate, 0.0)), decay.place.at("min_lr_ratio"))
     plateau = decay.get("last_plateau_epochs", values.non_negative, 0)

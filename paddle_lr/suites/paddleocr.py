@@ -9,7 +9,7 @@ from typing import Any
 from ..config import values
 from ..config.placed import Located, PlacedDict, assembled
 from . import common
-from .common import Clock
+from .common import EpochUnits
 from .source import Entries, Source, Translation, in_epochs, product, require_optimizer, run_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
@@ -29,14 +29,14 @@ _FIRST_COSINE = "200 epochs"
 
 
 def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
-    clock = Clock(run_length(config.child("Global"), "epoch_num", epochs), num_iters)
+    units = EpochUnits(run_length(config.child("Global"), "epoch_num", epochs), num_iters)
     optimizer = config.child("Optimizer")
-    return Translation(_schedule(optimizer.child("lr"), clock), partial(_optimizer, optimizer), num_iters, clock.epochs)
+    return Translation(_schedule(optimizer.child("lr"), units), partial(_optimizer, optimizer), num_iters, units.epochs)
 
 
-def _schedule(lr: Source, clock: Clock) -> Any:
-    name, whole_run = lr.choice("name", _SCHEDULES, "schedule", "Const"), in_epochs(clock.epochs)
-    clock.check_injected(lr)
+def _schedule(lr: Source, units: EpochUnits) -> Any:
+    name, whole_run = lr.choice("name", _SCHEDULES, "schedule", "Const"), in_epochs(units.epochs)
+    units.check_injected(lr)
     start = None if name == "DecayLearningRate" else lr.located("last_epoch", -1)
     if name == "DecayLearningRate":
         schedule = _polynomial(lr, whole_run, 0.0, lr.located("factor", 0.9))
@@ -50,18 +50,18 @@ def _schedule(lr: Source, clock: Clock) -> Any:
         schedule = common.warmed(lr, decay, lr.located("warmup_steps", 5000), *ends)
     else:
         warmup = lr.get("warmup_epoch", values.non_negative, 0)
-        schedule, peak = _decay(name, lr, clock, warms_up=bool(warmup))
+        schedule, peak = _decay(name, lr, units, warms_up=bool(warmup))
         if warmup:
             schedule = common.warmed(lr, schedule, Located(in_epochs(warmup), lr.place.at("warmup_epoch")), 0.0, peak)
     lr.close(ignores_others=True)
     return common.outermost(lr, schedule, last_epoch=start)
 
 
-def _decay(name: str, lr: Source, clock: Clock, warms_up: bool) -> tuple[Any, Any]:
+def _decay(name: str, lr: Source, units: EpochUnits, warms_up: bool) -> tuple[Any, Any]:
     """What follows the warm-up, and the rate that the warm-up climbs to."""
-    whole_run = in_epochs(clock.epochs)
+    whole_run = in_epochs(units.epochs)
     if name == "Piecewise":
-        return common.levels(lr, clock)
+        return common.levels(lr, units)
     if name == "OneCycle":
         peak, end = lr.located("max_lr"), product(lr.get("max_lr", values.rate), 1 / 250_000)
         ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": whole_run}
@@ -72,9 +72,9 @@ def _decay(name: str, lr: Source, clock: Clock, warms_up: bool) -> tuple[Any, An
     elif name == "Linear":
         decay = _polynomial(lr, whole_run, lr.located("end_lr", 0.0), lr.located("power", 1.0))
     elif name == "Step":
-        decay = common.step(lr, clock)
+        decay = common.step(lr, units)
     elif name == "MultiStepDecay":
-        decay = common.multi_step(lr, clock)
+        decay = common.multi_step(lr, units)
     elif name == "CyclicalCosine":
         period = Located(in_epochs(lr.get("cycle", values.positive)), lr.place.at("cycle"))
         decay = {**common.decay_of("CosineAnnealingWarmRestarts", lr), "T_0": period}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_lr import ConfigError, build_lr, custom_lr
-from paddle_lr.phases import SHAPES
+from paddle_lr.schedules.phases import SHAPES
 
 from ..support import close, rates
 

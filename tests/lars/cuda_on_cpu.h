@@ -1,4 +1,4 @@
-// Enough of CUDA to run kernels.cu on the CPU: a block is a set of fibres that take turns at each __syncthreads.
+// Enough of CUDA to run lars.cu on the CPU: a block is a set of fibres that take turns at each __syncthreads.
 #include <ucontext.h>
 
 #include <cmath>

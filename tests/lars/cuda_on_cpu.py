@@ -51,7 +51,7 @@ def load_cuda_kernels(folder):
 
     cuda = SimpleNamespace(Device=nullcontext, ExternalStream=nullcontext)
     cupy = SimpleNamespace(RawKernel=raw_kernel, asarray=np.array, empty=np.empty, cuda=cuda)
-    spec = importlib.util.find_spec("paddle_lr.lars.cuda_kernels")
+    spec = importlib.util.find_spec("paddle_lr.optim.kernels.cuda")
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict(sys.modules, cupy=cupy):
         spec.loader.exec_module(module)

@@ -8,8 +8,8 @@ import paddle
 import pytest
 
 from paddle_lr import LARS
-from paddle_lr.lars import tensor_ops
-from paddle_lr.lars.table import DTYPES
+from paddle_lr.optim.kernels.arguments import DTYPES
+from paddle_lr.optim.lars import tensor_ops
 
 from .tensors import backward, parameter
 from .test_kernels import LAYOUTS
@@ -64,11 +64,11 @@ def test_every_op_of_a_step_has_a_gpu_kernel(dtype, masters, monkeypatch):
 def test_the_kernels_compile_with_nvrtc(layout, architecture):
     import nvidia.cuda_nvrtc
 
-    from paddle_lr.lars.cuda_kernels import OPTIONS, source
+    from paddle_lr.optim.lars.cuda import OPTIONS, source
 
     nvrtc = ctypes.CDLL(str(Path(nvidia.cuda_nvrtc.__path__[0], "lib", "libnvrtc.so.12")))
     program, size, log = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.create_string_buffer(2**20)
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source(layout).encode(), b"kernels.cu", 0, None, None)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source(layout).encode(), b"lars.cu", 0, None, None)
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     nvrtc.nvrtcGetProgramLog(program, log)

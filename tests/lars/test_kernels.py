@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from paddle_lr.lars.table import DTYPES, Layout, Rule
+from paddle_lr.optim.kernels.arguments import DTYPES, Layout, Rule
 
 from .cuda_on_cpu import load_cuda_kernels
 from .oracle import TOLERANCES, lars_step, stored, widened
@@ -26,9 +26,9 @@ def backend(request, tmp_path_factory):
     host = {"put": np.array, "get": np.array, "address": lambda array: array.ctypes.data}
     if request.param == "numba":
         pytest.importorskip("numba")
-        from paddle_lr.lars import cpu_kernels
+        from paddle_lr.optim.kernels import cpu
 
-        return SimpleNamespace(step=cpu_kernels.step, large=20_000_000, **host)
+        return SimpleNamespace(step=cpu.step, large=20_000_000, **host)
     if request.param == "cuda on the cpu":
         probe = shutil.which("g++") and subprocess.run(["g++", "-fsyntax-only", "-x", "c++", "-"], input=b"_Float16 x;")
         if not probe or probe.returncode or sys.platform != "linux":
@@ -38,7 +38,7 @@ def backend(request, tmp_path_factory):
     cupy = pytest.importorskip("cupy")
     if not cupy.cuda.is_available():
         pytest.skip("needs a GPU")
-    from paddle_lr.lars.cuda_kernels import Launcher
+    from paddle_lr.optim.kernels.cuda import Launcher
 
     step = Launcher(0, cupy.cuda.get_current_stream().ptr).step
     return SimpleNamespace(step=step, large=20_000_000, put=cupy.array, get=cupy.asnumpy, address=lambda a: a.data.ptr)
@@ -118,6 +118,6 @@ def test_the_kernel_modules_import_without_paddle():
     pytest.importorskip("numba")
     code = (
         "import sys, types; sys.modules.update(paddle=None, cupy=types.ModuleType('cupy'));"
-        "import paddle_lr.lars.cpu_kernels, paddle_lr.lars.cuda_kernels"
+        "import paddle_lr.optim.kernels.cpu, paddle_lr.optim.kernels.cuda"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_lr import LARS, ConfigError, custom_lr, from_config
-from paddle_lr.lars.tensor_ops import cpu_truncates_to_bfloat16
+from paddle_lr.optim.lars.tensor_ops import cpu_truncates_to_bfloat16
 
 from ..support import enabled_scaler
 from .oracle import TOLERANCES, lars_step
@@ -232,8 +232,8 @@ def test_bad_arguments(make, message):
 
 
 def test_a_missing_extra_is_one_line(device, monkeypatch):
-    for name in ("cpu_kernels", "cuda_kernels"):
-        monkeypatch.delitem(sys.modules, f"paddle_lr.lars.{name}", raising=False)
+    for name in ("cpu", "cuda"):
+        monkeypatch.delitem(sys.modules, f"paddle_lr.optim.kernels.{name}", raising=False)
     for name in ("numba", "cupy"):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ModuleNotFoundError, match=r"^[^\n]*pip install \"\.\[(fused|cuda)\]\"[^\n]*$"):
@@ -241,7 +241,7 @@ def test_a_missing_extra_is_one_line(device, monkeypatch):
 
 
 def test_a_kernel_that_is_wrong_is_caught_before_it_touches_the_model(monkeypatch):
-    kernels = pytest.importorskip("paddle_lr.lars.cpu_kernels")
+    kernels = pytest.importorskip("paddle_lr.optim.kernels.cpu")
     right = kernels.step
     monkeypatch.setattr(kernels, "step", lambda rule, *rest: right(rule._replace(eta=rule.eta * 1.01), *rest))
     tensor = paddle.to_tensor(ONES, "float32", paddle.CPUPlace(), stop_gradient=False)

@@ -1,5 +1,5 @@
 // The fused LARS step: sum_squares, find_factors and update, launched in that order.
-// cuda_kernels.py defines Real, Parameter, Gradient, HAS_MASTER, THREADS and CHUNK.
+// cuda.py defines Real, Parameter, Gradient, HAS_MASTER, THREADS and CHUNK.
 // Every sum has a fixed order and nothing is atomic, so results are the same from run to run.
 
 struct float16 { unsigned short bits; };

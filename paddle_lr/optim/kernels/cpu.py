@@ -1,4 +1,4 @@
-"""The fused step on the CPU, with Numba. See `table` for its arguments. Nothing here imports Paddle."""
+"""The fused step on the CPU, with Numba. See `arguments` for what it takes. Nothing here imports Paddle."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from .table import ADAPT, DECAY, GRADIENT, MASTER, MOMENTUM, PARAMETER, RATE, SIZE, VELOCITY, Layout, Rule
+from .arguments import ADAPT, DECAY, GRADIENT, MASTER, MOMENTUM, PARAMETER, RATE, SIZE, VELOCITY, Layout, Rule
 
 _INFINITY = 0x7F800000
 _EXPONENT_SHIFT = (127 - 15) << 23  # The difference between the exponent biases of float32 and float16.

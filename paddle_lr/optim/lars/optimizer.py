@@ -10,14 +10,14 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from ..config import values
-from ..config.errors import Place, argument
-from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer, scheduler_of
+from ...config import values
+from ...config.errors import Place, argument
+from ...paddle_internals.optimizers import Gradients, WholeStepOptimizer, scheduler_of
+from ..kernels.arguments import RATE, SIZE, Layout, Rule, Settings
 from . import state, tensor_ops
 from .fused import Fused, kernels_for
 from .groups import read_decay, read_slots
 from .slot import Group, Slot, Update
-from .table import RATE, SIZE, Layout, Rule, Settings
 
 
 class LARS(WholeStepOptimizer):

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Callable, Optional, Union
 
 from paddle.optimizer.lr import LRScheduler
 
-from .. import curves, functions
 from ..config import durations, values
 from ..config.errors import Place, argument
-from ..plateau import moved
-from ._scheduler import Scheduler
+from . import curves, user_curves
+from .plateau import moved
+from .scheduler import Scheduler
 
 
 class ConstantRate(Scheduler):
@@ -29,7 +29,7 @@ class Replayed(Scheduler):
         original.verbose = False
         if start:
             original.step(0)
-        curve = functions.Recurrence(float(original()), _Player(original).rate_at)
+        curve = user_curves.Recurrence(float(original()), _Player(original).rate_at)
         if hasattr(plain, "warmup_steps"):
             self.warmup_steps = plain.warmup_steps  # `composite` asks for it.
         super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), start - 1, getattr(plain, "verbose", False))
@@ -105,7 +105,9 @@ def schedule(value: Any, place: Place) -> Any:
 Schedule = Annotated[Union[float, LRScheduler], schedule]
 
 # `build_lr` leaves a nested mapping to the constructor around it, which alone knows how much of the run remains for it.
-BUILD_NESTED: ContextVar[Callable[[Mapping[str, Any], Place, durations.Run], Scheduler]] = ContextVar("build_nested")
+BUILD_NESTED: ContextVar[Callable[[Mapping[str, Any], Place, durations.Timeline], Scheduler]] = ContextVar(
+    "build_nested"
+)
 
 
 def nested(value: Any, place: Place, last_epoch: int, first: float, length: Optional[float] = None) -> Scheduler:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ..kernels.arguments import Layout, Rule
 from . import tensor_ops
 from .slot import Group, Slot, Update
-from .table import Layout, Rule
 
 # Paddle's cast to a 16-bit float may round another way than the kernels do.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
@@ -24,15 +24,13 @@ _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e
 def kernels_for(place: Any) -> ModuleType:
     if not place.is_gpu_place() and not place.is_cpu_place():
         raise ValueError(f"LARS has no fused kernels for {place}; use fused=False")
-    module, package, extra = (
-        ("cuda_kernels", "cupy", "cuda") if place.is_gpu_place() else ("cpu_kernels", "numba", "fused")
-    )
+    module, package, extra = ("cuda", "cupy", "cuda") if place.is_gpu_place() else ("cpu", "numba", "fused")
     if _has_broken_zlib():
         raise RuntimeError(
             f"Paddle 2.6 breaks zlib, and {package} would crash: put `import zlib` before `import paddle`"
         )
     try:
-        return import_module(f".{module}", __package__)
+        return import_module(f"..kernels.{module}", __package__)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise

@@ -7,10 +7,10 @@ from typing import Any
 
 import paddle
 
-from ..config import values
-from ..config.arguments import check_keys
-from ..config.errors import Place, argument
-from ..paddle_internals.optimizers import l2_coefficient
+from ...config import values
+from ...config.arguments import check_keys
+from ...config.errors import Place, argument
+from ...paddle_internals.optimizers import l2_coefficient
 from .slot import Group, Slot
 
 _KEYS = ("params", "learning_rate", "momentum", "weight_decay", "adapt", "grad_clip")

@@ -11,10 +11,10 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals.ops import filled, overwrite, rows_of, scale_in_place, subtract_multiple, sum_of_squares
+from ...paddle_internals.ops import filled, overwrite, rows_of, scale_in_place, subtract_multiple, sum_of_squares
+from ..kernels.arguments import ADAPT, DECAY, MOMENTUM, RATE, SIZE, Layout, Rule, Settings
 from .rule import trusted_rates
 from .slot import Slot, Update
-from .table import ADAPT, DECAY, MOMENTUM, RATE, SIZE, Layout, Rule, Settings
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _CACHED_ELEMENTS = 2**19

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
+from ..config import durations
+from ..config.errors import Place
 from . import curves
-from .config import durations
-from .config.errors import Place
 from .curves import Curve
 from .plateau import Listener, moved
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import re
-import warnings
 from typing import Any
 
 import paddle
 
 from ..paddle_internals.optimizers import has_skipped, scheduler_of
-
-_SCORE = re.compile(r"(^|_)(acc|accuracy|f1|auc|precision|recall|bleu)(_|$)")
 
 
 def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> bool:
@@ -36,9 +32,3 @@ def counts_updates(scheduler: Any) -> bool:
     """One that was constructed by hand has no clock, and is taken to count updates, as by Paddle's own loops."""
     has_clock = getattr(scheduler, "num_iters", None) is not None
     return scheduler is not None and (not has_clock or getattr(scheduler, "iter_step", True))
-
-
-def check_direction(scheduler: Any, monitor: str) -> None:
-    is_a_score = _SCORE.search(monitor.lower()) and "loss" not in monitor.lower()
-    if is_a_score and not all(own.plateau.maximize for own in getattr(scheduler, "_plateaus", ())):
-        warnings.warn(f"ReduceOnPlateau would cut the rate while {monitor} rises; give it `mode: max`", stacklevel=2)

@@ -8,8 +8,8 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals.ops import filled
-from .table import DTYPES, Layout, Settings
+from ...paddle_internals.ops import filled
+from ..kernels.arguments import DTYPES, Layout, Settings
 
 
 @dataclass(frozen=True)

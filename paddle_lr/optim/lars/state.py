@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from ..config.errors import shown
+from ...config.errors import shown
 from .slot import Slot
 
 SCHEDULER = "LR_Scheduler"

@@ -10,14 +10,14 @@ from typing import Any
 
 from ..config import values
 from ..config.errors import Place, shown
-from ..plateau import Plateau, PlateauState
+from .plateau import Plateau, PlateauState
 
 VERSION = 1
 _STATE = Place(("scheduler state",))
 
 
 @dataclass(frozen=True)
-class Clock:
+class TickSize:
     """What a tick is. `num_iters` is unknown for a scheduler that was constructed by hand."""
 
     iter_step: bool
@@ -31,7 +31,7 @@ class Clock:
         return f"{self.num_iters} updates an epoch" if self.iter_step else "one step an epoch"
 
 
-def dump(position: int, rate: float, clock: Clock, plateaus: Sequence[Plateau]) -> dict[str, Any]:
+def dump(position: int, rate: float, clock: TickSize, plateaus: Sequence[Plateau]) -> dict[str, Any]:
     return {
         "version": VERSION,
         "last_epoch": position,
@@ -41,7 +41,7 @@ def dump(position: int, rate: float, clock: Clock, plateaus: Sequence[Plateau]) 
     }
 
 
-def read(state: Mapping[str, Any], clock: Clock, plateaus: Sequence[Plateau]) -> tuple[int, list[PlateauState]]:
+def read(state: Mapping[str, Any], clock: TickSize, plateaus: Sequence[Plateau]) -> tuple[int, list[PlateauState]]:
     """The position on `clock`, and a state for each plateau. Changes nothing."""
     values.mapping(state, _STATE)
     try:
@@ -55,7 +55,7 @@ def read(state: Mapping[str, Any], clock: Clock, plateaus: Sequence[Plateau]) ->
         raise _STATE.at(*error.args).error("this key is missing") from None
 
 
-def warn_if_clock_is_doubtful(state: Mapping[str, Any], clock: Clock, rate: float) -> None:
+def warn_if_clock_is_doubtful(state: Mapping[str, Any], clock: TickSize, rate: float) -> None:
     """Where a position could not be converted, another rate there is the only sign of a wrong clock."""
     is_converted = state.get("num_iters") is not None and clock.num_iters is not None
     is_doubtful = not is_converted and state.get("iter_step") != clock.iter_step
@@ -78,10 +78,10 @@ def _read_paddles(state: Mapping[str, Any], plateaus: Sequence[Plateau]) -> tupl
     return _count(state, "last_epoch"), _plateau_states(saved, len(plateaus))
 
 
-def _position_on(clock: Clock, state: Mapping[str, Any]) -> int:
+def _position_on(clock: TickSize, state: Mapping[str, Any]) -> int:
     position = _count(state, "last_epoch")
     num_iters = None if state["num_iters"] is None else _count(state, "num_iters", minimum=1)
-    saved = Clock(values.flag(state["iter_step"], _STATE.at("iter_step")), num_iters)
+    saved = TickSize(values.flag(state["iter_step"], _STATE.at("iter_step")), num_iters)
     old, new = saved.ticks_per_epoch, clock.ticks_per_epoch
     if old is None or new is None or old == new:
         return position

@@ -1,25 +1,11 @@
-"""The first lines of a training script."""
+"""`check_args`."""
 
 from __future__ import annotations
 
 import os
-import random
 from typing import Any
 
-import numpy as np
-import paddle
-
-from .config import values
-from .config.errors import Place
-from .ranks import from_every_rank
-
-
-def set_seed(seed: int) -> None:
-    """Seed `random`, NumPy and Paddle."""
-    seed = values.whole(0)(seed, Place(("seed",)))
-    np.random.seed(seed)  # First, as it accepts the fewest seeds: a refusal then changes nothing.
-    random.seed(seed)
-    paddle.seed(seed)
+from ..distributed.ranks import from_every_rank
 
 
 def check_args(args: Any) -> None:

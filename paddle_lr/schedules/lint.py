@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from . import curves, outline
-from .config.errors import Place
-from .config.placed import place_of
+from ..config.errors import Place
+from ..config.placed import place_of
+from . import analysis, curves
+from .analysis import Segment
 from .curves import Curve
-from .outline import Part
 
 LONG_WARMUP = "the warm-up lasts until"
 _RAMPS = (curves.Linear, curves.Power, curves.Cosine)
@@ -42,21 +42,21 @@ class Review:
         return self.first + self.count
 
     def warn(self) -> None:
-        parts = outline.parts(self.curve)
-        if self._warn_of_long_warmup(parts):
+        segments = analysis.segments(self.curve)
+        if self._warn_of_long_warmup(segments):
             return
-        for part in parts:
-            if part.first < self._end:
-                self._warn_of_levels(part)
-                self._warn_of_slope(part, parts)
-        self._warn_of_zero(has_cycles=any(isinstance(part.shape, _CYCLES) for part in parts))
+        for segment in segments:
+            if segment.first < self._end:
+                self._warn_of_levels(segment)
+                self._warn_of_slope(segment, segments)
+        self._warn_of_zero(has_cycles=any(isinstance(segment.shape, _CYCLES) for segment in segments))
 
-    def _warn_of_long_warmup(self, parts: list[Part]) -> bool:
-        for part in parts:
-            shape = part.shape
-            if part.first or not isinstance(shape, _RAMPS) or shape.start >= shape.end:
+    def _warn_of_long_warmup(self, segments: list[Segment]) -> bool:
+        for segment in segments:
+            shape = segment.shape
+            if segment.first or not isinstance(shape, _RAMPS) or shape.start >= shape.end:
                 continue
-            if (stop := min(part.stop, part.outer(shape.length))) >= self._end > 1:
+            if (stop := min(segment.stop, segment.outer(shape.length))) >= self._end > 1:
                 self._at(*_WARMUP_KEYS).warn(
                     f"{LONG_WARMUP} {self._when(stop)} and the run ends at {self._when(self._end)}, "
                     "so the rate never reaches its peak; shorten the warm-up"
@@ -64,18 +64,18 @@ class Review:
                 return True
         return False
 
-    def _warn_of_levels(self, part: Part) -> None:
-        shape = part.shape
+    def _warn_of_levels(self, segment: Segment) -> None:
+        shape = segment.shape
         if isinstance(shape, curves.Piecewise):
-            changes = list(zip(map(part.outer, shape.boundaries), shape.values, shape.values[1:]))
-        elif isinstance(shape, curves.Exponential) and part.is_stepped:
-            changes = [(part.outer(1), shape.at(0), shape.at(1))]
+            changes = list(zip(map(segment.outer, shape.boundaries), shape.values, shape.values[1:]))
+        elif isinstance(shape, curves.Exponential) and segment.is_stepped:
+            changes = [(segment.outer(1), shape.at(0), shape.at(1))]
         else:
             return
-        stop = min(part.stop, self._end)
+        stop = min(segment.stop, self._end)
         if late := [step for step, before, after in changes if step >= stop and before != after]:
             self._at(*_BOUNDARY_KEYS).warn(
-                f"the boundary at {self._when(late[0])}{self._since(part)} is never reached, as the "
+                f"the boundary at {self._when(late[0])}{self._since(segment)} is never reached, as the "
                 f"{'run' if stop == self._end else 'phase'} ends at {self._when(stop)}; move it earlier, or remove it"
             )
         moves = [change for change in changes if change[0] < stop and change[1] != change[2]]
@@ -87,22 +87,25 @@ class Review:
                 "check the order and the exponents of the rates"
             )
 
-    def _warn_of_slope(self, part: Part, parts: list[Part]) -> None:
-        shape = part.shape
+    def _warn_of_slope(self, segment: Segment, segments: list[Segment]) -> None:
+        shape = segment.shape
         if not isinstance(shape, _SLOPES) or shape.start <= shape.end or shape.length <= 0:
             return
-        if sum(_ends_of(other.shape) == _ends_of(shape) for other in parts) > 2:  # Restarts.
+        if sum(_ends_of(other.shape) == _ends_of(shape) for other in segments) > 2:  # Restarts.
             return
-        finish, last = part.outer(shape.length), min(part.stop, self._end) - (part.width if part.is_stepped else 1)
-        if getattr(shape, "waves", False) and part.own(last) > 1.01 * shape.length:
+        finish, last = (
+            segment.outer(shape.length),
+            min(segment.stop, self._end) - (segment.width if segment.is_stepped else 1),
+        )
+        if getattr(shape, "waves", False) and segment.own(last) > 1.01 * shape.length:
             if not any("num_cycles" in cfg for cfg, _ in self._mappings()):
                 has_waves = any(cfg.get("name") == "CosineDecayWithWarmup" for cfg, _ in self._mappings())
                 self._at(*_LENGTH_KEYS).warn(
                     f"the rate climbs after its decay, which ends at {self._when(finish)} while the run goes on to "
                     f"{self._when(self._end)}; {'write num_cycles: 0.5' if has_waves else 'lengthen the decay'}"
                 )
-        elif part.stop >= self._end and finish > self._end:
-            left = (shape.at(part.own(self._end)) - shape.end) / (shape.start - shape.end)
+        elif segment.stop >= self._end and finish > self._end:
+            left = (shape.at(segment.own(self._end)) - shape.end) / (shape.start - shape.end)
             if left > _UNFINISHED:
                 self._at(*_LENGTH_KEYS).warn(
                     f"the decay lasts until {self._when(finish)} and the run ends at {self._when(self._end)}, with "
@@ -110,7 +113,7 @@ class Review:
                 )
 
     def _warn_of_zero(self, has_cycles: bool) -> None:
-        steps = outline.sample_steps(self.curve, self.first, self.count, 24)
+        steps = analysis.sample_steps(self.curve, self.first, self.count, 24)
         rates = dict(zip(steps, map(self.curve.at, steps)))
         threshold, before = max(rates.values()) * _ALMOST_ZERO, self.first - 1
         stretches = [list(own) for _, own in groupby(steps, lambda step: rates[step] <= threshold)]
@@ -143,8 +146,8 @@ class Review:
     def _when(self, step: float) -> str:
         return f"epoch {step / self.num_iters:.4g}" if self.counts_epochs else f"step {math.ceil(step)}"
 
-    def _since(self, part: Part) -> str:
-        return f" (its clock starts at {self._when(part.origin)})" if part.origin else ""
+    def _since(self, segment: Segment) -> str:
+        return f" (its clock starts at {self._when(segment.origin)})" if segment.origin else ""
 
     def _at(self, *keys: str) -> Place:
         """The first of `keys` that the schedule has, at any depth."""

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
 import paddle
 
 
@@ -29,13 +26,3 @@ def without_ties(tensors: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
     """A tied weight keeps the name that sorts first, which does not depend on the order of creation."""
     names = {id(tensors[name]): name for name in sorted(tensors, reverse=True)}
     return {name: tensor for name, tensor in tensors.items() if names[id(tensor)] == name}
-
-
-def dtype_of(value: Any) -> str:
-    """Of a tensor or an array. Paddle hands bfloat16 to NumPy as uint16."""
-    return str(value.dtype).removeprefix("paddle.").replace("uint16", "bfloat16")
-
-
-def numbers_of(tensor: paddle.Tensor) -> np.ndarray:
-    """bfloat16 becomes float32, where `numpy()` would give its bits."""
-    return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()

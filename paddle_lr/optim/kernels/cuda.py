@@ -1,4 +1,4 @@
-"""The fused step on the GPU, with CuPy. See `table` for its arguments. Nothing here imports Paddle."""
+"""The fused step on the GPU, with CuPy. See `arguments` for what it takes. Nothing here imports Paddle."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .table import SIZE, Layout, Rule
+from .arguments import SIZE, Layout, Rule
 
 THREADS = 256
 CHUNK = 4096
@@ -27,7 +27,7 @@ def source(layout: Layout) -> str:
         "CHUNK": CHUNK,
     }
     definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    return definitions + files(__package__).joinpath("kernels.cu").read_text(encoding="utf-8")
+    return definitions + files(__package__).joinpath("lars.cu").read_text(encoding="utf-8")
 
 
 @cache

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import paddle
 
-from ..config import values
-from ..config.errors import argument
-from ..paddle_internals.ops import filled
-from .table import Rule
+from ...config import values
+from ...config.errors import argument
+from ...paddle_internals.ops import filled
+from ..kernels.arguments import Rule
 
 
 def multi_lars(

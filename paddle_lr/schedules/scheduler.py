@@ -13,9 +13,9 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.arguments import schema_of
 from ..config.errors import Place, argument, shown
-from ..curves import Curve
-from ..plateau import Listener, distinct
-from . import _state
+from . import state
+from .curves import Curve
+from .plateau import Listener, distinct
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -110,19 +110,19 @@ class Scheduler(LRScheduler):
             self._move_to(self.last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return _state.dump(self.last_epoch, self.last_lr, self._clock(), [own.plateau for own in self._plateaus])
+        return state.dump(self.last_epoch, self.last_lr, self._clock(), [own.plateau for own in self._plateaus])
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved position. The rate there comes from this scheduler's arguments, not from the state."""
         self._staged(state_dict)()
-        _state.warn_if_clock_is_doubtful(state_dict, self._clock(), self.last_lr)
+        state.warn_if_clock_is_doubtful(state_dict, self._clock(), self.last_lr)
 
     set_dict = set_state_dict
 
     def _staged(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         """Check a state, and give the function that goes there."""
         plateaus = [own.plateau for own in self._plateaus]
-        position, plateau_states = _state.read(state_dict, self._clock(), plateaus)
+        position, plateau_states = state.read(state_dict, self._clock(), plateaus)
 
         def restore() -> None:
             for plateau, plateau_state in zip(plateaus, plateau_states):
@@ -131,8 +131,8 @@ class Scheduler(LRScheduler):
 
         return restore
 
-    def _clock(self) -> _state.Clock:
-        return _state.Clock(self.iter_step, self.num_iters)
+    def _clock(self) -> state.TickSize:
+        return state.TickSize(self.iter_step, self.num_iters)
 
     def _move_to(self, position: float) -> None:
         self.last_lr = self._curve.at(position)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import curves, functions
+from . import curves, user_curves
 from .curves import Curve
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     """A shape that is in force from the step `first` to before `stop`.
 
     Its own step 0 is at `origin`, and each of its own steps lasts for `width`. With `is_stepped` it is read at whole
@@ -33,49 +33,55 @@ class Part(NamedTuple):
         return (step - self.origin) / self.width
 
 
-def parts(curve: Curve) -> list[Part]:
+def segments(curve: Curve) -> list[Segment]:
     """The shapes that `curve` is made of. A cycle counts as one shape, and the factors of a product overlap."""
-    return list(_parts(Part(curve)))
+    return list(_segments(Segment(curve)))
 
 
-def _parts(part: Part) -> Iterator[Part]:
-    curve = part.shape
-    if part.first >= part.stop:
+def _segments(segment: Segment) -> Iterator[Segment]:
+    curve = segment.shape
+    if segment.first >= segment.stop:
         return
     if isinstance(curve, curves.Chain):
-        starts = (part.first, *map(part.outer, curve.boundaries))
+        starts = (segment.first, *map(segment.outer, curve.boundaries))
         for (piece, origin), start, stop in zip(curve.curves_and_origins, starts, (*starts[1:], math.inf)):
-            within = part._replace(first=max(part.first, start), stop=min(part.stop, stop))
-            yield from _parts(within._replace(shape=piece, origin=part.origin + part.width * origin))
+            within = segment._replace(first=max(segment.first, start), stop=min(segment.stop, stop))
+            yield from _segments(within._replace(shape=piece, origin=segment.origin + segment.width * origin))
     elif isinstance(curve, curves.Scaled):
-        start = part.outer(curve.delay)
-        yield from _parts(part._replace(shape=curves.Constant(0.0), stop=min(part.stop, start)))
-        yield from _parts(part._replace(shape=curve.curve, first=max(part.first, start), origin=start))
+        start = segment.outer(curve.delay)
+        yield from _segments(segment._replace(shape=curves.Constant(0.0), stop=min(segment.stop, start)))
+        yield from _segments(segment._replace(shape=curve.curve, first=max(segment.first, start), origin=start))
     elif isinstance(curve, curves.Staircase):
-        yield from _parts(part._replace(shape=curve.curve, width=part.width * curve.width, is_stepped=True))
+        yield from _segments(segment._replace(shape=curve.curve, width=segment.width * curve.width, is_stepped=True))
     elif isinstance(curve, curves.Stride):
-        yield from _parts(part._replace(shape=curve.curve, width=part.width / curve.stride, is_stepped=False))
+        yield from _segments(segment._replace(shape=curve.curve, width=segment.width / curve.stride, is_stepped=False))
     elif isinstance(curve, curves.Product):
-        yield from _parts(part._replace(shape=curve.left))
-        yield from _parts(part._replace(shape=curve.right))
-    elif isinstance(curve, functions.FromFunction) and isinstance(getattr(curve.function, "__self__", 0), curves.Chain):
-        yield from _parts(part._replace(shape=curve.function.__self__))  # type: ignore[attr-defined]
+        yield from _segments(segment._replace(shape=curve.left))
+        yield from _segments(segment._replace(shape=curve.right))
+    elif isinstance(curve, user_curves.FromFunction) and isinstance(
+        getattr(curve.function, "__self__", 0), curves.Chain
+    ):
+        yield from _segments(segment._replace(shape=curve.function.__self__))  # type: ignore[attr-defined]
     else:
-        yield part
+        yield segment
 
 
 def boundaries(curve: Curve) -> list[int]:
     """The first step of each phase or level after the first, in order."""
     steps: list[float] = []
-    for part in parts(curve):
-        levels = part.shape.boundaries if isinstance(part.shape, curves.Piecewise) else ()
-        steps += [part.first, *(step for step in map(part.outer, levels) if part.first < step < part.stop)]
+    for segment in segments(curve):
+        levels = segment.shape.boundaries if isinstance(segment.shape, curves.Piecewise) else ()
+        steps += [segment.first, *(step for step in map(segment.outer, levels) if segment.first < step < segment.stop)]
     return sorted({math.ceil(step) for step in steps if step > 0})
 
 
 def _turning_points(curve: Curve) -> set[int]:
     """The steps on both sides of each boundary, and of the top of a first triangle."""
-    tops = [math.ceil(part.outer(part.shape.up)) for part in parts(curve) if isinstance(part.shape, curves.Triangles)]
+    tops = [
+        math.ceil(segment.outer(segment.shape.up))
+        for segment in segments(curve)
+        if isinstance(segment.shape, curves.Triangles)
+    ]
     return {step + side for step in (*boundaries(curve), *tops) for side in (-1, 0)}
 
 

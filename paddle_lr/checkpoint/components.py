@@ -16,13 +16,13 @@ import xxhash
 
 from ..builders.group_rates import group_lrs
 from ..config.errors import shown
-from ..custom_lr._adapters import has_plateau, is_constant
-from ..custom_lr._scheduler import Scheduler
 from ..data.loader import Loader
 from ..data.sampler import ShardedBatchSampler
-from ..models import numbers_of
 from ..paddle_internals import generators
+from ..paddle_internals.dtypes import numbers_of
 from ..paddle_internals.optimizers import scheduler_of
+from ..schedules.adapters import has_plateau, is_constant
+from ..schedules.scheduler import Scheduler
 
 Commit = Callable[[], None]
 _SCALER_COUNTERS = ("scale", "incr_count", "decr_count")

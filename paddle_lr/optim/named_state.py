@@ -10,10 +10,10 @@ from typing import Any
 
 import paddle
 
-from .config.errors import shown
-from .models import dtype_of
-from .paddle_internals import accumulators
-from .paddle_internals.optimizers import WholeStepOptimizer
+from ..config.errors import shown
+from ..paddle_internals import accumulators
+from ..paddle_internals.dtypes import dtype_of
+from ..paddle_internals.optimizers import WholeStepOptimizer
 
 SCHEDULER = "LR_Scheduler"
 NAME_TABLE = "StructuredToParameterName@@"

@@ -2,7 +2,7 @@ import pytest
 
 from paddle_lr import schedule_from_config
 from paddle_lr.builders.group_rates import curves_of
-from paddle_lr.outline import boundaries, sample_steps
+from paddle_lr.schedules.analysis import boundaries, sample_steps
 
 STEPS = {"name": "MultiStepDecay", "learning_rate": 1, "milestones": [2, 5]}
 WARMED = {"name": "LinearWarmup", "warmup_steps": 1, "start_lr": 0, "end_lr": 1, "learning_rate": STEPS}

@@ -1,0 +1,51 @@
+"""Training for a while, and leaving no trace of it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..checkpoint import weights
+from ..optim import named_state
+from ..paddle_internals import generators, layers
+from ..paddle_internals.optimizers import WholeStepOptimizer, on_trial, unwrapped
+
+
+@contextmanager
+def restored_afterwards(
+    model: paddle.nn.Layer, optimizer: Any, loss_fn: Any, scheduler: Any, scaler: Any
+) -> Iterator[None]:
+    """Within this, the model is in training mode, and the optimizer follows `scheduler`."""
+    tensors, inner = weights.whole_tensors(model, optimizer), unwrapped(optimizer)
+    with ExitStack() as undo:
+        undo.callback(_random_keeper())
+        for layer in (model, loss_fn):
+            if isinstance(layer, paddle.nn.Layer):
+                undo.callback(layers.keeper(layer))
+        if scaler is not None and scaler.is_enable():
+            undo.callback(scaler.load_state_dict, scaler.state_dict())
+        undo.enter_context(on_trial(inner, scheduler))
+        state = weights.state_of(inner, tensors)
+        named_state.staged(inner, tensors, state)()  # The trial works on copies.
+        if isinstance(inner, WholeStepOptimizer):  # Its state is in objects of its own, which `on_trial` shares.
+            undo.callback(named_state.staged(inner, tensors, state))
+        if not model.training:  # Else a layer in evaluation mode is meant to be.
+            model.train()
+        model.clear_gradients()
+        yield
+
+
+def _random_keeper() -> Callable[[], None]:
+    python, numpy, restore_paddle = random.getstate(), np.random.get_state(), generators.keeper()
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        restore_paddle()
+
+    return restore

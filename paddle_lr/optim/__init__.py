@@ -1,0 +1,1 @@
+"""What each parameter gets, and the optimizers that apply it."""

@@ -1,0 +1,1 @@
+"""Fused steps for the CPU and the GPU. Nothing here imports Paddle."""

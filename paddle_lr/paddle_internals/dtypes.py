@@ -1,0 +1,16 @@
+"""Paddle hands bfloat16 to NumPy as uint16."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+
+def dtype_of(value: Any) -> str:
+    """Of a tensor or an array."""
+    return str(value.dtype).removeprefix("paddle.").replace("uint16", "bfloat16")
+
+
+def numbers_of(tensor: paddle.Tensor) -> np.ndarray:
+    """bfloat16 becomes float32, where `numpy()` would give its bits."""
+    return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()
