@@ -10,9 +10,9 @@ from typing import Any
 
 from ..config import durations, values
 from ..config.arguments import check_keys
-from ..config.durations import Timeline
 from ..config.errors import Place, nearest, shown
 from ..config.placed import place_of
+from ..config.timeline import Timeline
 from ..paddle_internals.optimizers import scheduler_of
 from ..schedules import analysis, curves
 from ..schedules.adapters import ConstantRate, PerUpdate, check_start
@@ -207,8 +207,7 @@ def _target(cfg: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]], pla
 
 
 def _following(curve: curves.Curve, cfg: Mapping[str, Any], place: Place, run: Timeline) -> curves.Curve:
-    with durations.during(run):
-        delay = round(durations.span_with_unit(cfg.get("delay", 0), place.at("delay")))
+    delay = round(durations.span_with_unit(cfg.get("delay", 0), place.at("delay"), run))
     if delay and (length := run.ticks_left(place)) is not None and delay >= length:
         place.at("delay").warn(f"takes {delay} steps and the run has {round(length)}, so the group never moves")
     following = curves.scaled(curve, values.rate(cfg.get("scale", 1), place.at("scale")), delay)

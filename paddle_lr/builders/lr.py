@@ -11,11 +11,12 @@ from typing import Any
 
 from ..config import durations, values
 from ..config.arguments import Schema, schema_of
-from ..config.durations import Timeline
 from ..config.errors import Place, constructing, shown
 from ..config.nodes import MAX_LEVELS
 from ..config.placed import SECTION, place_of
-from ..schedules.adapters import BUILD_NESTED, PerEpoch, as_scheduler, has_plateau
+from ..config.timeline import Timeline
+from ..schedules.adapters import PerEpoch, as_scheduler, has_plateau
+from ..schedules.construction import Construction, during
 from ..schedules.phases import MAX_PHASES
 from ..schedules.scheduler import Scheduler
 from .registry import SCHEDULERS
@@ -37,15 +38,14 @@ def build_lr(cfg: Mapping[str, Any] | float, num_iters: int, *, epochs: float | 
             f"build_lr takes the learning_rate of an {SECTION} section; schedule_from_config takes a file"
         )
     num_iters = values.whole(1)(num_iters, place.at("num_iters"))
-    length = durations.read_epochs(epochs, Place(("epochs",)))
-    return build_schedule(cfg, place, Timeline(num_iters, length, room=length))
+    return build_schedule(cfg, place, Timeline.given(num_iters, epochs))
 
 
-def build_schedule(cfg: Any, place: Place, run: Timeline) -> Scheduler:
+def build_schedule(cfg: Any, place: Place, timeline: Timeline) -> Scheduler:
     if isinstance(cfg, Mapping):
-        return _build_node(_Enclosure(), cfg, place, run)
+        return _build_node(_Enclosure(), cfg, place, timeline)
     constant = as_scheduler(values.rate(cfg, place), place)
-    constant.num_iters = run.num_iters
+    constant.num_iters = timeline.num_iters
     return constant
 
 
@@ -58,8 +58,8 @@ class _Enclosure:
     nodes: Iterator[int] = field(default_factory=count)
 
 
-def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, run: Timeline) -> Scheduler:
-    place, num_iters = place_of(cfg, place), run.num_iters or 1
+def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timeline: Timeline) -> Scheduler:
+    place, num_iters = place_of(cfg, place), timeline.num_iters or 1
     if outer.depth >= MAX_LEVELS:
         raise place.error(f"the schedule contains itself, or is nested more than {MAX_LEVELS} levels deep")
     if next(outer.nodes) > MAX_PHASES:
@@ -73,17 +73,12 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, run: Ti
     schema.check_keys(given, place, extra=_OUR_KEYS)
 
     inner = replace(outer, iter_step=settled, depth=outer.depth + 1)
-    token = BUILD_NESTED.set(partial(_build_node, inner))
-    try:
-        with durations.during(replace(run, iter_step=iter_step)):
-            arguments = {key: _argument(key, value, schema, place.at(key), inner) for key, value in given.items()}
-            if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
-                problem = f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it"
-                raise place.error(problem)
-            with constructing(cls.__name__, place):
-                scheduler = as_scheduler(_construct(cls, arguments), place)
-    finally:
-        BUILD_NESTED.reset(token)
+    timeline = replace(timeline, iter_step=iter_step)
+    arguments = {key: _argument(key, value, schema, place.at(key), inner, timeline) for key, value in given.items()}
+    if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
+        raise place.error(f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it")
+    with during(Construction(timeline, partial(_build_node, inner))), constructing(cls.__name__, place):
+        scheduler = as_scheduler(_construct(cls, arguments), place)
     scheduler.iter_step, scheduler.num_iters = iter_step, num_iters
     if outer.depth and arguments.get("verbose"):
         place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one")
@@ -91,13 +86,16 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, run: Ti
 
 
 def _construct(cls: type, arguments: dict[str, Any]) -> Any:
+    if "num_iters" not in arguments or "num_iters" in schema_of(cls).parameters:
+        return cls(**arguments)
+    # `**kwargs` may be there to take num_iters, or to pass everything on to a class that does not.
     try:
         return cls(**arguments)
-    except TypeError as error:
-        # `**kwargs` may be there to take num_iters, or to pass everything on to a class that does not.
-        if "unexpected keyword argument 'num_iters'" not in str(error):
-            raise
-    return cls(**{key: value for key, value in arguments.items() if key != "num_iters"})
+    except TypeError as refusal:
+        try:
+            return cls(**{key: value for key, value in arguments.items() if key != "num_iters"})
+        except KeyError:
+            raise refusal from None
 
 
 def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _Enclosure) -> bool | None:
@@ -129,23 +127,23 @@ def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, num_i
     given["num_iters"] = num_iters
 
 
-def _argument(key: str, value: Any, schema: Schema, place: Place, inner: _Enclosure) -> Any:
+def _argument(key: str, value: Any, schema: Schema, place: Place, inner: _Enclosure, timeline: Timeline) -> Any:
     if schema.check_for(key):
         return value  # Our own constructors check their arguments themselves.
     if key == "learning_rate" and isinstance(value, Mapping):
-        return _build_node(inner, value, place, durations.current_run())
+        return _build_node(inner, value, place, timeline)
     if key == "learning_rate" and isinstance(value, (str, int, float)):
         return values.rate(value, place)
-    return schema.checked(key, value if schema.takes_text(key) else _without_units(key, value, place), place)
+    return schema.checked(key, value if schema.takes_text(key) else _without_units(key, value, place, timeline), place)
 
 
-def _without_units(key: str, value: Any, place: Place) -> Any:
+def _without_units(key: str, value: Any, place: Place, timeline: Timeline) -> Any:
     """For a user's own class, the argument's name is all that tells what it counts."""
     if isinstance(value, (list, tuple)):
-        return [_without_units(key, item, place.at(index)) for index, item in enumerate(value)]
+        return [_without_units(key, item, place.at(index), timeline) for index, item in enumerate(value)]
     if not durations.has_unit(value):
         return value
     if _NOT_A_LENGTH.search(key):
         raise place.error(f"{shown(value)} is a duration, which this argument does not seem to take; write a number")
-    amount = (durations.EPOCHS if "epoch" in key.lower() else durations.TICKS)(value, place)
+    amount = (durations.EPOCHS if "epoch" in key.lower() else durations.TICKS)(value, place, timeline)
     return amount if isinstance(amount, int) else float(amount)

@@ -12,9 +12,9 @@ import paddle
 
 from ..config import values
 from ..config.arguments import require_key
-from ..config.durations import Timeline
 from ..config.errors import ConfigError, Place
-from ..config.loading import load_config
+from ..config.loading import read_config
+from ..config.timeline import Timeline
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
@@ -54,7 +54,7 @@ def from_config(
 
 
 def loaded(config: Config) -> Mapping[str, Any]:
-    return load_config(config) if isinstance(config, (str, os.PathLike)) else values.mapping(config, Place(("config",)))
+    return read_config(config) if isinstance(config, (str, os.PathLike)) else values.mapping(config, Place(("config",)))
 
 
 def checked_plan(config: Mapping[str, Any], num_iters: int | None, epochs: float | Fraction | None) -> Plan:
@@ -70,7 +70,7 @@ def checked_plan(config: Mapping[str, Any], num_iters: int | None, epochs: float
 
 
 def schedule_of(plan: Plan, global_batch_size: int | None) -> Scheduler:
-    run = Timeline(plan.num_iters, plan.epochs, room=plan.epochs)
+    run = Timeline(plan.num_iters, plan.epochs)
     return section_schedule(plan.section, plan.place, run, global_batch_size)
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 from ..builders.optimizer import check_optimizer
 from ..builders.section import checked_plan, schedule_of, whole_section
-from ..config.durations import UnknownRunLength
 from ..config.errors import ConfigError, Finding
-from ..config.loading import INCLUDE_KEYS, load_config
-from ..config.nodes import MAX_BYTES
-from ..schedules.lint import LONG_WARMUP
+from ..config.loading import INCLUDE_KEYS, read_config
+from ..config.nodes import MAX_BYTES, BrokenFile
+from ..config.timeline import UnknownRunLength
+from ..schedules.lint import LongWarmup
 from ..suites.plans import SECTIONS, is_whole, one_by_one, plan_of
 from .configs import Preview, require_files
 from .output import collected, counted, identity, report
@@ -29,7 +29,6 @@ _MENTION = re.compile(rf"^\W*({'|'.join((*SECTIONS, *INCLUDE_KEYS))})\W*:".encod
 # Without --iters-per-epoch, a finding must hold for each of these under which the config makes sense.
 _GUESSES = (1000, 10**6, 2, 30)
 _ANY_EPOCHS = Fraction(1000)
-_Held = dict[Any, tuple[int, Finding]]
 
 
 def run(args: Namespace) -> int:
@@ -74,7 +73,7 @@ def _findings(file: str, may_skip: bool, args: Namespace) -> list[Finding] | Non
     """None for a file that is skipped."""
     configs = None
     with collected(file) as findings:
-        config = load_config(file)
+        config = read_config(file)
         if may_skip and (not is_whole(config) or Path(file).parent.name in INCLUDE_KEYS):
             return None
         configs = one_by_one(overridden(config, args.overrides))
@@ -85,7 +84,7 @@ def _findings(file: str, may_skip: bool, args: Namespace) -> list[Finding] | Non
 
 def _is_something_else(file: str, error: Finding) -> bool:
     """A list, say, or a large file of annotations. Broken YAML may have been anything."""
-    if not os.access(file, os.R_OK) or (error.problem.startswith(("broken", "unreadable")) and file[-5:] != ".json"):
+    if not os.access(file, os.R_OK) or (isinstance(error, BrokenFile) and file[-5:] != ".json"):
         return False
     with open(file, "rb") as stream:
         return not any(map(_MENTION.match, stream.read(MAX_BYTES).splitlines()))
@@ -94,17 +93,23 @@ def _is_something_else(file: str, error: Finding) -> bool:
 def _of_one_optimizer(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
     if args.iters_per_epoch or _knows_its_updates(config, file, args):
         return _at(args.iters_per_epoch, config, file, args)
-    held: _Held | None = None
-    failures = []
-    for guess in _GUESSES:
-        findings = _at(guess, config, file, args)
-        if any(isinstance(own, ConfigError) or own.problem.startswith(LONG_WARMUP) for own in findings):
-            failures.append(findings)
-        elif not (held := _common(held, findings, guess)):
-            return []
-    if not held:  # Only to name the guess in those of the first failures that depend on it.
-        _common(_common(None, failures[0], _GUESSES[0]), failures[1], _GUESSES[1])
-    return [finding for _, finding in held.values()] if held else failures[0]
+    runs = {_GUESSES[0]: _at(_GUESSES[0], config, file, args)}
+    if not runs[_GUESSES[0]]:
+        return []
+    runs |= {guess: _at(guess, config, file, args) for guess in _GUESSES[1:]}
+    sensible = {
+        guess: findings
+        for guess, findings in runs.items()
+        if not any(isinstance(own, (ConfigError, LongWarmup)) for own in findings)
+    }
+    guess, findings = next(iter((sensible or runs).items()))
+    others = [_problems(found) for found in (sensible or runs).values()]
+    if sensible:
+        findings = [own for own in findings if all(_kind(own) in problems for problems in others)]
+    for own in findings:
+        if any(own.problem not in problems[_kind(own)] for problems in others if _kind(own) in problems):
+            own.problem += f" (at {guess:,} updates an epoch)"
+    return findings
 
 
 def _knows_its_updates(config: Mapping[str, Any], file: str, args: Namespace) -> bool:
@@ -114,17 +119,15 @@ def _knows_its_updates(config: Mapping[str, Any], file: str, args: Namespace) ->
     return num_iters is not None
 
 
-def _common(held: _Held | None, findings: list[Finding], guess: int) -> _Held:
-    """The findings that differ in their numbers at most. Where those do differ, the guess is named."""
-    kinds = {(*identity(own)[:3], re.sub(r"[\d.,e+-]*\d", "", own.problem)): (guess, own) for own in findings}
-    if held is None:
-        return kinds
-    for kind in held.keys() & kinds.keys():
-        first_guess, finding = held[kind]
-        remark = f" (at {first_guess:,} updates an epoch)"
-        if finding.problem != kinds[kind][1].problem and not finding.problem.endswith(remark):
-            finding.problem += remark
-    return {kind: own for kind, own in held.items() if kind in kinds}
+def _problems(findings: list[Finding]) -> dict[tuple[Any, ...], set[str]]:
+    problems: dict[tuple[Any, ...], set[str]] = {}
+    for finding in findings:
+        problems.setdefault(_kind(finding), set()).add(finding.problem)
+    return problems
+
+
+def _kind(finding: Finding) -> tuple[Any, ...]:
+    return type(finding), finding.file, finding.line, finding.key_path
 
 
 def _at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:

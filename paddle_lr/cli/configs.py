@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from ..builders.group_rates import DEFAULT, curves_of, has_own_rate
 from ..builders.section import checked_plan, schedule_of, warn_of_refusal
 from ..config.errors import Place
-from ..config.loading import load_config
+from ..config.loading import read_config
 from ..config.placed import place_of
+from ..config.timeline import UnknownEpochLength
 from ..schedules import analysis
 from ..schedules.adapters import has_plateau
 from ..schedules.curves import Curve
@@ -20,7 +21,6 @@ from ..schedules.lint import Review
 from ..schedules.scheduler import Scheduler
 from ..schedules.user_curves import Recurrence
 from ..suites.plans import Plan, one_by_one
-from ..suites.source import UnknownEpochLength
 from .output import UsageError, reported
 from .overrides import overridden
 
@@ -38,7 +38,7 @@ def require_files(paths: Sequence[str], *, or_folders: bool = False) -> None:
 
 def chosen(file: str, args: Namespace) -> list[tuple[str, Mapping[str, Any]]]:
     """A config for each of the file's optimizers, or for the one asked for. Of several, each has a label."""
-    configs = one_by_one(overridden(load_config(file), args.overrides))
+    configs = one_by_one(overridden(read_config(file), args.overrides))
     if args.optimizer and args.optimizer > len(configs):
         raise UsageError(f"--optimizer is {args.optimizer}, but {file} has {len(configs)}")
     if args.optimizer or len(configs) == 1:

@@ -13,8 +13,9 @@ from ..builders.section import checked_plan, schedule_of, warn_of_refusal
 from ..config.errors import printable
 from ..config.placed import SECTION
 from ..config.scalars import number_in
+from ..config.timeline import UnknownEpochLength
 from ..suites.plans import Plan
-from ..suites.source import UnknownEpochLength, plain_number
+from ..suites.source import plain_number
 from .configs import chosen, require_files
 from .output import UsageError, reported
 
@@ -36,7 +37,7 @@ class _Dumper(yaml.SafeDumper):
             return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_flat)
         if isinstance(data, str) and (not data.isprintable() or number_in(data) is not None):
             return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
-        return super().represent_data(data)
+        return self.represent_dict(data) if isinstance(data, Mapping) else super().represent_data(data)
 
 
 def run(args: Namespace) -> int:

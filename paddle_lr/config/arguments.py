@@ -10,7 +10,11 @@ from inspect import Parameter
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from . import values
+from .durations import DurationCheck
 from .errors import Place, nearest, shown, unknown
+from .timeline import Timeline
+
+_NO_RUN = Timeline()
 
 
 def check_keys(given: Collection[Any], valid: Collection[str], required: Iterable[str], place: Place) -> None:
@@ -57,18 +61,18 @@ class Schema:
         parameter = self.parameters.get(key)
         return parameter is not None and (isinstance(parameter.default, str) or parameter.annotation in (str, "str"))
 
-    def check_for(self, key: str) -> values.Check | None:
+    def check_for(self, key: str) -> values.Check | DurationCheck | None:
         """The check that the argument's annotation names."""
         return _annotated_check(self.parameters[key].annotation) if key in self.parameters else None
 
-    def checked(self, key: str, value: Any, place: Place) -> Any:
+    def checked(self, key: str, value: Any, place: Place, timeline: Timeline = _NO_RUN) -> Any:
         """`value` as the argument wants it, by its annotation or else by the type of its default."""
         parameter = self.parameters.get(key, Parameter("unnamed", Parameter.KEYWORD_ONLY))
         default = parameter.default
         if value is None and default is None:
             return None
         if check := self.check_for(key):
-            return check(value, place)
+            return check(value, place, timeline) if isinstance(check, DurationCheck) else check(value, place)
         if isinstance(default, bool):
             return values.flag(value, place)
         if self.takes_text(key):
@@ -81,7 +85,7 @@ class Schema:
         return values.with_numbers(value)
 
 
-def _annotated_check(annotation: Any) -> values.Check | None:
+def _annotated_check(annotation: Any) -> values.Check | DurationCheck | None:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Union and arguments[1:] == (type(None),):
         return _annotated_check(arguments[0])

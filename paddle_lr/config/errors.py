@@ -108,8 +108,8 @@ class Place:
     def error(self, problem: str, line: int | None = None, *, kind: type[ConfigError] = ConfigError) -> ConfigError:
         return kind(problem, self.key_path, self.file, line or self.line)
 
-    def warn(self, problem: str) -> None:
-        warnings.warn(ConfigWarning(problem, self.key_path, self.file, self.line), stacklevel=2)
+    def warn(self, problem: str, *, kind: type[ConfigWarning] = ConfigWarning) -> None:
+        warnings.warn(kind(problem, self.key_path, self.file, self.line), stacklevel=2)
 
 
 def _path_part(key: Hashable) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from . import values
 from .errors import Place, shown
 from .nodes import MAX_NODES
-from .placed import Located, PlacedDict, assembled
+from .placed import Located, PlacedDict, allow_dumping, assembled
 from .reader import read_file
 
 MAX_CHAIN = 16
@@ -20,6 +20,12 @@ _DETECTION, _SEG = INCLUDE_KEYS = ("_BASE_", "_base_")
 
 def load_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """Read a YAML or JSON file, with the includes of PaddleDetection (`_BASE_`) and PaddleSeg (`_base_`)."""
+    allow_dumping()
+    return read_config(path)
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
+    """`load_config`, for a mapping that no user gets."""
     includer = _Includer()
     config = includer.whole(os.fspath(path), ())
     if includer.files > 1:

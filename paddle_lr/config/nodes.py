@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from .errors import Place, shown
+from .errors import ConfigError, Place, shown
 
 MAX_BYTES = 2**20
 MAX_LEVELS = 32
@@ -19,6 +19,10 @@ _LOOKALIKES = {
     "\N{NO-BREAK SPACE}": "replace the no-break space with a plain one",
     "\N{FULLWIDTH COLON}": "replace the full-width colon with ': '",
 }
+
+
+class BrokenFile(ConfigError):
+    """The bytes are not YAML."""
 
 
 @dataclass(eq=False)
@@ -56,20 +60,22 @@ def parse(data: bytes, file: Place) -> Node:
         return _Composer(yaml.parse(data, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader)), file).document()
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
-        raise file.error(f"unreadable text ({error.reason}): save the file as UTF-8", line) from None
+        raise file.error(f"unreadable text ({error.reason}): save the file as UTF-8", line, kind=BrokenFile) from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, data, file) from None
 
 
 def _syntax_error(error: Any, data: bytes, file: Place) -> Exception:
     problem, line = f"broken YAML: {error.problem}", error.problem_mark.line
-    if "nesting depth" in error.problem:  # libyaml looks ahead, and may meet its own limit first.
+    before = data[: error.problem_mark.index]
+    # libyaml looks ahead, and may meet its own limit of depth before we meet ours.
+    if sum(map(before.count, b"[{")) - sum(map(before.count, b"]}")) > MAX_LEVELS:
         return file.error(_TOO_DEEP, line + 1)
     if error.context_mark:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     suspect = b"".join(data.splitlines()[max(0, line - 1) : line + 1])
     problem += "".join(f"; {remedy}" for character, remedy in _LOOKALIKES.items() if character.encode() in suspect)
-    return file.error(problem, line + 1)
+    return file.error(problem, line + 1, kind=BrokenFile)
 
 
 class _Composer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import yaml
@@ -26,8 +27,11 @@ class PlacedDict(dict[Any, Any]):
         return duplicate
 
 
-for _dumper in (yaml.SafeDumper, yaml.Dumper):
-    _dumper.add_representer(PlacedDict, _dumper.represent_dict)
+@cache
+def allow_dumping() -> None:
+    """Users write the result of `load_config` back with PyYAML, which refuses an unknown subclass of `dict`."""
+    for dumper in (yaml.SafeDumper, yaml.Dumper):
+        dumper.add_representer(PlacedDict, dumper.represent_dict)
 
 
 class Located(NamedTuple):

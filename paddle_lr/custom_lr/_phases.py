@@ -9,8 +9,10 @@ from ..config import durations, values
 from ..config.arguments import check_keys
 from ..config.durations import Length, Span
 from ..config.errors import Place, argument
+from ..config.timeline import Timeline
 from ..config.values import LastEpoch, Rate
 from ..schedules.adapters import nested
+from ..schedules.construction import current_construction
 from ..schedules.curves import Curve
 from ..schedules.phases import MAX_PHASES, ONCE, SHAPES, Phase, Shape, Turn, lay_out
 from ..schedules.plateau import Listener
@@ -38,8 +40,7 @@ class _Phased(Scheduler):
         total: Optional[Span] = None,
         place: Place,
     ) -> None:
-        room = durations.current_run().ticks_left(place) if total is None else total
-        curve, plateaus = lay_out(base, phases, cycles, room, place)
+        curve, plateaus = lay_out(base, phases, cycles, total, current_construction().timeline, place)
         Scheduler.__init__(self, curve, base, last_epoch, verbose, plateaus)
 
 
@@ -67,16 +68,20 @@ class Phases(_Phased):
             raise argument("learning_rate").error("this key is missing; `from` and `to` are fractions of it")
         if not has_shapes and learning_rate is not None:
             argument("learning_rate").warn("has no effect: every phase is a schedule, with rates of its own")
-        base = learning_rate or 0.0
-        read = [_phase(phase, base, last_epoch, place.at(index)) for index, phase in enumerate(phases)]
+        base, timeline = learning_rate or 0.0, current_construction().timeline
+        read = [_phase(phase, base, last_epoch, place.at(index), timeline) for index, phase in enumerate(phases)]
         self._lay_out(base, read, last_epoch, verbose, cycles=_turns(repeat, argument("repeat")), place=place)
 
 
-def _phase(cfg: Mapping[str, Any], base: float, last_epoch: int, place: Place) -> Phase:
+def _phase(cfg: Mapping[str, Any], base: float, last_epoch: int, place: Place, timeline: Timeline) -> Phase:
     if "schedule" in cfg:
         check_keys(cfg, ("schedule", *_COMMON_KEYS), (), place)
-    body = partial(_schedule, cfg["schedule"], place, last_epoch) if "schedule" in cfg else _shape(cfg, base, place)
-    length = None if cfg.get("length") is None else durations.span_with_unit(cfg["length"], place.at("length"))
+        body: Any = partial(_schedule, cfg["schedule"], place, last_epoch)
+    else:
+        body = _shape(cfg, base, place, timeline)
+    length = (
+        None if cfg.get("length") is None else durations.span_with_unit(cfg["length"], place.at("length"), timeline)
+    )
     return Phase(body, length, place, _turns(cfg.get("repeat"), place.at("repeat")))
 
 
@@ -87,7 +92,7 @@ def _schedule(
     return inner._curve, inner._plateaus
 
 
-def _shape(cfg: Mapping[str, Any], base: float, place: Place) -> Shape:
+def _shape(cfg: Mapping[str, Any], base: float, place: Place, timeline: Timeline) -> Shape:
     keys = ("shape", "schedule", "from", "to", *_COMMON_KEYS)
     if "shape" not in cfg:
         check_keys(cfg, (*keys, "power", "timescale"), ["shape"], place)
@@ -102,7 +107,7 @@ def _shape(cfg: Mapping[str, Any], base: float, place: Place) -> Shape:
         if "timescale" in cfg and end is not None:
             raise place.at("timescale").error("follows from `to`; keep one of them")
         measure = durations.Measure(counts_epochs=False, may_be_zero=False)
-        timescale = measure(cfg["timescale"], place.at("timescale")) if "timescale" in cfg else None
+        timescale = measure(cfg["timescale"], place.at("timescale"), timeline) if "timescale" in cfg else None
         return Shape(name, start, end, timescale=timescale)
     if end is None and start == 0 and base:
         raise place.at("to").error("this key is missing; a phase from 0 must say where it goes")

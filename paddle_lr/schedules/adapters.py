@@ -3,14 +3,14 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from contextvars import ContextVar
-from typing import Annotated, Any, Callable, Optional, Union
+from typing import Annotated, Any, Optional, Union
 
 from paddle.optimizer.lr import LRScheduler
 
-from ..config import durations, values
+from ..config import values
 from ..config.errors import Place, argument
 from . import curves, user_curves
+from .construction import current_construction
 from .plateau import moved
 from .scheduler import Scheduler
 
@@ -104,18 +104,14 @@ def schedule(value: Any, place: Place) -> Any:
 
 Schedule = Annotated[Union[float, LRScheduler], schedule]
 
-# `build_lr` leaves a nested mapping to the constructor around it, which alone knows how much of the run remains for it.
-BUILD_NESTED: ContextVar[Callable[[Mapping[str, Any], Place, durations.Timeline], Scheduler]] = ContextVar(
-    "build_nested"
-)
-
 
 def nested(value: Any, place: Place, last_epoch: int, first: float, length: Optional[float] = None) -> Scheduler:
     """A schedule from the tick `first` of one that starts after `last_epoch`. The outer one sets the position."""
+    timeline, build = current_construction()
     if not isinstance(value, Mapping):
         inner = as_scheduler(value, place)
-    elif build := BUILD_NESTED.get(None):
-        inner = build(value, place, durations.current_run().part(place, first, length))
+    elif build:
+        inner = build(value, place, timeline.part(place, first, length))
     else:
         raise place.error("a mapping is for build_lr; a constructor takes a number or a scheduler")
     check_start(inner, last_epoch + 1, place)

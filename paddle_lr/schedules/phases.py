@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..config import durations
 from ..config.errors import Place
+from ..config.timeline import Timeline
 from . import curves
 from .curves import Curve
 from .plateau import Listener, moved
@@ -94,12 +94,17 @@ class _Continued:
 
 
 def lay_out(
-    base: float, phases: Sequence[Phase], cycles: Sequence[Turn], room: Fraction | int | None, place: Place
+    base: float,
+    phases: Sequence[Phase],
+    cycles: Sequence[Turn],
+    total: Fraction | int | None,
+    timeline: Timeline,
+    place: Place,
 ) -> tuple[Curve, list[Listener]]:
-    """The curve of `phases`, played once for each of `cycles` within `room` ticks, and the plateaus in it."""
+    """The curve of `phases`, played once for each of `cycles` within `total` ticks or the run, and its plateaus."""
     if len(cycles) * sum(len(phase.turns) for phase in phases) > MAX_PHASES:
         raise place.error(f"with their repeats, there are more than {MAX_PHASES:,} phases")
-    lengths = _lengths(phases, cycles, room, place)
+    lengths = _lengths(phases, cycles, timeline.ticks_left(place) if total is None else total, timeline, place)
     pieces: list[curves.Piece] = []
     listeners: list[Listener] = []
     position, stop = Fraction(0), 0.0
@@ -111,7 +116,7 @@ def lay_out(
             for turn in phase.turns:
                 first = int(stop)
                 position += 0 if length is None else length * cycle.stretch * turn.stretch
-                stop = math.inf if length is None else durations.whole_ticks(position, phase.place.at("length"))
+                stop = math.inf if length is None else timeline.whole_ticks(position, phase.place.at("length"))
                 if isinstance(phase.body, Shape):
                     shape = _with_timescale(phase.body, first - cycle_start)
                     curve, level = _shaped(shape, entry, stop - first, phase.place if base else None)
@@ -145,14 +150,14 @@ def _shaped(shape: Shape, entry: _Level, length: float, place: Place | None) -> 
 
 
 def _lengths(
-    phases: Sequence[Phase], cycles: Sequence[Turn], room: Fraction | int | None, place: Place
+    phases: Sequence[Phase], cycles: Sequence[Turn], room: Fraction | int | None, timeline: Timeline, place: Place
 ) -> list[Fraction | int | None]:
     """The length of each phase's first round. None is for a last phase that needs no end."""
     rounds = sum(cycle.stretch for cycle in cycles)
     weights = [rounds * sum(turn.stretch for turn in phase.turns) for phase in phases]
     given = sum((phase.length or 0) * weight for phase, weight in zip(phases, weights))
     if room is not None and round(given) > round(room):
-        needed, available = map(durations.current_run().described, (Fraction(given), Fraction(room)))
+        needed, available = map(timeline.described, (Fraction(given), Fraction(room)))
         raise place.error(f"the phases take {needed}, but the run has {available} for them")
     lengths = [phase.length for phase in phases]
     unsized = [index for index, length in enumerate(lengths) if length is None]
@@ -164,6 +169,6 @@ def _lengths(
         if is_last and not (isinstance(phase.body, Shape) and phase.body.end is not None):
             continue
         if room is None:
-            raise durations.missing_run_length("a phase that takes the rest", phase.place)
+            raise timeline.missing_length("a phase that takes the rest", phase.place)
         lengths[index] = max(0, room - given) / Fraction(weights[index])
     return lengths

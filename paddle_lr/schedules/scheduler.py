@@ -14,6 +14,7 @@ from ..config import values
 from ..config.arguments import schema_of
 from ..config.errors import Place, argument, shown
 from . import state
+from .construction import current_construction
 from .curves import Curve
 from .plateau import Listener, distinct
 
@@ -42,7 +43,8 @@ def checked_arguments(cls: _Class) -> _Class:
     def checked_init(self: object, *args: Any, **kwargs: Any) -> None:
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
-        given = {key: schema.checked(key, bound.arguments[key], argument(key)) for key in schema.parameters}
+        timeline = current_construction().timeline
+        given = {key: schema.checked(key, bound.arguments[key], argument(key), timeline) for key in schema.parameters}
         for key in kept:
             vars(self).setdefault(key, given[key])
         init(self, **given)

@@ -10,7 +10,8 @@ from typing import Any
 from ..config import values
 from ..config.errors import Place
 from ..config.placed import Located, PlacedDict, assembled
-from .source import Entries, Source, in_epochs, optional, plain_number, required_iters
+from ..config.timeline import required_iters
+from .source import Entries, Source, in_epochs, optional, plain_number
 
 OUR_KEYS = (
     *("name", "learning_rate", "grad_clip", "groups", "scale_lr"),

@@ -12,9 +12,10 @@ from typing import Any
 from ..config import values
 from ..config.errors import Place
 from ..config.placed import Located, PlacedDict, assembled, place_of
+from ..config.timeline import required_iters
 from . import common
 from .common import EpochUnits
-from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, required_iters, run_length
+from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, run_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "multi_precision")
 _ARGUMENTS = {

@@ -9,8 +9,9 @@ from functools import partial
 from ..config import values
 from ..config.loading import INHERITED
 from ..config.placed import Located, PlacedDict, assembled
+from ..config.timeline import required_iters
 from . import common
-from .source import Entries, Source, Translation, product, require_optimizer, required_iters
+from .source import Entries, Source, Translation, product, require_optimizer
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
 _ARGUMENTS = {"SGD": (), "Momentum": ("momentum", "use_nesterov"), "Adam": _ADAM, "AdamW": _ADAM}

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from ..config import durations, values
+from ..config import values
 from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place, nearest
 from ..config.loading import INCLUDE_KEYS
 from ..config.placed import SECTION, Located, assembled, place_of
+from ..config.timeline import read_epochs
 from . import paddleclas, paddledetection, paddleocr, paddleseg
 from .source import Source
 
@@ -104,11 +105,11 @@ def plan_of(config: Mapping[str, Any], num_iters: int | None, epochs: Any) -> Pl
     root, suite = place_of(config, Place()), suite_of(config)
     for key in set(INCLUDE_KEYS).intersection(config):
         raise root.at(key).error("includes are relative to a file; pass its path, or the result of load_config")
-    epochs = durations.read_epochs(epochs, Place(("epochs",)))
+    epochs = read_epochs(epochs, Place(("epochs",)))
     if suite is None:
         require_key(config, SECTION, root)
         place = place_of(config[SECTION], root.at(SECTION))
-        epochs = epochs or durations.read_epochs(config.get("epochs"), root.at("epochs"))
+        epochs = epochs or read_epochs(config.get("epochs"), root.at("epochs"))
         return Plan(values.mapping(config[SECTION], place), place, num_iters, epochs)
     translation = _TRANSLATORS[suite](Source(config, root, suite), num_iters, epochs)
     refusal = None

@@ -95,17 +95,6 @@ def require_optimizer(source: Source, name_key: str) -> None:
         raise source.place.at(name_key).error("this key is missing", kind=NoOptimizer)
 
 
-class UnknownEpochLength(ConfigError):
-    """Only the command translates without it."""
-
-
-def required_iters(num_iters: int | None, place: Place) -> int:
-    if num_iters is None:
-        problem = "depends on the number of updates in an epoch; give --iters-per-epoch"
-        raise place.error(problem, kind=UnknownEpochLength)
-    return num_iters
-
-
 def run_length(source: Source, key: str, epochs: Fraction | None) -> Fraction:
     """The caller's `epochs` outranks the file's."""
     return values.exact(source.get(key, values.positive)) if epochs is None else epochs

@@ -36,8 +36,7 @@ def test_exact_for_every_num_iters(num_iters, epochs, hundredths):
 def measured_arguments():
     for name, arguments in ARGUMENTS.items():
         for key, value in arguments.items():
-            check = schema_of(getattr(custom_lr, name)).check_for(key)
-            measure = getattr(check, "__self__", check)
+            measure = schema_of(getattr(custom_lr, name)).check_for(key)
             if isinstance(measure, durations.Measure) and not isinstance(value, float):
                 yield pytest.param(name, key, 5 if measure.counts_epochs else 1, id=f"{name}.{key}")
 

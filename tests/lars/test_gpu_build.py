@@ -64,7 +64,7 @@ def test_every_op_of_a_step_has_a_gpu_kernel(dtype, masters, monkeypatch):
 def test_the_kernels_compile_with_nvrtc(layout, architecture):
     import nvidia.cuda_nvrtc
 
-    from paddle_lr.optim.lars.cuda import OPTIONS, source
+    from paddle_lr.optim.kernels.cuda import OPTIONS, source
 
     nvrtc = ctypes.CDLL(str(Path(nvidia.cuda_nvrtc.__path__[0], "lib", "libnvrtc.so.12")))
     program, size, log = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.create_string_buffer(2**20)
