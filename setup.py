@@ -1,19 +1,22 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+ROOT = Path(__file__).parent
+
 setup(
     name="paddle_lr",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', (ROOT / "paddle_lr/__init__.py").read_text(encoding="utf-8"))[0],
     description="Learning-rate schedules and optimizers for PaddlePaddle, from one YAML section",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["paddle_lr", "paddle_lr.*"]),
     package_data={"paddle_lr": ["py.typed", "optim/kernels/lars.cu"]},
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
-    install_requires=["numpy", "PyYAML>=5.1", "safetensors>=0.4", "tqdm", "xxhash>=2"],
+    install_requires=["numpy", "prettytable>=3", "PyYAML>=5.1", "safetensors>=0.4", "tqdm", "xxhash>=2"],
     entry_points={"console_scripts": ["paddle-lr = paddle_lr.cli.main:main"]},
     extras_require={
         # Paddle imports setuptools without requiring it.

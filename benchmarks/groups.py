@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
+import statistics
 import sys
 import time
 import timeit
@@ -16,12 +18,14 @@ import paddle_lr
 TENSORS, GROUPS, ROUNDS = 200, 14, 60
 MOST_AGAINST_PLAIN = 1.15
 MOST_GROWTH_A_REF = 1.5  # From 1,000 refs to 4,000. Quadratic time would give 4.
+MOST_BUILD_SECONDS = 2
+DECAY = {"phases": [{"shape": "cosine", "from": 0.04, "to": 0.4}]}
 RATE = {"name": "WarmupCosine", "learning_rate": 1e-3, "warmup": "5%"}
 
 
-def model_of(groups: int, tensors: int, shape: list[int]) -> paddle.nn.Layer:
+def linears(groups: int, tensors: int, width: int) -> paddle.nn.Layer:
     counts = [len(range(group, tensors, groups)) for group in range(groups)]
-    lists = (paddle.nn.ParameterList([paddle.create_parameter(shape, "float32") for _ in range(n)]) for n in counts)
+    lists = (paddle.nn.LayerList(paddle.nn.Linear(width, width, bias_attr=False) for _ in range(n)) for n in counts)
     model = paddle.nn.LayerList(lists)
     for parameter in model.parameters():
         parameter.sum().backward()
@@ -41,9 +45,9 @@ def chained_groups(count: int) -> dict[str, Any]:
     }
 
 
-def stepper(name: str, model: paddle.nn.Layer, groups: dict[str, Any] | None) -> Callable[[], None]:
-    section = {"name": name, "weight_decay": 0.01, "learning_rate": RATE, "groups": groups}
-    optimizer, scheduler = paddle_lr.from_config({"OPTIMIZER": section}, model, 100, epochs=10)
+def stepper(name: str, model: paddle.nn.Layer, **keys: Any) -> Callable[[], None]:
+    section = {"name": name, "weight_decay": 0.01, "learning_rate": RATE, **keys}
+    optimizer, scheduler = paddle_lr.from_config({"OPTIMIZER": section}, model, max_steps=1000)
 
     def step() -> None:
         optimizer.step()
@@ -52,29 +56,52 @@ def stepper(name: str, model: paddle.nn.Layer, groups: dict[str, Any] | None) ->
     return step
 
 
-def against_plain(name: str) -> float:
-    steps = [stepper(name, model_of(GROUPS, TENSORS, [64, 64]), groups) for groups in (None, chained_groups(GROUPS))]
-    plain, grouped = map(min, zip(*([timeit.timeit(step, number=2) for step in steps] for _ in range(ROUNDS))))
-    return grouped / plain
+def against_plain(name: str) -> tuple[float, float]:
+    """With a fixed decay in each group, and with a scheduled one. Without groups, the class is Paddle's own."""
+    fixed = chained_groups(GROUPS)
+    scheduled = {group: {**keys, "weight_decay": DECAY} for group, keys in fixed.items()}
+    steps = [stepper(name, linears(GROUPS, TENSORS, 64), groups=groups) for groups in (None, fixed, scheduled)]
+    rounds = [[timeit.timeit(step, number=2) for step in steps] for _ in range(ROUNDS)]
+    with_fixed, with_scheduled = (statistics.median(own[index] / own[0] for own in rounds) for index in (1, 2))
+    return with_fixed, with_scheduled
 
 
 def chain_seconds(count: int) -> tuple[float, float]:
-    model, groups = model_of(count, count, [1]), chained_groups(count)
+    model, groups = linears(count, count, 1), chained_groups(count)
     start = time.perf_counter()
-    step = stepper("SGD", model, groups)
+    step = stepper("SGD", model, groups=groups)
     return time.perf_counter() - start, min(timeit.repeat(step, number=1, repeat=10))
+
+
+def build_seconds(model: paddle.nn.Layer, glob: str) -> float:
+    groups = {name: {**keys, "params": glob.format(name[1:])} for name, keys in chained_groups(1000).items()}
+    return timeit.timeit(lambda: stepper("AdamW", model, groups=groups), number=1)
 
 
 def main() -> int:
     missed = False
+
+    def report(text: str, figure: float, most: float) -> None:
+        nonlocal missed
+        missed |= figure > most
+        print(f"{text}: {figure:.2f}{'  MISSED' * (figure > most)}")
+
     for name in ("SGD", "Momentum", "Adam", "AdamW", "RMSProp", "Lamb", "LARS"):
-        ratio = against_plain(name)
-        missed |= ratio > MOST_AGAINST_PLAIN
-        print(f"{name:10}{GROUPS} groups against none: {ratio:.2f}{'  MISSED' * (ratio > MOST_AGAINST_PLAIN)}")
+        for decay, ratio in zip(("fixed", "scheduled"), against_plain(name)):
+            report(f"{name:10}{GROUPS} groups with a {decay} decay, against none", ratio, MOST_AGAINST_PLAIN)
     for what, short, long in zip(("build", "step"), chain_seconds(1000), chain_seconds(4000)):
-        growth = long / short / 4
-        missed |= growth > MOST_GROWTH_A_REF
-        print(f"{what:10}1,000 refs: {short * 1e3:.0f} ms; time a ref at 4,000 against that: {growth:.2f}")
+        report(
+            f"{what:10}1,000 refs: {short * 1e3:.0f} ms; a ref at 4,000 against that",
+            long / short / 4,
+            MOST_GROWTH_A_REF,
+        )
+    model = paddle.nn.LayerDict({"encoder": linears(1000, 10_000, 1)})
+    names = [name for name, _ in model.named_parameters()]
+    plain = timeit.timeit(lambda: [fnmatch.filter(names, f"*r.{index}.*") for index in range(1000)], number=1)
+    for glob in ("encoder.{}.*", "*r.{}.*", "*enc*r.{}.?.w*"):
+        seconds = build_seconds(model, glob)
+        text = f"10,000 parameters in 1,000 groups like {glob}: {seconds / plain:.2f} of fnmatch alone; seconds"
+        report(text, seconds, MOST_BUILD_SECONDS)
     return int(missed)
 
 

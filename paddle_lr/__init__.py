@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import custom_lr
-    from .builders.group_rates import group_lrs
     from .builders.lr import build_lr
     from .builders.optimizer import build_optimizer
     from .builders.registry import register_lr_scheduler, register_optimizer
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from .checkpoint.importing import import_paddle_checkpoint
     from .checkpoint.loading import load_checkpoint
     from .checkpoint.saving import save_checkpoint
-    from .config.errors import ConfigError
+    from .config.errors import ConfigError, ConfigWarning
     from .config.loading import load_config
     from .data.gathering import gather_predictions
     from .data.loader import create_dataloader
@@ -23,16 +22,22 @@ if TYPE_CHECKING:
     from .finder.range_test import find_lr
     from .integrations.fit import FitCallback
     from .integrations.paddlenlp import configure_trainer
+    from .optim.description import describe, group_lrs
     from .optim.lars.optimizer import LARS
     from .optim.lars.rule import multi_lars
     from .optim.update import apply_update
     from .run.output_folder import check_args
     from .run.seeding import set_seed
+    from .schedules.scheduler import Scheduler
+
+__version__ = "0.2.0"
 
 __all__ = [
     "LARS",
     "ConfigError",
+    "ConfigWarning",
     "FitCallback",
+    "Scheduler",
     "ShardedBatchSampler",
     "apply_update",
     "build_lr",
@@ -42,6 +47,7 @@ __all__ = [
     "convert_example",
     "create_dataloader",
     "custom_lr",
+    "describe",
     "find_lr",
     "from_config",
     "gather_predictions",
@@ -80,7 +86,10 @@ _MODULES = {
     "load_checkpoint": "checkpoint.loading",
     "import_paddle_checkpoint": "checkpoint.importing",
     "find_lr": "finder.range_test",
-    "group_lrs": "builders.group_rates",
+    "group_lrs": "optim.description",
+    "describe": "optim.description",
+    "Scheduler": "schedules.scheduler",
+    "ConfigWarning": "config.errors",
     "configure_trainer": "integrations.paddlenlp",
     "FitCallback": "integrations.fit",
     "apply_update": "optim.update",

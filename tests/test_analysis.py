@@ -1,8 +1,8 @@
 import pytest
 
 from paddle_lr import schedule_from_config
-from paddle_lr.builders.group_rates import curves_of
 from paddle_lr.schedules.analysis import boundaries, sample_steps
+from paddle_lr.schedules.section_scheduler import rate_curves
 
 STEPS = {"name": "MultiStepDecay", "learning_rate": 1, "milestones": [2, 5]}
 WARMED = {"name": "LinearWarmup", "warmup_steps": 1, "start_lr": 0, "end_lr": 1, "learning_rate": STEPS}
@@ -10,7 +10,7 @@ CUT_SHORT = {"name": "Phases", "phases": [{"schedule": {**STEPS, "milestones": [
 
 
 def curves(rate, **section):
-    return curves_of(schedule_from_config({"OPTIMIZER": {"learning_rate": rate, **section}}, 10, epochs=10))
+    return rate_curves(schedule_from_config({"OPTIMIZER": {"learning_rate": rate, **section}}, 10, epochs=10))
 
 
 @pytest.mark.parametrize(

@@ -1,138 +1,92 @@
-"""Weight decay and its exemptions, in the form that each optimizer takes them."""
+"""Weight decay and its exemptions, in the form that each optimizer's constructor takes them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import paddle
 
-from ..config import values
-from ..config.arguments import check_keys, schema_of
-from ..config.errors import Place, shown
-from ..optim.lars.optimizer import LARS
-from ..paddle_internals.overrides import Overrides
-
-KEYS = ("weight_decay", "no_weight_decay_name", "one_dim_param_no_weight_decay")
-
-# An optimizer with one of these arguments decays by itself. The first is asked about a name, the second a tensor.
-_DECAYS_NAME = "apply_decay_param_fun"
-_EXCLUDES_TENSOR = "exclude_from_weight_decay_fn"
-_NO_DECAY = paddle.regularizer.L2Decay(0.0)
+from ..config.section import Section
+from ..config.settings import DECAY, DEFAULT, Decay
+from ..optim.adapters import EXEMPTION_ARGUMENTS, section_regularizer
+from ..optim.base import TableOptimizer
+from ..optim.table import Table
+from .choices import Choice
 
 
-@dataclass(frozen=True)
-class Decay:
-    """A section's decay for the optimizer `cls`. `value` is None where the section leaves it to the optimizer."""
-
-    cls: type
-    place: Place
-    value: float | None
-    is_l1: bool
-    exempt: list[paddle.Tensor]
-
-    @classmethod
-    def read(cls, cfg: Mapping[str, Any], place: Place, optimizer: type, named: Mapping[str, paddle.Tensor]) -> Decay:
-        value, is_l1 = read_strength(cfg.get("weight_decay"), place.at("weight_decay"))
-        return cls(optimizer, place, value, is_l1, _read_exempt(cfg, place, named))
-
-    def add_to(self, arguments: dict[str, Any]) -> None:
-        """Add what the optimizer's constructor needs to know."""
-        if self.value is not None:
-            self._add_strength(arguments, self.value)
-        if self.exempt and (hook := self._exemption_hook):
-            if arguments.get(hook) is not None:
-                raise self.place.at(hook).error("cannot be combined with the section's exemptions from decay")
-            names = frozenset(parameter.name for parameter in self.exempt)
-            hooks = {_DECAYS_NAME: lambda name: name not in names, _EXCLUDES_TENSOR: lambda p: p.name in names}
-            arguments[hook] = hooks[hook]
-
-    def override(self, optimizer: paddle.optimizer.Optimizer, overrides: Overrides) -> None:
-        """Exempt parameters from the decay that goes through regularizers: the optimizer's, or their own."""
-        regularized = _is_regularized(optimizer)
-        if self.exempt and self.value != 0 and not regularized and not self._exemption_hook and self._has_decay:
-            raise self.place.error(
-                f"{self.cls.__name__} applies weight decay in a way of its own; to exempt parameters, "
-                f"it must take {_DECAYS_NAME} like AdamW or {_EXCLUDES_TENSOR} like Lamb"
+def decays_of(section: Section, choices: Mapping[str, Choice]) -> dict[str, Decay | None]:
+    """For each of `choices`. None leaves the decay to the optimizer's own arguments."""
+    decays, main = {DEFAULT: section.decay}, choices[DEFAULT]
+    for name, choice in choices.items():
+        if name == DEFAULT:
+            continue
+        decays[name] = section.groups[name].decay
+        if decays[name] or choice.traits.decay_argument in choice.arguments:
+            continue
+        if choice.traits.is_decoupled != main.traits.is_decoupled:
+            decoupled, other = (choice, main) if choice.traits.is_decoupled else (main, choice)
+            place = section.groups[name].place.at(DECAY)
+            raise place.error(
+                f"this key is missing. {decoupled.name} takes its weight decay from the weights, and {other.name} adds "
+                "it to the gradient, so one number cannot serve both; write the group's own, or 0 for none"
             )
-        for parameter in self.exempt:
-            if regularized or _has_regularizer(parameter) or parameter in overrides.regularizers:
-                overrides.regularizers[parameter] = _NO_DECAY
-
-    def override_for_group(
-        self, optimizer: Any, overrides: Overrides, members: Iterable[paddle.Tensor], cfg: Any, place: Place
-    ) -> None:
-        """A group's decay stands in for the section's, so a parameter's own regularizer outranks it too."""
-        value, is_l1 = read_strength(cfg, place)
-        if value is None:
-            return
-        if is_l1 and (self._exemption_hook or isinstance(optimizer, LARS)):
-            raise place.error(f"{self.cls.__name__} has its own decay, which cannot be L1; give a number or L2")
-        if self._exemption_hook:
-            overrides.own_decays.update(dict.fromkeys(members, value))
-        elif value or _is_regularized(optimizer):
-            regularizer = (paddle.regularizer.L1Decay if is_l1 else paddle.regularizer.L2Decay)(value)
-            overrides.regularizers.update({p: regularizer for p in members if not _has_regularizer(p)})
-
-    @property
-    def _has_decay(self) -> bool:
-        parameter = schema_of(self.cls).parameters.get("weight_decay")
-        decays_by_default = issubclass(self.cls, (paddle.optimizer.AdamW, paddle.optimizer.Lamb))
-        return bool(self.value or decays_by_default or (parameter and parameter.default))
-
-    @property
-    def _exemption_hook(self) -> str | None:
-        return next((key for key in (_DECAYS_NAME, _EXCLUDES_TENSOR) if key in schema_of(self.cls).parameters), None)
-
-    def _add_strength(self, arguments: dict[str, Any], value: float) -> None:
-        schema, place = schema_of(self.cls), self.place.at("weight_decay")
-        key = "lamb_weight_decay" if "lamb_weight_decay" in schema.parameters else "weight_decay"
-        # LBFGS takes the argument and never reads it.
-        if not schema.takes(key) or issubclass(self.cls, paddle.optimizer.LBFGS):
-            if value:
-                raise place.error(f"{self.cls.__name__} does not apply a weight_decay that it is given")
-            return
-        if key in arguments:
-            raise place.error(f"says the same thing as {key}; keep one of them")
-        if self.is_l1 and self._exemption_hook:
-            raise place.error(f"{self.cls.__name__} has its own decay, which cannot be L1; give a number or L2")
-        if self.is_l1:
-            arguments[key] = paddle.regularizer.L1Decay(value)
-        # A zero left in place would make Adam refuse sparse gradients.
-        elif value or key not in schema.parameters or schema.parameters[key].default is not None:
-            arguments[key] = value
+        decays[name] = section.decay or Decay(default_decay(main), False, choice.place)
+    return decays
 
 
-def _is_regularized(optimizer: paddle.optimizer.Optimizer) -> bool:
-    return isinstance(optimizer, (paddle.optimizer.Momentum, LARS)) or bool(getattr(optimizer, "regularization", None))
+def default_decay(choice: Choice) -> float:
+    """What the optimizer applies without `weight_decay`."""
+    key = _argument_of(choice)
+    value = choice.arguments.get(key, getattr(choice.schema.parameters.get(key), "default", None))
+    return float(value) if isinstance(value, (int, float)) else 0.0
 
 
-def _has_regularizer(parameter: paddle.Tensor) -> bool:
-    return getattr(parameter, "regularizer", None) is not None
+def check_kind(decay: Decay | None, choice: Choice) -> None:
+    if decay and decay.is_l1 and (not choice.traits.takes_l1 or exemption_argument(choice)):
+        raise decay.place.error(f"{choice.name} has its own decay, which cannot be L1; give a number or L2")
 
 
-def read_strength(cfg: Any, place: Place) -> tuple[float | None, bool]:
-    if not isinstance(cfg, Mapping):
-        return None if cfg is None else values.rate(cfg, place), False
-    check_keys(cfg, ("name", "value"), ("name", "value"), place)
-    kind = values.one_of(("L1", "L2", "L1Decay", "L2Decay"), cfg["name"], place.at("name"), "weight decay")
-    return values.rate(cfg["value"], place.at("value")), kind.startswith("L1")
+def decay_arguments(choice: Choice, decay: Decay, strength: float) -> dict[str, Any]:
+    key, schema = _argument_of(choice), choice.schema
+    if choice.traits.decay_argument is None or not schema.takes(key):
+        if strength:
+            raise decay.place.error(f"{choice.name} does not apply a weight_decay that it is given")
+        return {}
+    if key in choice.arguments:
+        raise decay.place.error(f"says the same thing as {key}; keep one of them")
+    check_kind(decay, choice)
+    if decay.is_l1:
+        return {key: paddle.regularizer.L1Decay(strength)}
+    # A zero left in place would make Adam refuse sparse gradients.
+    is_default = not strength and key in schema.parameters and schema.parameters[key].default is None
+    return {} if is_default else {key: strength}
 
 
-def _read_exempt(cfg: Mapping[str, Any], place: Place, named: Mapping[str, paddle.Tensor]) -> list[paddle.Tensor]:
-    parts = _read_name_parts(cfg.get("no_weight_decay_name"), place.at("no_weight_decay_name"))
-    for part in parts:
-        if named and not any(part in name for name in named):
-            problem = f"{shown(part)} is in no parameter's name; the model has {shown(list(named))}"
-            place.at("no_weight_decay_name").warn(problem)
-    key = "one_dim_param_no_weight_decay"
-    one_dim = values.flag(cfg.get(key, False), place.at(key))
-    return [p for name, p in named.items() if (one_dim and p.ndim <= 1) or any(part in name for part in parts)]
+def exemption_argument(choice: Choice) -> str | None:
+    return next((key for key in EXEMPTION_ARGUMENTS if key in choice.schema.parameters), None)
 
 
-def _read_name_parts(cfg: Any, place: Place) -> list[str]:
-    texts = [] if cfg is None else cfg if isinstance(cfg, (list, tuple)) else [cfg]
-    if not all(isinstance(text, str) for text in texts):
-        raise place.error(f"expected parts of names, separated by spaces; got {shown(cfg)}")
-    return " ".join(texts).replace(",", " ").split()
+def exemption_arguments(choice: Choice, table: Table) -> dict[str, Any]:
+    if (key := exemption_argument(choice)) is None:
+        return {}
+    if choice.arguments.get(key) is not None:
+        raise choice.place.at(key).error("cannot be combined with the section's exemptions from decay")
+    return {key: dict(zip(EXEMPTION_ARGUMENTS, (table.decays_name, table.exempts)))[key]}
+
+
+def check_reach(optimizer: Any, choice: Choice, strength: float | None, wish: str) -> None:
+    """The table can change the optimizer's decay only where it knows how that is applied."""
+    traits = choice.traits
+    has_decay = (traits.is_decoupled or default_decay(choice)) if strength is None else strength
+    is_regularized = traits.decays_in_op or isinstance(optimizer, TableOptimizer) or section_regularizer(optimizer)
+    if has_decay and not is_regularized and not exemption_argument(choice):
+        raise choice.place.error(
+            f"{choice.name} applies weight decay in a way of its own; to {wish}, it must take "
+            f"{EXEMPTION_ARGUMENTS[0]} like AdamW or {EXEMPTION_ARGUMENTS[1]} like Lamb"
+        )
+
+
+def _argument_of(choice: Choice) -> str:
+    """A user's class may follow either of Paddle's names, whatever its base."""
+    return "lamb_weight_decay" if "lamb_weight_decay" in choice.schema.parameters else DECAY

@@ -14,7 +14,8 @@ from ..config.arguments import Schema, schema_of
 from ..config.errors import Place, constructing, shown
 from ..config.nodes import MAX_LEVELS
 from ..config.placed import SECTION, place_of
-from ..config.timeline import Timeline
+from ..config.timeline import Timeline, required_iters
+from ..custom_lr import ReduceOnPlateau
 from ..schedules.adapters import PerEpoch, as_scheduler, has_plateau
 from ..schedules.construction import Construction, during
 from ..schedules.phases import MAX_PHASES
@@ -25,20 +26,28 @@ _OUR_KEYS = ("name", "iter_step")
 _NOT_A_LENGTH = re.compile(r"(^|_)(ratio|pct|percent|frac|fraction|proportion|factor|gamma|rate|lr)s?$", re.IGNORECASE)
 
 
-def build_lr(cfg: Mapping[str, Any] | float, num_iters: int, *, epochs: float | None = None) -> Scheduler:
-    """Build the schedule that a `learning_rate` mapping, or a number, describes.
+def build_lr(
+    cfg: Mapping[str, Any] | float,
+    num_iters: int | None = None,
+    *,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+) -> Scheduler:
+    """Build the schedule that a `learning_rate` mapping, or a number, describes. `cfg` is not changed.
 
-    `num_iters` is the number of optimizer updates in an epoch. Step the result after every update if its
-    `iter_step` is true, and after every epoch otherwise. `epochs` is the length of the run, which percentages need.
-    `cfg` is not changed.
+    `num_iters` is the number of optimizer updates in an epoch, if anything counts epochs. Step the result after every
+    update if its `iter_step` is true, and after every epoch otherwise. `epochs` or `max_steps` is the length of the
+    run, which percentages need.
     """
     place = place_of(cfg, Place(("learning_rate",)))
     if isinstance(cfg, Mapping) and (SECTION in cfg or place.path == (SECTION,)):
         raise place.error(
             f"build_lr takes the learning_rate of an {SECTION} section; schedule_from_config takes a file"
         )
-    num_iters = values.whole(1)(num_iters, place.at("num_iters"))
-    return build_schedule(cfg, place, Timeline.given(num_iters, epochs))
+    num_iters = None if num_iters is None else values.whole(1)(num_iters, place.at("num_iters"))
+    scheduler = build_schedule(cfg, place, Timeline.given(num_iters, epochs, max_steps))
+    scheduler._keeps_step = max_steps is not None
+    return scheduler
 
 
 def build_schedule(cfg: Any, place: Place, timeline: Timeline) -> Scheduler:
@@ -59,7 +68,7 @@ class _Enclosure:
 
 
 def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timeline: Timeline) -> Scheduler:
-    place, num_iters = place_of(cfg, place), timeline.num_iters or 1
+    place = place_of(cfg, place)
     if outer.depth >= MAX_LEVELS:
         raise place.error(f"the schedule contains itself, or is nested more than {MAX_LEVELS} levels deep")
     if next(outer.nodes) > MAX_PHASES:
@@ -69,20 +78,24 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timelin
     settled = _settled_iter_step(cls, cfg, place, outer)
     iter_step = bool(settled)
     given = {key: value for key, value in cfg.items() if key not in _OUR_KEYS}
-    _inject_num_iters(given, schema, place, num_iters if iter_step else None)
+    timeline = replace(timeline, iter_step=iter_step)
+    _inject_num_iters(given, schema, place, timeline)
     schema.check_keys(given, place, extra=_OUR_KEYS)
+    # A plateau counts metrics, and no ticks.
+    if not iter_step and not issubclass(cls, ReduceOnPlateau):
+        required_iters(timeline.num_iters, place, f"without `iter_step: true`, {cls.__name__} counts epochs, and so")
 
     inner = replace(outer, iter_step=settled, depth=outer.depth + 1)
-    timeline = replace(timeline, iter_step=iter_step)
     arguments = {key: _argument(key, value, schema, place.at(key), inner, timeline) for key, value in given.items()}
     if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
         raise place.error(f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it")
     with during(Construction(timeline, partial(_build_node, inner))), constructing(cls.__name__, place):
         scheduler = as_scheduler(_construct(cls, arguments), place)
-    scheduler.iter_step, scheduler.num_iters = iter_step, num_iters
+    scheduler.iter_step, scheduler.num_iters = iter_step, timeline.num_iters
     if outer.depth and arguments.get("verbose"):
         place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one")
-    return PerEpoch(scheduler, num_iters) if outer.depth and iter_step and not outer.iter_step else scheduler
+    is_in_epochs = outer.depth and iter_step and not outer.iter_step
+    return PerEpoch(scheduler, timeline.updates_per_epoch(place)) if is_in_epochs else scheduler
 
 
 def _construct(cls: type, arguments: dict[str, Any]) -> Any:
@@ -115,16 +128,20 @@ def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _
     return True
 
 
-def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, num_iters: int | None) -> None:
+def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, timeline: Timeline) -> None:
+    """As in PaddleVideo, the run's number replaces a written one only under `iter_step`."""
     if not schema.takes("num_iters"):
         return
-    if num_iters is None:
-        if "num_iters" in given or "num_iters" in schema.required:
+    written, num_iters = given.get("num_iters"), timeline.num_iters
+    if not timeline.iter_step:
+        if "num_iters" not in given and "num_iters" in schema.required:
             raise place.at("num_iters").error("is supplied only to a schedule with iter_step: true")
-        return
-    if values.with_numbers(given.get("num_iters", num_iters)) != num_iters:
-        place.at("num_iters").warn(f"{shown(given['num_iters'])} is replaced by the run's {num_iters}")
-    given["num_iters"] = num_iters
+    elif num_iters is not None:
+        if "num_iters" in given and values.with_numbers(written) != num_iters:
+            place.at("num_iters").warn(f"{shown(written)} is replaced by the run's {num_iters}")
+        given["num_iters"] = num_iters
+    elif written is None and "num_iters" in schema.parameters:
+        required_iters(num_iters, place, "this schedule")
 
 
 def _argument(key: str, value: Any, schema: Schema, place: Place, inner: _Enclosure, timeline: Timeline) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,138 +11,188 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from ..config import values
-from ..config.arguments import check_keys, schema_of
-from ..config.errors import Place, constructing, shown
+from ..config.errors import Place, constructing
 from ..config.placed import SECTION, place_of
-from ..optim.names import named_parameters
+from ..config.section import Section
+from ..config.settings import DEFAULT, Decay, Scheduled
+from ..optim import adapters, sparse
+from ..optim.base import TableOptimizer
+from ..optim.combined import CombinedOptimizer
+from ..optim.hooks import ByRow, RowClip
+from ..optim.membership import owners_of
+from ..optim.names import Model, ModelIndex
+from ..optim.statistics import settle_statistics
+from ..optim.table import Row, Table
+from ..paddle_internals.layers import is_sparse_embedding
 from ..paddle_internals.optimizers import keep_master_weights
-from ..paddle_internals.overrides import Overrides
+from ..schedules import analysis
 from ..schedules.adapters import is_constant
-from . import decay, group_rates, groups
-from .registry import OPTIMIZERS
-
-_SECTION_KEYS = ("name", "learning_rate", "grad_clip", "groups", "scale_lr", *decay.KEYS)
-_CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
-_FUNCTION_KEYS = ("apply_decay_param_fun", "exclude_from_weight_decay_fn", "lr_ratio")
-_AVERAGING_KEYS = ("momentum", "rho", "beta1", "beta2")
-# These read their rate once. Paddle 2.6 has no Rprop.
-FIXED_RATE = tuple(getattr(paddle.optimizer, name) for name in ("LBFGS", "Rprop") if hasattr(paddle.optimizer, name))
+from ..schedules.section_scheduler import SectionScheduler, is_for, setting_curves
+from . import decay
+from .choices import Choice, choices_of
+from .table import settings_by_group, table_for
 
 
 def build_optimizer(
     cfg: Mapping[str, Any],
     lr_scheduler: LRScheduler | float,
-    model: paddle.nn.Layer,
+    model: Model,
     use_amp: bool = False,
     amp_level: str | None = None,
 ) -> paddle.optimizer.Optimizer:
-    """Build the optimizer of an `OPTIMIZER` section for `model`. Neither `cfg` nor the model is changed.
+    """Build the optimizer of an `OPTIMIZER` section for `model`. Only `freeze_statistics` changes the model.
 
-    The rate comes from `lr_scheduler`; for a section with `groups` or `scale_lr`, that must be the result of
-    `schedule_from_config`. Under `use_amp` with the level `O2`, the optimizer keeps master weights.
+    The rate comes from `lr_scheduler`; for a section with `groups`, `scale_lr` or a scheduled setting, that must be
+    the result of `schedule_from_config`. Under `use_amp` with the level `O2`, the optimizer keeps master weights.
     """
-    if not (named := named_parameters(model)):
-        raise ValueError("the model has no parameters to optimize")
-    return _built(cfg, lr_scheduler, named, _needs_master_weights(use_amp, amp_level))
+    section = Section.read(cfg, place_of(cfg, Place((SECTION,))))
+    return optimizer_of(section, lr_scheduler, model, needs_master_weights(use_amp, amp_level))
 
 
-def check_optimizer(cfg: Mapping[str, Any], scheduler: LRScheduler) -> None:
-    """Say all that `build_optimizer` would say of the section, whatever the model."""
-    _built(cfg, scheduler, {}, master_weights=False)
+def needs_master_weights(use_amp: bool, amp_level: str | None) -> bool:
+    if not use_amp or amp_level is None:
+        return False
+    return values.one_of(("O0", "OD", "O1", "O2"), amp_level, Place(("amp_level",)), "AMP level") == "O2"
 
 
-def _built(
-    cfg: Mapping[str, Any], lr_scheduler: LRScheduler | float, named: Mapping[str, paddle.Tensor], master_weights: bool
+def optimizer_of(
+    section: Section, rate: LRScheduler | float, model: Model, master_weights: bool = False
 ) -> paddle.optimizer.Optimizer:
-    place = place_of(cfg, Place((SECTION,)))
-    cls = optimizer_class(values.mapping(cfg, place), place)
-    schema = schema_of(cls)
-    group_rates.check_origin(lr_scheduler, cfg, place)
-    arguments = {
-        key: _own_argument(cls, key, value, place.at(key)) for key, value in cfg.items() if key not in _SECTION_KEYS
-    }
-    if cfg.get("grad_clip") is not None:
-        arguments["grad_clip"] = _grad_clip(cls, cfg["grad_clip"], place.at("grad_clip"))
-    weight_decay = decay.Decay.read(cfg, place, cls, named)
-    weight_decay.add_to(arguments)
-    if master_weights and "multi_precision" in schema.parameters and not arguments.setdefault("multi_precision", True):
-        raise place.at("multi_precision").error("is false, but the AMP level O2 needs master weights")
-
-    rate = _learning_rate(cls, lr_scheduler, place.at("learning_rate"))
-    with constructing(cls.__name__, place):
-        optimizer = cls(learning_rate=rate, parameters=list(named.values()) or [_stand_in()], **arguments)
-    overrides = Overrides(clips_per_group=_clips_per_group(cfg, place))
-    if cfg.get("groups"):
-        groups.override(optimizer, overrides, lr_scheduler, cfg["groups"], place.at("groups"), named, weight_decay)
-    weight_decay.override(optimizer, overrides)
-    overrides.install(optimizer)
-    if master_weights and "multi_precision" not in arguments and not keep_master_weights(optimizer):
-        raise place.at("name").error(f"{cls.__name__} keeps no master weights, which the AMP level O2 needs")
+    if not (index := ModelIndex(model)).parameters:
+        raise ValueError("the model has no parameters to optimize")
+    choices = _checked_choices(section, rate)
+    decays = decay.decays_of(section, choices)
+    by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), index)
+    timing = rate._timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
+    table = table_for(section, index, owners, by_group, timing)
+    _check_sparse_layers(choices[DEFAULT], index)
+    builder, clip = _Builder(table, rate, master_weights, sparse.may_be_sparse(index)), _clip(section, table)
+    if len(choices) == 1:
+        optimizer = builder.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip)
+    else:
+        shares: dict[str, list[Row]] = {owner: [] for owner in choices}
+        for row in table.rows:
+            shares[row.settings.owner].append(row)
+        members = {owner: builder.built(choices[owner], decays[owner], rows) for owner, rows in shares.items()}
+        has_masters = master_weights or bool(choices[DEFAULT].arguments.get("multi_precision"))
+        optimizer = CombinedOptimizer(
+            rate, table, {own: members[own] for own in shares if shares[own]}, clip, has_masters
+        )
+    settle_statistics(index, owners)
     return optimizer
 
 
-def optimizer_class(cfg: Mapping[str, Any], place: Place) -> type:
-    """The class that the section names, once the section's keys are known to suit it."""
-    cls = OPTIMIZERS.named_in(cfg, place)
-    schema_of(cls).check_keys(cfg, place, extra=_SECTION_KEYS, supplied=("learning_rate", "parameters"))
-    return cls
+def check_optimizer(section: Section, scheduler: LRScheduler) -> None:
+    """Say all that `optimizer_of` would say of the section, whatever the model."""
+    choices = _checked_choices(section, scheduler)
+    decays, builder = decay.decays_of(section, choices), _Builder(Table([]), scheduler)
+    settings_by_group(section, choices, decays)
+    section.exemptions  # noqa: B018  Reading it checks it.
+    for owner, choice in choices.items():
+        builder.built(choice, decays[owner], [], _clip(section, builder.table) if len(choices) == 1 else None)
 
 
-def check_section_keys(cfg: Mapping[str, Any], place: Place) -> None:
-    """A section that is read for its schedule alone need not name an optimizer."""
-    if "name" in cfg:
-        optimizer_class(cfg, place)
-    else:
-        check_keys(cfg, _SECTION_KEYS, (), place)
+def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, Choice]:
+    choices, place = choices_of(section), section.place
+    # Any other scheduler would leave these keys without effect.
+    if (section.needs_own_scheduler or isinstance(rate, SectionScheduler)) and not is_for(rate, section.timing):
+        raise place.at(*[key for key in ("groups", "scale_lr") if section.written.get(key)][:1]).error(
+            "with groups, scale_lr or a scheduled setting, the scheduler must come from schedule_from_config on this "
+            "same section; from_config builds both"
+        )
+    if section.clip and len(choices) == 1:
+        main = choices[DEFAULT]
+        if not main.traits.clips or not main.schema.takes("grad_clip"):
+            raise section.clip.place.error(f"{main.name} does not clip gradients")
+    for owner, choice in choices.items():
+        if section.groups:
+            choice.require_groups(place.at("groups") if owner == DEFAULT else choice.place, "groups")
+        elif section.scheduled:
+            choice.require_groups(section.scheduled[0].place, "a schedule for this setting")
+        if len(choices) > 1 and choice.traits.has_own_step:
+            raise choice.place.error(f"{choice.name} has a step() of its own, and cannot be one of several optimizers")
+    return choices
 
 
-def _own_argument(cls: type, key: str, value: Any, place: Place) -> Any:
-    if key in _FUNCTION_KEYS and value is not None:
-        return values.function(value, place)
-    schema = schema_of(cls)
-    default = getattr(schema.parameters.get(key), "default", None)
-    # Paddle would take a momentum of 9, or none at all, and fail or diverge later.
-    if cls.__module__.startswith("paddle.") and isinstance(default, float) and not paddle.is_tensor(value):
-        return (values.share if key in _AVERAGING_KEYS else values.rate)(value, place)
-    return schema.checked(key, value, place)
+def _check_sparse_layers(choice: Choice, model: ModelIndex) -> None:
+    """LBFGS takes its gradients past every hook."""
+    if issubclass(choice.cls, paddle.optimizer.LBFGS):
+        for _, layer, names in model.layers:
+            if is_sparse_embedding(layer) and not layer.weight.stop_gradient:
+                raise sparse.refusal(names[0], "LBFGS cannot take", "choose another optimizer")
 
 
-def _grad_clip(cls: type, cfg: Any, place: Place) -> Any:
-    # LBFGS takes the argument and never reads it.
-    if not schema_of(cls).takes("grad_clip") or issubclass(cls, paddle.optimizer.LBFGS):
-        raise place.error(f"{cls.__name__} does not clip gradients")
-    if not isinstance(cfg, Mapping):
-        raise place.error(f"expected a mapping such as {{name: ClipGradByGlobalNorm, value: 1.0}}, got {shown(cfg)}")
-    check_keys(cfg, ("name", "value", "per_group"), ("name", "value"), place)
-    name = values.one_of(_CLIPS, cfg["name"], place.at("name"), "gradient clip")
-    return getattr(paddle.nn, name)(float(values.positive(cfg["value"], place.at("value"))))
+def _clip(section: Section, table: Table) -> Any:
+    if (clip := section.clip) is None:
+        return None
+    if clip.name == "ClipGradByGlobalNorm" and (table.has_frozen or table.clips_per_group):
+        return RowClip(clip.limit, table)
+    return getattr(paddle.nn, clip.name)(clip.limit)
 
 
-def _clips_per_group(cfg: Mapping[str, Any], place: Place) -> bool:
-    place = place.at("grad_clip", "per_group")
-    is_asked = values.flag((cfg.get("grad_clip") or {}).get("per_group", False), place)
-    if is_asked and not cfg.get("groups"):
-        place.warn("has no effect without groups")
-    return is_asked
+@dataclass(frozen=True)
+class _Builder:
+    table: Table
+    rate: LRScheduler | float
+    master_weights: bool = False
+    may_be_sparse: bool = False
+
+    def built(self, choice: Choice, own_decay: Decay | None, rows: Sequence[Row], clip: Any = None) -> Any:
+        """Without `rows`, this only checks the arguments."""
+        strength = None if own_decay is None else self._highest(own_decay.strength)
+        arguments = {key: self._highest(value) for key, value in choice.arguments.items()}
+        arguments |= {} if own_decay is None else decay.decay_arguments(choice, own_decay, strength or 0.0)
+        asks_masters = self.master_weights and "multi_precision" in choice.schema.parameters
+        if asks_masters and not arguments.setdefault("multi_precision", True):
+            raise choice.place.at("multi_precision").error("is false, but the AMP level O2 needs master weights")
+        exempt = [row.parameter for row in rows if row.settings.is_exempt]
+        cls = self._class_for(choice, arguments, exempt, bool(strength)) if rows else choice.cls
+        arguments |= decay.exemption_arguments(choice, self.table) if exempt else {}
+        arguments |= {} if clip is None else {"grad_clip": clip}
+        rate, parameters = self._rate_for(choice), [row.parameter for row in rows] or [_stand_in()]
+        with constructing(choice.name, choice.place):
+            optimizer = cls(learning_rate=rate, parameters=parameters, **arguments)
+        adapters.attach(optimizer, self.table, decay.default_decay(choice) if strength is None else strength)
+        if exempt or (own_decay and isinstance(own_decay.strength, Scheduled)):
+            decay.check_reach(optimizer, choice, strength, "exempt parameters" if exempt else "schedule it")
+        if self.master_weights and "multi_precision" not in arguments and not keep_master_weights(optimizer):
+            raise choice.place.at("name").error(f"{choice.name} keeps no master weights, which the AMP level O2 needs")
+        return optimizer
+
+    def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any], has_decay: bool) -> type:
+        if issubclass(choice.cls, TableOptimizer):
+            return choice.cls
+        exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
+        # Adam refuses a sparse gradient while it holds a regularizer, even for another parameter.
+        blocks_sparse = self.may_be_sparse and has_decay and issubclass(choice.cls, paddle.optimizer.Adam)
+        reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself) or blocks_sparse
+        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, may_be_sparse=self.may_be_sparse)
+        if issubclass(cls, ByRow) and paddle.in_dynamic_mode():
+            with constructing(choice.name, choice.place):
+                problem = adapters.missing_hook(choice.cls, arguments)
+            if problem:
+                raise choice.place.at("name").error(
+                    f"{choice.name} cannot give each parameter its own settings "
+                    f"in Paddle {paddle.__version__}: {problem}"
+                )
+        return cls
+
+    def _highest(self, value: Any) -> Any:
+        """What the constructor gets for a scheduled setting. Each update takes the table's value instead."""
+        return analysis.peak(setting_curves(self.rate)[value.name]) if isinstance(value, Scheduled) else value
+
+    def _rate_for(self, choice: Choice) -> LRScheduler | float:
+        if not isinstance(self.rate, LRScheduler):
+            return values.rate(self.rate, Place(("lr_scheduler",)))
+        if choice.traits.follows_schedule:
+            return self.rate
+        if not is_constant(self.rate):
+            problem = f"{choice.name} reads its rate once and cannot follow a schedule; give a number"
+            raise choice.place.at("learning_rate").error(problem)
+        return self.rate()
 
 
 @cache
 def _stand_in() -> paddle.Tensor:
     with paddle.utils.unique_name.guard():
         return paddle.create_parameter([1], "float32", default_initializer=paddle.nn.initializer.Constant())
-
-
-def _needs_master_weights(use_amp: bool, amp_level: str | None) -> bool:
-    if not use_amp or amp_level is None:
-        return False
-    return values.one_of(("O0", "OD", "O1", "O2"), amp_level, Place(("amp_level",)), "AMP level") == "O2"
-
-
-def _learning_rate(cls: type, lr_scheduler: LRScheduler | float, place: Place) -> LRScheduler | float:
-    if not isinstance(lr_scheduler, LRScheduler):
-        return values.rate(lr_scheduler, Place(("lr_scheduler",)))
-    if not issubclass(cls, FIXED_RATE):
-        return lr_scheduler
-    if not is_constant(lr_scheduler):
-        raise place.error(f"{cls.__name__} reads its rate once and cannot follow a schedule; give a number")
-    return lr_scheduler()

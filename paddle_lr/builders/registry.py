@@ -56,16 +56,19 @@ class Registry:
     def _known(self) -> list[str]:
         return [name for name, value in self._namespace.items() if self._accepts(value)]
 
-    def named_in(self, cfg: Mapping[Any, Any], place: Place) -> type:
-        """The class that the key `name` stands for."""
+    def name_in(self, cfg: Mapping[Any, Any], place: Place) -> str:
+        """The key `name`, as it was registered."""
         require_key(cfg, "name", place)
         known = self._known()
         if cfg["name"] not in [*known, *_advertised(self._group)]:
             _advertised.cache_clear()  # A notebook may have installed the package since the last look.
-        advertised = _advertised(self._group)
-        name = one_of({*known, *advertised}, cfg["name"], place.at("name"), self._kind)
-        claims = {self._load(entry, place.at("name")) for entry in advertised.get(name, {}).values()}
-        if name in known:
+        return one_of({*known, *_advertised(self._group)}, cfg["name"], place.at("name"), self._kind)
+
+    def named_in(self, cfg: Mapping[Any, Any], place: Place) -> type:
+        """The class that the key `name` stands for."""
+        name = self.name_in(cfg, place)
+        claims = {self._load(entry, place.at("name")) for entry in _advertised(self._group).get(name, {}).values()}
+        if self._accepts(self._namespace.get(name)):
             claims.add(self._namespace[name])
         if len(claims) > 1:
             rivals = " and ".join(sorted(f"{cls.__module__}.{cls.__qualname__}" for cls in claims))

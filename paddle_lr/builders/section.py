@@ -14,26 +14,34 @@ from ..config import values
 from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place
 from ..config.loading import read_config
+from ..config.placed import place_of
+from ..config.section import Section
 from ..config.timeline import Timeline
+from ..config.top_level import warn_of_unindented
+from ..optim.names import Model
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
-from .group_rates import section_schedule
-from .optimizer import build_optimizer, check_section_keys
+from .choices import checked_keys
+from .optimizer import optimizer_of
+from .section_schedule import section_schedule
 
 Config = Union[str, os.PathLike[str], Mapping[str, Any]]
-_NUM_ITERS = Place(("num_iters",))
 
 
 def schedule_from_config(
-    config: Config, num_iters: int, *, epochs: float | Fraction | None = None, global_batch_size: int | None = None
+    config: Config,
+    num_iters: int | None = None,
+    *,
+    epochs: float | Fraction | None = None,
+    max_steps: int | None = None,
+    global_batch_size: int | None = None,
 ) -> Scheduler:
-    """Build the schedule of a config, ours or a suite's, given as a path or as a whole file's mapping.
+    """Build the schedule of a config, ours or a suite's. The arguments are those of `from_config`.
 
-    `num_iters` is the number of optimizer updates in an epoch. Step the result after every update: a schedule
-    that counts epochs becomes a staircase. `epochs` defaults to the config's, and `scale_lr` needs `global_batch_size`.
+    Step the result after every update: a schedule that counts epochs becomes a staircase.
     """
-    plan = checked_plan(loaded(config), values.whole(1)(num_iters, _NUM_ITERS), epochs)
+    plan = checked_plan(loaded(config), Timeline.given(num_iters, epochs, max_steps))
     scheduler = schedule_of(plan, global_batch_size)
     warn_of_refusal(plan)
     return scheduler
@@ -41,40 +49,59 @@ def schedule_from_config(
 
 def from_config(
     config: Config,
-    model: paddle.nn.Layer,
-    num_iters: int,
+    model: Model,
+    num_iters: int | None = None,
     *,
     epochs: float | Fraction | None = None,
+    max_steps: int | None = None,
     global_batch_size: int | None = None,
 ) -> tuple[paddle.optimizer.Optimizer, Scheduler]:
-    """Build the optimizer and the scheduler of a config. Call `scheduler.step()` after every `optimizer.step()`."""
-    plan = checked_plan(loaded(config), values.whole(1)(num_iters, _NUM_ITERS), epochs)
+    """Build the optimizer and the scheduler of a config. Call `scheduler.step()` after every `optimizer.step()`.
+
+    Args:
+        config: The path of a file, or a whole file's mapping.
+        model: A layer, or a mapping or list of layers, whose keys or indices then start the parameters' names.
+        num_iters: The number of updates in an epoch. It is needed only if something counts epochs.
+        epochs: The length of the run, in place of the file's.
+        max_steps: The length of the run in updates, in place of the file's.
+        global_batch_size: The samples in one update over all ranks, for `scale_lr`.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> rate = {"name": "WarmupCosine", "learning_rate": 0.1, "warmup": "10%"}
+        >>> config = {"max_steps": 100, "OPTIMIZER": {"name": "AdamW", "learning_rate": rate}}
+        >>> optimizer, scheduler = paddle_lr.from_config(config, paddle.nn.Linear(2, 2))
+        >>> scheduler.lr_at(5)
+        0.05
+    """
+    plan = checked_plan(loaded(config), Timeline.given(num_iters, epochs, max_steps))
     scheduler = schedule_of(plan, global_batch_size)
-    return build_optimizer(whole_section(plan), scheduler, model), scheduler
+    return optimizer_of(whole_section(plan), scheduler, model), scheduler
 
 
 def loaded(config: Config) -> Mapping[str, Any]:
     return read_config(config) if isinstance(config, (str, os.PathLike)) else values.mapping(config, Place(("config",)))
 
 
-def checked_plan(config: Mapping[str, Any], num_iters: int | None, epochs: float | Fraction | None) -> Plan:
-    plan = plan_of(config, num_iters, epochs)
+def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:
+    plan = plan_of(config, given)
     try:
-        check_section_keys(plan.section, plan.place)
+        keys = checked_keys(plan.section)
     except ConfigError as error:
         if plan.suite is None:
             raise
-        plan = plan.without_optimizer(error)
-    require_key(plan.section, "learning_rate", plan.place)
+        return plan.without_optimizer(error)
+    if plan.suite is None:
+        warn_of_unindented(config, place_of(config, Place()), keys)
+    require_key(plan.section.written, "learning_rate", plan.section.place)
     return plan
 
 
 def schedule_of(plan: Plan, global_batch_size: int | None) -> Scheduler:
-    run = Timeline(plan.num_iters, plan.epochs)
-    return section_schedule(plan.section, plan.place, run, global_batch_size)
+    return section_schedule(plan.section, plan.timeline, global_batch_size)
 
 
-def whole_section(plan: Plan) -> Mapping[str, Any]:
+def whole_section(plan: Plan) -> Section:
     if plan.refusal:
         raise plan.refusal
     return plan.section

@@ -14,10 +14,10 @@ import numpy as np
 import paddle
 import xxhash
 
-from ..builders.group_rates import group_lrs
 from ..config.errors import shown
 from ..data.loader import Loader
 from ..data.sampler import ShardedBatchSampler
+from ..optim.description import group_lrs
 from ..paddle_internals import generators
 from ..paddle_internals.dtypes import numbers_of
 from ..paddle_internals.optimizers import scheduler_of

@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 import xxhash
 
-from ..builders.group_rates import group_lrs
 from ..distributed import ranks
+from ..optim.description import group_lrs
 from ..paddle_internals.optimizers import unwrapped
 from . import components, folder, weights
 

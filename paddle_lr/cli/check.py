@@ -8,6 +8,7 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,10 @@ from ..builders.section import checked_plan, schedule_of, whole_section
 from ..config.errors import ConfigError, Finding
 from ..config.loading import INCLUDE_KEYS, read_config
 from ..config.nodes import MAX_BYTES, BrokenFile
-from ..config.timeline import UnknownRunLength
+from ..config.timeline import UnknownEpochLength, UnknownRunLength
 from ..schedules.lint import LongWarmup
-from ..suites.plans import SECTIONS, is_whole, one_by_one, plan_of
-from .configs import Preview, require_files
+from ..suites.plans import SECTIONS, is_whole, one_by_one
+from .configs import Preview, given_run, require_files
 from .output import collected, counted, identity, report
 from .overrides import overridden
 
@@ -91,8 +92,9 @@ def _is_something_else(file: str, error: Finding) -> bool:
 
 
 def _of_one_optimizer(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
-    if args.iters_per_epoch or _knows_its_updates(config, file, args):
-        return _at(args.iters_per_epoch, config, file, args)
+    findings = _at(args.iters_per_epoch, config, file, args)
+    if not any(isinstance(own, UnknownEpochLength) for own in findings):
+        return findings
     runs = {_GUESSES[0]: _at(_GUESSES[0], config, file, args)}
     if not runs[_GUESSES[0]]:
         return []
@@ -112,13 +114,6 @@ def _of_one_optimizer(config: Mapping[str, Any], file: str, args: Namespace) -> 
     return findings
 
 
-def _knows_its_updates(config: Mapping[str, Any], file: str, args: Namespace) -> bool:
-    num_iters = None
-    with collected(file):
-        num_iters = plan_of(config, None, args.epochs).num_iters
-    return num_iters is not None
-
-
 def _problems(findings: list[Finding]) -> dict[tuple[Any, ...], set[str]]:
     problems: dict[tuple[Any, ...], set[str]] = {}
     for finding in findings:
@@ -132,17 +127,20 @@ def _kind(finding: Finding) -> tuple[Any, ...]:
 
 def _at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
     with collected(file) as findings:
-        plan = checked_plan(config, num_iters, args.epochs)
+        plan = checked_plan(config, replace(given_run(args), num_iters=num_iters))
+        timeline, place = plan.timeline, plan.section.place
+        if timeline.epochs:
+            timeline.updates_per_epoch(place)  # The review needs it.
         batch_size = args.global_batch_size or 1  # No finding depends on a common factor.
         try:
             scheduler = schedule_of(plan, batch_size)
         except UnknownRunLength as error:  # A trainer may supply it.
             warnings.warn(error.as_warning(), stacklevel=1)
-            scheduler = schedule_of(plan._replace(epochs=_ANY_EPOCHS), batch_size)
-        if plan.epochs:
-            Preview.of("", plan, scheduler, has_epochs=plan.suite != "PaddleSeg").review()
-        if "name" in whole_section(plan):
+            scheduler = schedule_of(plan._replace(timeline=replace(timeline, epochs=_ANY_EPOCHS)), batch_size)
+        if timeline.has_length:
+            Preview.of("", plan, scheduler).review()
+        if whole_section(plan).names_optimizer:
             check_optimizer(plan.section, scheduler)
         else:
-            plan.place.warn("names no optimizer, so only its schedule can be built; add a `name`, such as AdamW")
+            place.warn("names no optimizer, so only its schedule can be built; add a `name`, such as AdamW")
     return findings

@@ -8,17 +8,19 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..builders.group_rates import DEFAULT, curves_of, has_own_rate
 from ..builders.section import checked_plan, schedule_of, warn_of_refusal
 from ..config.errors import Place
 from ..config.loading import read_config
-from ..config.placed import place_of
-from ..config.timeline import UnknownEpochLength
+from ..config.placed import Located, place_of
+from ..config.section import Section
+from ..config.settings import DEFAULT, SettingName
+from ..config.timeline import Timeline, UnknownEpochLength
 from ..schedules import analysis
 from ..schedules.adapters import has_plateau
 from ..schedules.curves import Curve
 from ..schedules.lint import Review
 from ..schedules.scheduler import Scheduler
+from ..schedules.section_scheduler import rate_curves, setting_curves
 from ..schedules.user_curves import Recurrence
 from ..suites.plans import Plan, one_by_one
 from .output import UsageError, reported
@@ -26,6 +28,7 @@ from .overrides import overridden
 
 _MOST_UPDATES = 10**15
 _MOST_REPLAYED = 10**7
+_GIVE_ITERS = "give --iters-per-epoch, or --samples with --global-batch-size"
 
 
 def require_files(paths: Sequence[str], *, or_folders: bool = False) -> None:
@@ -46,26 +49,35 @@ def chosen(file: str, args: Namespace) -> list[tuple[str, Mapping[str, Any]]]:
     return [(f"optimizer {number}", config) for number, config in enumerate(configs, 1)]
 
 
+def given_run(args: Namespace) -> Timeline:
+    return Timeline.given(args.iters_per_epoch, args.epochs, args.max_steps)
+
+
 class Preview(NamedTuple):
-    """A schedule over a run of so many `updates`. PaddleSeg's may have no epochs."""
+    """A schedule over a run of so many `updates`. A run without epochs counts as one."""
 
     label: str
-    plan: Plan
+    section: Section
     scheduler: Scheduler
     num_iters: int
     updates: int
     has_epochs: bool
 
     @classmethod
-    def of(cls, label: str, plan: Plan, scheduler: Scheduler, has_epochs: bool) -> Preview:
-        assert plan.num_iters and plan.epochs
-        if (count := math.ceil(plan.epochs * plan.num_iters)) > _MOST_UPDATES:
-            raise plan.place.error(f"the run has more than {_MOST_UPDATES:.0e} updates; check its epochs")
-        return cls(label, plan, scheduler, plan.num_iters, count, has_epochs)
+    def of(cls, label: str, plan: Plan, scheduler: Scheduler) -> Preview:
+        num_iters = plan.timeline.num_iters
+        if (count := math.ceil(plan.timeline.updates or 0)) > _MOST_UPDATES:
+            raise plan.section.place.error(f"the run has more than {_MOST_UPDATES:.0e} updates; check its length")
+        return cls(label, plan.section, scheduler, num_iters or count, count, num_iters is not None)
 
     @property
     def curves(self) -> Mapping[str, Curve]:
-        return curves_of(self.scheduler)
+        """The learning rates, by group."""
+        return rate_curves(self.scheduler)
+
+    @property
+    def settings(self) -> Mapping[SettingName, Curve]:
+        return setting_curves(self.scheduler)
 
     @property
     def first(self) -> int:
@@ -91,36 +103,39 @@ class Preview(NamedTuple):
                 ).warn()
 
     def _own_schedules(self) -> Iterator[tuple[Curve, Any, Place]]:
-        section, place = self.plan.section, self.plan.place
-        groups = section.get("groups") or {}
-        if section["learning_rate"] or not groups:  # Beside groups, a default of 0 is a way to train only them.
-            yield self.curves[DEFAULT], section["learning_rate"], place.at("learning_rate")
+        rate, groups = self.section.learning_rate, self.section.groups
+        if rate.value or not groups:  # Beside groups, a default of 0 is a way to train only them.
+            yield self.curves[DEFAULT], *rate
         for name, group in groups.items():
-            if has_own_rate(group, place.at("groups", name)):
-                yield self.curves[name], group["learning_rate"], place.at("groups", name, "learning_rate")
+            if isinstance(group.learning_rate, Located) and not group.is_frozen:
+                yield self.curves[name], *group.learning_rate
+
+
+def setting_label(name: SettingName) -> str:
+    return name.key if name.owner == DEFAULT else f"{name.owner}.{name.key}"
 
 
 def previews(file: str, args: Namespace) -> list[Preview]:
     found = []
     with reported(file):
         for label, config in chosen(file, args):
-            plan = _whole_plan(config, args)
-            scheduler = schedule_of(plan, args.global_batch_size)
+            try:
+                plan = _whole_plan(config, args)
+                scheduler = schedule_of(plan, args.global_batch_size)
+            except UnknownEpochLength:
+                raise UsageError(_GIVE_ITERS) from None
             warn_of_refusal(plan)
-            found.append(Preview.of(label, plan, scheduler, plan.suite != "PaddleSeg" or bool(args.iters_per_epoch)))
+            found.append(Preview.of(label, plan, scheduler))
             found[-1].review()
     return found
 
 
 def _whole_plan(config: Mapping[str, Any], args: Namespace) -> Plan:
-    try:
-        plan = checked_plan(config, args.iters_per_epoch, args.epochs)
-    except UnknownEpochLength:
-        plan = None
-    if plan is None or plan.num_iters is None:
-        raise UsageError("give --iters-per-epoch, or --samples with --global-batch-size")
-    if plan.epochs is None:
-        raise UsageError("the file has no `epochs`; give --epochs")
-    if plan.section.get("scale_lr") and not args.global_batch_size:
+    plan = checked_plan(config, given_run(args))
+    if not plan.timeline.has_length:
+        raise UsageError("the file has no `epochs` or `max_steps`; give --epochs or --max-steps")
+    if plan.timeline.updates is None:
+        raise UsageError(_GIVE_ITERS)
+    if plan.section.scale_lr and not args.global_batch_size:
         raise UsageError("the file has scale_lr; give --global-batch-size")
     return plan

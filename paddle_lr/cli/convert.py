@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -15,8 +16,8 @@ from ..config.placed import SECTION
 from ..config.scalars import number_in
 from ..config.timeline import UnknownEpochLength
 from ..suites.plans import Plan
-from ..suites.source import plain_number
-from .configs import chosen, require_files
+from ..suites.source import optional, plain_number
+from .configs import chosen, given_run, require_files
 from .output import UsageError, reported
 
 _ANY_NUM_ITERS = 1000
@@ -50,25 +51,27 @@ def run(args: Namespace) -> int:
 
 def _plan(config: Mapping[str, Any], args: Namespace) -> Plan:
     try:
-        plan = checked_plan(config, args.iters_per_epoch, args.epochs)
+        plan = checked_plan(config, given_run(args))
     except UnknownEpochLength as error:
         raise UsageError(str(error)) from None
     # What is printed must build.
-    scheduler = schedule_of(plan._replace(num_iters=plan.num_iters or _ANY_NUM_ITERS), args.global_batch_size or 1)
-    if "name" in plan.section:
+    timeline = replace(plan.timeline, num_iters=plan.timeline.num_iters or _ANY_NUM_ITERS)
+    scheduler = schedule_of(plan._replace(timeline=timeline), args.global_batch_size or 1)
+    if plan.section.names_optimizer:
         check_optimizer(plan.section, scheduler)
     warn_of_refusal(plan)
     return plan
 
 
 def _document(label: str, plan: Plan, args: Namespace) -> str:
-    notes = [f"From {', '.join(filter(None, (args.files[0], label)))}{f' ({plan.suite})' * bool(plan.suite)}."]
-    if plan.suite == "PaddleSeg" and not args.iters_per_epoch:
-        notes.append(f"PaddleSeg has no epochs, so its {plan.num_iters} updates count as one.")
-    elif plan.suite and plan.num_iters:
-        notes.append(f"For {plan.num_iters} updates an epoch.")
-    if plan.refusal:
-        notes.append(f"The optimizer is missing: {plan.refusal.key_path}: {plan.refusal.problem}.")
-    config = {**({"epochs": plain_number(plan.epochs)} if plan.epochs else {}), SECTION: dict(plan.section)}
-    text = yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    section, timeline, suite, refusal = plan
+    notes = [f"From {', '.join(filter(None, (args.files[0], label)))}{f' ({suite})' * bool(suite)}."]
+    if suite and timeline.num_iters:
+        notes.append(f"For {timeline.num_iters} updates an epoch.")
+    if refusal:
+        notes.append(f"The optimizer is missing: {refusal.key_path}: {refusal.problem}.")
+    length = optional({"epochs": timeline.epochs and plain_number(timeline.epochs), "max_steps": timeline.max_steps})
+    text = yaml.dump(
+        {**length, SECTION: section.written}, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120
+    )
     return "".join(f"# {printable(note)}\n" for note in notes) + text

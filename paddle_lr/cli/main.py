@@ -47,11 +47,14 @@ def _override(text: str) -> tuple[str, str]:
 
 def _parser() -> argparse.ArgumentParser:
     run = _Parser(add_help=False)
-    add = run.add_argument_group("the run").add_argument
+    options = run.add_argument_group("the run")
+    add = options.add_argument
     add("--iters-per-epoch", type=_count, metavar="N", help="optimizer updates in an epoch")
     add("--samples", type=_count, metavar="N", help="samples in an epoch; with --global-batch-size, gives the updates")
     add("--global-batch-size", type=_count, metavar="N", help="samples in one update, over all ranks")
-    add("--epochs", type=_epochs, metavar="N", help="the length of the run, in place of the file's")
+    add_length = options.add_mutually_exclusive_group().add_argument
+    add_length("--epochs", type=_epochs, metavar="N", help="the length of the run, in place of the file's")
+    add_length("--max-steps", type=_count, metavar="N", help="the same, as a number of updates")
     add(
         "-o",
         dest="overrides",

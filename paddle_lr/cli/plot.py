@@ -42,9 +42,12 @@ def figure_of(by_label: Mapping[str, Sequence[Preview]]) -> Any:
 
 
 def _lines(label: str, preview: Preview, has_epochs: bool) -> Iterator[plots.Line]:
-    for group, curve in preview.curves.items():
+    has_groups = len(preview.curves) > 1
+    drawn = [(group, plots.RATE, curve) for group, curve in preview.curves.items()]
+    drawn += [(owner, key.replace("_", " ").capitalize(), curve) for (owner, key), curve in preview.settings.items()]
+    for group, quantity, curve in drawn:
         steps, rates = preview.sampled(curve, _POINTS)
-        name = ": ".join(filter(None, (label, preview.label, group * (len(preview.curves) > 1))))
+        name = ": ".join(filter(None, (label, preview.label, group * has_groups)))
         # The last rate holds to the end of the run.
         xs = [step / (preview.num_iters if has_epochs else 1) for step in (*steps, preview.updates)]
-        yield plots.Line(printable(name), xs, [*rates, rates[-1]])
+        yield plots.Line(printable(name), xs, [*rates, rates[-1]], quantity)

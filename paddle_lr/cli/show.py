@@ -13,7 +13,7 @@ from typing import Any
 from ..config.errors import printable
 from ..schedules import analysis, curves
 from .chart import chart
-from .configs import Preview, previews, require_files
+from .configs import Preview, previews, require_files, setting_label
 from .output import BOLD, counted, styled
 
 _POINTS, _FEWER_POINTS = 10_000, 200
@@ -34,7 +34,7 @@ def _page(file: str, preview: Preview) -> Iterator[str]:
     length = counted(preview.updates, "update")
     if preview.has_epochs:
         length = f"{preview.updates / preview.num_iters:g} x {preview.num_iters:,} = {length}"
-    title = ", ".join(filter(None, (file, preview.label, str(preview.plan.section.get("name", "")))))
+    title = ", ".join(filter(None, (file, preview.label, str(preview.section.written.get("name", "")))))
     yield f"{styled(printable(title), BOLD)}: {length}"
     charted: dict[Any, str] = {}
     for name, curve in preview.curves.items():
@@ -42,12 +42,15 @@ def _page(file: str, preview: Preview) -> Iterator[str]:
         is_charted = shape not in charted and len(charted) < _MOST_CHARTS
         is_charted &= not charted or not isinstance(curve, curves.Constant)
         yield ""
-        if len(preview.curves) > 1:
+        if len(preview.curves) > 1 or preview.settings:
             likeness = f", in proportion to {charted[shape]}" if shape in charted else ""
             yield styled(printable(name), BOLD) + likeness
         if is_charted:
             charted[shape] = printable(name)
         yield from _group(preview, curve, is_charted)
+    for index, (setting, curve) in enumerate(preview.settings.items()):
+        yield from ("", styled(printable(setting_label(setting)), BOLD))
+        yield from _group(preview, curve, is_charted=index < _MOST_CHARTS)
     if preview.has_plateau:
         yield "\nA plateau is shown at its first rate, since its cuts depend on the metrics."
 
@@ -56,7 +59,10 @@ def _group(preview: Preview, curve: curves.Curve, is_charted: bool) -> Iterator[
     steps, rates = preview.sampled(curve, _POINTS if is_charted else _FEWER_POINTS)
     marks = [step - preview.first for step in analysis.boundaries(curve) if 0 < step - preview.first < preview.updates]
     if is_charted:
-        size = max(40, min(120, shutil.get_terminal_size().columns)), 13 if len(preview.curves) == 1 else 7
+        size = (
+            max(40, min(120, shutil.get_terminal_size().columns)),
+            13 if len(preview.curves) == 1 and not preview.settings else 7,
+        )
         yield from chart(
             steps, rates, marks, *((preview.num_iters, "epoch") if preview.has_epochs else (1, "step")), size
         )
@@ -77,7 +83,7 @@ def _group(preview: Preview, curve: curves.Curve, is_charted: bool) -> Iterator[
 def _columns(found: Sequence[Preview]) -> list[str]:
     names = ["step", "epoch"]
     for preview in found:
-        for group in preview.curves:
+        for group in (*preview.curves, *map(setting_label, preview.settings)):
             name = f"{preview.label}: {group}" if preview.label else group
             while name in names:
                 name = f"groups.{name}"
@@ -86,7 +92,7 @@ def _columns(found: Sequence[Preview]) -> list[str]:
 
 
 def _rows(found: Sequence[Preview]) -> Iterator[list[float]]:
-    readers = [(curve.at, preview.first) for preview in found for curve in preview.curves.values()]
+    readers = [(curve.at, own.first) for own in found for curve in (*own.curves.values(), *own.settings.values())]
     for step in range(found[0].updates):
         yield [step, step // found[0].num_iters, *(rate_at(first + step) for rate_at, first in readers)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from inspect import Parameter
@@ -26,13 +26,14 @@ def check_keys(given: Collection[Any], valid: Collection[str], required: Iterabl
         require_key(given, key, place)
 
 
-def require_key(given: Collection[Any], key: str, place: Place) -> None:
+def require_key(given: Collection[Any], key: str, place: Place, others: Sequence[str] = ()) -> None:
+    """`others` are keys that would do as well."""
     if key in given:
         return
-    for other in given:
-        if hint := nearest(other, [key], cutoff=0.75):
-            raise place.at(other).error(f"the key {key!r} is missing, and {shown(other)} looks like it{hint}")
-    raise place.at(key).error("this key is missing")
+    for written in given:
+        if hint := nearest(written, [key, *others]):
+            raise place.at(written).error(f"the key {key!r} is missing, and {shown(written)} looks like it{hint}")
+    raise place.at(key).error("this key is missing" + f"; write it, or {' or '.join(others)}" * bool(others))
 
 
 @dataclass(frozen=True)

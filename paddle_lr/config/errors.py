@@ -31,8 +31,8 @@ def shown(value: object) -> str:
     return _shortener.repr(dict(value) if isinstance(value, Mapping) else value)
 
 
-def nearest(name: object, valid: Iterable[object], cutoff: float = 0.0) -> str:
-    """A hint to append to a message, naming the valid name most like `name`."""
+def nearest(name: object, valid: Iterable[object], cutoff: float = 0.75) -> str:
+    """A hint to append to a message, naming the valid name most like `name`, if one is close."""
     by_folded = {str(candidate).casefold(): candidate for candidate in valid}
     matches = difflib.get_close_matches(str(name)[:_LONGEST_SHOWN].casefold(), by_folded, n=1, cutoff=cutoff)
     return f" (did you mean {shown(by_folded[matches[0]])}?)" if matches else ""
@@ -45,7 +45,9 @@ def printable(text: str) -> str:
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     names = sorted(valid, key=str.casefold)
-    meant = next((synonym for synonym in _SYNONYMS.get(str(name), ()) if synonym in names), name)
+    text = str(name).casefold()
+    longer = [own for own in names if len(text) >= 3 and own.casefold().startswith(text)]
+    meant = next((own for own in (*_SYNONYMS.get(text, ()), *sorted(longer, key=len)) if own in names), name)
     return f"unknown {kind} {shown(name)}{nearest(meant, names)}. Valid: {', '.join(names)}"
 
 
@@ -73,7 +75,22 @@ class ConfigError(Finding, ValueError):
 
 
 class ConfigWarning(Finding, UserWarning):
-    """A config that builds, but may not do what its author meant."""
+    """A config that builds, but may not do what its author meant. It is a `UserWarning`.
+
+    Args:
+        problem: What is doubtful, and what to do about it.
+        key_path: The key, such as `OPTIMIZER.weight_decay`.
+        file: The config's file, if it has one.
+        line: The key's line in that file.
+
+    Example:
+        >>> import warnings, paddle_lr
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", paddle_lr.ConfigWarning)
+        ...     paddle_lr.schedule_from_config({"epochs": 2, "max_steps": 9, "OPTIMIZER": {"learning_rate": 0.1}})
+        Traceback (most recent call last):
+        paddle_lr.config.errors.ConfigWarning: max_steps: has no effect beside `epochs`...
+    """
 
 
 @dataclass(frozen=True)

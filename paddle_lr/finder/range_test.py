@@ -14,15 +14,15 @@ from typing import Any
 import paddle
 from tqdm import tqdm
 
-from ..builders.group_rates import SectionScheduler
-from ..builders.optimizer import FIXED_RATE
 from ..config import values
 from ..config.errors import Place, shown
 from ..distributed import ranks
+from ..optim.traits import traits_of
 from ..optim.update import apply_update
 from ..paddle_internals.optimizers import scheduler_of, unwrapped
 from ..schedules import curves
 from ..schedules.scheduler import Scheduler
+from ..schedules.section_scheduler import SectionScheduler
 from .batches import endless_batches
 from .restoring import restored_afterwards
 from .result import RangeTest, noise_in, suggested
@@ -51,7 +51,7 @@ def find_lr(
     steps, smoothing = values.whole(2)(steps, Place(("steps",))), values.share(smoothing, Place(("smoothing",)))
     if end_lr <= start_lr or smoothing == 1 or values.number(divergence, Place(("divergence",))) <= 1:
         raise ValueError("end_lr must be above start_lr, smoothing below 1, and divergence above 1")
-    if isinstance(unwrapped(optimizer), FIXED_RATE):
+    if not traits_of(type(unwrapped(optimizer))).follows_schedule:
         raise TypeError(f"{type(optimizer).__name__} reads its rate once, and cannot follow a rising one")
     sweep = curves.Exponential(float(start_lr), (end_lr / start_lr) ** (1 / (steps - 1)))
     own = scheduler_of(optimizer)
@@ -101,7 +101,7 @@ def _losses(
         (loss if scaler is None else scaler.scale(loss)).backward()
         apply_update(optimizer, scaler)
         scheduler.step(position + 1)  # Even after an update that the scaler skipped.
-        everyone = ranks.from_every_rank(float(loss.astype("float64")))
+        everyone = ranks.from_every_rank(loss.astype("float64").item())
         yield statistics.fmean(everyone) if all(map(math.isfinite, everyone)) else math.nan
 
 

@@ -12,6 +12,7 @@ import paddle
 
 from ..checkpoint import weights
 from ..optim import named_state
+from ..optim.combined import members_of
 from ..paddle_internals import generators, layers
 from ..paddle_internals.optimizers import WholeStepOptimizer, on_trial, unwrapped
 
@@ -29,7 +30,8 @@ def restored_afterwards(
                 undo.callback(layers.keeper(layer))
         if scaler is not None and scaler.is_enable():
             undo.callback(scaler.load_state_dict, scaler.state_dict())
-        undo.enter_context(on_trial(inner, scheduler))
+        for own in (inner, *members_of(inner).values()):
+            undo.enter_context(on_trial(own, scheduler))
         state = weights.state_of(inner, tensors)
         named_state.staged(inner, tensors, state)()  # The trial works on copies.
         if isinstance(inner, WholeStepOptimizer):  # Its state is in objects of its own, which `on_trial` shares.

@@ -5,22 +5,24 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from ..builders.optimizer import build_optimizer
+from ..builders.optimizer import needs_master_weights, optimizer_of
 from ..builders.section import Config, checked_plan, loaded, schedule_of, whole_section
 from ..config.errors import ConfigWarning, Place, unknown
 from ..config.placed import place_of
+from ..config.section import Section
+from ..config.timeline import Timeline
 from ..distributed.ranks import from_every_rank
 from ..optim import named_state
 from ..optim.names import named_parameters
 from ..paddle_internals.trainer import restore_optimizer_with
 from ..schedules.adapters import has_plateau
+from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from .monitoring import check_direction
 
@@ -38,7 +40,12 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
     """
     from paddlenlp.trainer import TrainerCallback
 
-    class PlateauFeeder(TrainerCallback):
+    class SchedulerKeeper(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            _follow(trainer.lr_scheduler, trainer.state.global_step)
+
+        on_step_end = on_train_begin
+
         def on_evaluate(self, *_: Any, metrics: Mapping[str, float], **__: Any) -> None:
             _feed_plateaus(trainer, monitor, metrics)
 
@@ -48,46 +55,61 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
         raise ValueError("this trainer already has a config")
     if trainer.optimizer is not None or trainer.lr_scheduler is not None:
         raise ValueError("this trainer already has an optimizer or a scheduler; leave out its `optimizers` argument")
-    _report_ignored_arguments(trainer, whole_section(plan), plan.place)
+    _report_ignored_arguments(trainer, whole_section(plan))
     # Built at train(), since a resumed PromptTrainer first replaces its template, parameters and all.
     trainer.create_optimizer_and_scheduler = partial(_build, trainer, config, monitor)
     restore_optimizer_with(trainer, partial(_restorer, trainer))
-    trainer.add_callback(PlateauFeeder())
+    trainer.add_callback(SchedulerKeeper())
 
 
 def _build(trainer: Any, config: Mapping[str, Any], monitor: str, num_training_steps: int) -> None:
     args = trainer.args
-    try:
-        num_iters = max(1, len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps)
-    except (TypeError, ValueError):  # To the trainer, a stream without a length is one epoch.
-        num_iters = num_training_steps
-    plan = checked_plan(config, num_iters, Fraction(num_training_steps, num_iters))
-    _report_other_run(config, plan, num_iters, num_training_steps)
+    # To the trainer, a stream without a length is one epoch.
+    timeline = Timeline(_updates_per_epoch(trainer) or num_training_steps, max_steps=num_training_steps)
+    plan = checked_plan(config, timeline)
+    _report_other_run(config, timeline)
     batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
     scheduler, section = schedule_of(plan, batch_size), whole_section(plan)
     if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
-        plan.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
+        section.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
     check_direction(scheduler, monitor)
-    optimizer = build_optimizer(section, scheduler, trainer.model, args.fp16 or args.bf16, args.fp16_opt_level)
-    trainer.optimizer, trainer.lr_scheduler = optimizer, scheduler
+    master_weights = needs_master_weights(args.fp16 or args.bf16, args.fp16_opt_level)
+    trainer.optimizer, trainer.lr_scheduler = optimizer_of(section, scheduler, trainer.model, master_weights), scheduler
 
 
-def _as_written(config: Mapping[str, Any], num_iters: int) -> Plan:
+def _updates_per_epoch(trainer: Any) -> int | None:
+    """The same on every rank. One that reads no data itself has a loader without a length."""
+    loader = trainer.get_train_dataloader()
+    try:
+        own = max(1, len(loader) // trainer.args.gradient_accumulation_steps)
+    except (RuntimeError, TypeError, ValueError):
+        own = None
+    return next(filter(None, from_every_rank(own)), None)
+
+
+def _follow(scheduler: Scheduler, global_step: int) -> None:
+    """The trainer also counts the updates that AMP skips, and may resume from a scheduler that stood elsewhere."""
+    if scheduler.last_epoch != scheduler._start + global_step:
+        scheduler.step(scheduler._start + global_step)
+
+
+def _as_written(config: Mapping[str, Any], num_iters: int | None) -> Plan:
     """Its warnings are left to the plan for the trainer's own run."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConfigWarning)
-        return plan_of(config, num_iters, None)
+        return plan_of(config, Timeline(num_iters))
 
 
-def _report_other_run(config: Mapping[str, Any], plan: Plan, num_iters: int, num_training_steps: int) -> None:
-    written = _as_written(config, num_iters).epochs
-    if written is not None and int(written * num_iters) != num_training_steps:
-        place = plan.place if plan.suite else place_of(config, Place()).at("epochs")
-        subject = "the length of the run in this file has" if plan.suite else "has"
-        place.warn(f"{subject} no effect: the trainer runs for {num_training_steps / num_iters:g} epochs")
+def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
+    section, written, suite, _ = _as_written(config, run.num_iters)
+    if written.updates is not None and int(written.updates) != run.max_steps:
+        place = section.place if suite else place_of(config, Place()).at("epochs" if written.epochs else "max_steps")
+        subject = "the length of the run in this file has" if suite else "has"
+        epochs = (run.max_steps or 0) / run.updates_per_epoch(place)
+        place.warn(f"{subject} no effect: the trainer runs for {epochs:g} epochs, which are {run.max_steps} updates")
 
 
-def _report_ignored_arguments(trainer: Any, section: Mapping[str, Any], place: Place) -> None:
+def _report_ignored_arguments(trainer: Any, section: Section) -> None:
     args = trainer.args
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
     given = {name: getattr(args, name) for name in _REPLACED_ARGUMENTS if name in defaults}
@@ -95,7 +117,7 @@ def _report_ignored_arguments(trainer: Any, section: Mapping[str, Any], place: P
     ignored = {
         name: plain for name, value in given.items() if (plain := getattr(value, "value", value)) != defaults[name]
     }
-    if ignored.get("max_grad_norm") == 0 and not section.get("grad_clip"):
+    if ignored.get("max_grad_norm") == 0 and not section.written.get("grad_clip"):
         del ignored["max_grad_norm"]
     if trainer.optimizer_grouped_parameters is not None:
         ignored["optimizer_grouped_parameters"] = "..."
@@ -104,8 +126,8 @@ def _report_ignored_arguments(trainer: Any, section: Mapping[str, Any], place: P
     if ignored:
         listed = ", ".join(f"{name}={value}" for name, value in ignored.items())
         warnings.warn(f"the OPTIMIZER section replaces these arguments of the trainer: {listed}", stacklevel=3)
-    if "grad_clip" not in section and args.max_grad_norm and "max_grad_norm" not in ignored:
-        place.warn(
+    if "grad_clip" not in section.written and args.max_grad_norm and "max_grad_norm" not in ignored:
+        section.place.warn(
             f"has no grad_clip, so the trainer's usual clipping at {args.max_grad_norm} is off; "
             "write a grad_clip, or `grad_clip: null` to confirm"
         )

@@ -17,7 +17,7 @@ from ..paddle_internals.optimizers import WholeStepOptimizer
 
 SCHEDULER = "LR_Scheduler"
 NAME_TABLE = "StructuredToParameterName@@"
-_MASTERS = "master_weights"
+MASTERS = "master_weights"
 _SLOT = re.compile(r"(?:fp32_master_\d+_)?(.+)_\d+")
 
 # For each parameter, its tensors by slot: `moment1`, `velocity`, `master` and so on.
@@ -28,10 +28,10 @@ def by_parameter(state_dict: Mapping[str, Any], generated_names: Mapping[str, st
     """Sort a `state_dict()` by parameter. `generated_names` maps structural names to those like `linear_0.w_0`."""
     owners = {generated: name for name, generated in reversed(list(generated_names.items()))}
     state: State = defaultdict(dict)
-    for generated, master in state_dict.get(_MASTERS, {}).items():
+    for generated, master in state_dict.get(MASTERS, {}).items():
         state[_owner(f"{generated}_master_0", owners)[0]]["master"] = master
     for key, value in state_dict.items():
-        if key not in (SCHEDULER, NAME_TABLE, _MASTERS):
+        if key not in (SCHEDULER, NAME_TABLE, MASTERS):
             name, slot = _owner(key, owners)
             state[name][slot] = value
     return dict(state)

@@ -1,20 +1,70 @@
-"""The names by which configs and checkpoints know a model's tensors."""
+"""The names by which configs and checkpoints know a model's tensors and layers."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple, Union
+
 import paddle
 
+from ..config.errors import Place
+from ..config.values import one_of
+from ..paddle_internals.layers import own_parameters
 
-def bare(model: paddle.nn.Layer) -> paddle.nn.Layer:
-    """`DataParallel` prefixes every name, and a name must mean the same on one rank as on many."""
-    if not isinstance(model, paddle.nn.Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
-    return next(model.children()) if isinstance(model, paddle.DataParallel) else model
+Model = Union[paddle.nn.Layer, Mapping[str, paddle.nn.Layer], Sequence[paddle.nn.Layer]]
 
 
-def named_parameters(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
+def bare(model: Model) -> paddle.nn.Layer:
+    """One layer. `DataParallel` prefixes every name, and a name must mean the same on one rank as on many."""
+    if isinstance(model, paddle.nn.Layer):
+        return next(model.children()) if isinstance(model, paddle.DataParallel) else model
+    if not isinstance(model, (Mapping, list, tuple)):
+        raise TypeError(f"model must be a paddle.nn.Layer, or a mapping or list of them; got {type(model).__name__}")
+    layers = model.items() if isinstance(model, Mapping) else enumerate(model)
+    with paddle.utils.unique_name.guard():
+        return paddle.nn.LayerDict({str(key): bare(layer) for key, layer in layers})
+
+
+def named_parameters(model: Model) -> dict[str, paddle.Tensor]:
     """A tied weight appears once, under its first name."""
     return dict(bare(model).named_parameters())
+
+
+class Sublayer(NamedTuple):
+    """`parameters` are the names of its own, without those of its sublayers."""
+
+    path: str
+    layer: paddle.nn.Layer
+    parameters: list[str]
+
+
+class ModelIndex:
+    """A model's parameters and layers, each in the model's order. The first layer is the model itself."""
+
+    def __init__(self, model: Model) -> None:
+        root = bare(model)
+        self.parameters = named_parameters(root)
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        self.layers = [
+            Sublayer(path, layer, [names[id(p)] for p in own_parameters(layer) if id(p) in names])
+            for path, layer in root.named_sublayers(include_self=True)
+        ]
+
+    @cached_property
+    def _by_class(self) -> Mapping[str, list[Sublayer]]:
+        found = defaultdict(list)
+        for own in self.layers:
+            for name in {cls.__name__ for cls in type(own.layer).__mro__[:-1]}:
+                found[name].append(own)
+        return found
+
+    def of_class(self, name: str, place: Place) -> list[Sublayer]:
+        """The layers whose class, or one of its base classes, has this name."""
+        if name not in self._by_class:
+            name = one_of(self._by_class, name, place, "layer class")
+        return self._by_class[name]
 
 
 def stored_tensors(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:

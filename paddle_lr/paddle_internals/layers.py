@@ -1,12 +1,48 @@
-"""Putting a layer back as it was."""
+"""What layers keep to themselves."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import paddle
+from paddle.nn.layer.norm import _BatchNormBase
 
 from .ops import overwrite
+
+
+def own_parameters(layer: paddle.nn.Layer) -> Iterable[paddle.Tensor]:
+    """PaddleNLP's templates override `parameters()`, and leave some out."""
+    return (parameter for parameter in layer._parameters.values() if parameter is not None)
+
+
+def is_sparse_embedding(layer: paddle.nn.Layer) -> bool:
+    return isinstance(layer, paddle.nn.Embedding) and bool(layer._sparse)
+
+
+def running_mean_of(layer: paddle.nn.Layer) -> paddle.Tensor | None:
+    """Only of a BatchNorm. Paddle's classes for that have no public base."""
+    return layer._mean if isinstance(layer, (_BatchNormBase, paddle.nn.BatchNorm)) else None
+
+
+def holds_statistics(norm: paddle.nn.Layer) -> bool:
+    is_obeyed = not isinstance(norm, paddle.nn.SyncBatchNorm)
+    return norm._momentum == 1 or (is_obeyed and bool(norm._use_global_stats))
+
+
+def hold_statistics(norm: paddle.nn.Layer) -> None:
+    """Make a BatchNorm use its stored statistics and keep them. Unlike `eval()`, this outlasts `train()`."""
+    # A later `convert_sync_batchnorm` carries the momentum over, and drops the flag.
+    norm._use_global_stats, norm._momentum = True, 1.0
+    if isinstance(norm, paddle.nn.SyncBatchNorm):  # It ignores the flag, and has nothing left to synchronize.
+        norm.forward = partial(_normalized_by_stored_statistics, norm)
+
+
+def _normalized_by_stored_statistics(norm: paddle.nn.Layer, x: paddle.Tensor) -> paddle.Tensor:
+    options = {"epsilon": norm._epsilon, "data_format": norm._data_format, "use_global_stats": True}
+    return paddle.nn.functional.batch_norm(
+        x, norm._mean, norm._variance, norm.weight, norm.bias, norm.training, **options
+    )
 
 
 def keeper(model: paddle.nn.Layer) -> Callable[[], None]:

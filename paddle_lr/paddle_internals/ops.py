@@ -38,6 +38,12 @@ def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
     _C_ops.assign_out_(source, tensor)
 
 
+def dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.Tensor:
+    """From the sparse gradient of an embedding, which few other ops take."""
+    with paddle.no_grad():
+        return _C_ops.add_n([gradient, filled(parameter, 0, dtype=gradient.dtype)])
+
+
 def rows_of(tensor: paddle.Tensor, first: int, stop: int) -> paddle.Tensor:
     """A view. Whether `tensor[first:stop]` is one depends on a flag."""
     return tensor._slice(first, stop)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,14 @@ def unwrapped(optimizer: Any) -> paddle.optimizer.Optimizer:
     """Fleet's wrappers pass reads on to the optimizer, but keep writes."""
     while "_inner_opt" in vars(optimizer):
         optimizer = optimizer._inner_opt
+    return optimizer
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside all wrappers: fleet's, `LookAhead`, and those of `group_sharded_parallel`."""
+    for attribute in ("_inner_opt", "inner_optimizer", "_optim"):
+        if attribute in getattr(optimizer, "__dict__", ()):
+            return innermost(getattr(optimizer, attribute))
     return optimizer
 
 
@@ -64,9 +73,20 @@ def keep_master_weights(optimizer: paddle.optimizer.Optimizer) -> bool:
     return hasattr(optimizer, "_multi_precision")
 
 
-def l2_coefficient(regularizer: paddle.regularizer.L2Decay) -> float:
-    """The class has no accessor."""
-    return regularizer._coeff
+def coefficient_of(regularizer: Any) -> float:
+    """`L1Decay` and `L2Decay` have no accessor. A user's regularizer may have no coefficient."""
+    return float(getattr(regularizer, "_coeff", math.nan))
+
+
+def own_rate_of(parameter: paddle.Tensor) -> float | paddle.Tensor:
+    """What `ParamAttr` left. To Paddle, a number there multiplies the rate, and a tensor is the rate itself."""
+    attributes = getattr(parameter, "optimize_attr", None)
+    return attributes.get("learning_rate", 1.0) if attributes else 1.0
+
+
+def rate_for(parameter: paddle.Tensor, rate: float) -> float:
+    own = own_rate_of(parameter)
+    return own.item() if isinstance(own, paddle.Tensor) else rate * float(own)
 
 
 class WholeStepOptimizer(paddle.optimizer.Optimizer):
@@ -74,9 +94,6 @@ class WholeStepOptimizer(paddle.optimizer.Optimizer):
 
     Fleet and `paddle.amp.decorate` replace `_grad_clip` and `_multi_precision` later, so both are read at each step.
     """
-
-    # During an update with a section's groups, this gives each parameter's rate.
-    _rate_of: Callable[[paddle.Tensor], float] | None = None
 
     def __init__(
         self, learning_rate: Any, parameters: list[paddle.Tensor], grad_clip: Any, multi_precision: bool, name: Any
@@ -88,7 +105,7 @@ class WholeStepOptimizer(paddle.optimizer.Optimizer):
         raise NotImplementedError
 
     def _staged(self, state: dict[paddle.Tensor, dict[str, Any]]) -> Callable[[], None]:
-        """See `optimizer_state.staged`."""
+        """See `named_state.staged`."""
         raise NotImplementedError
 
     @paddle.no_grad()

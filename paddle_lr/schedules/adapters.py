@@ -32,6 +32,7 @@ class Replayed(Scheduler):
         curve = user_curves.Recurrence(float(original()), _Player(original).rate_at)
         if hasattr(plain, "warmup_steps"):
             self.warmup_steps = plain.warmup_steps  # `composite` asks for it.
+        self._label = type(plain).__name__
         super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), start - 1, getattr(plain, "verbose", False))
 
 
@@ -58,13 +59,13 @@ class PerUpdate(Scheduler):
 
     iter_step = True
 
-    def __init__(self, per_epoch: Scheduler, num_iters: int) -> None:
-        curve = per_epoch._curve if is_constant(per_epoch) else curves.Staircase(per_epoch._curve, num_iters)
-        last_epoch = per_epoch._start * num_iters - 1
-        super().__init__(
-            curve, per_epoch.base_lr, last_epoch, per_epoch.verbose, moved(per_epoch._plateaus, 0, num_iters)
-        )
-        self.num_iters = num_iters
+    def __init__(self, per_epoch: Scheduler, num_iters: Optional[int]) -> None:
+        """`num_iters` may be None if the rate does not depend on the epoch."""
+        width = num_iters or 1
+        curve = per_epoch._curve if is_constant(per_epoch) else curves.Staircase(per_epoch._curve, width)
+        plateaus = moved(per_epoch._plateaus, 0, width)
+        super().__init__(curve, per_epoch.base_lr, per_epoch._start * width - 1, per_epoch.verbose, plateaus)
+        self.num_iters, self._label = num_iters, per_epoch._label
 
 
 class PerEpoch(Scheduler):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+RATE = "Learning rate"
 FORMATS = (".png", ".svg")
 # Okabe and Ito's colours stay distinct to colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -22,6 +23,7 @@ class Line(NamedTuple):
     label: str
     xs: Sequence[float]
     rates: Sequence[float]
+    quantity: str = RATE
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -53,29 +55,35 @@ def save(figure: Any, path: str | os.PathLike[str]) -> None:
 
 
 def rates_figure(lines: Sequence[Line], x_label: str) -> Any:
-    """Lines whose peaks are far apart get panels of their own. Equal lines are drawn once, under all their labels."""
+    """Lines of other quantities, or with peaks far apart, get panels of their own. Equal lines are drawn once."""
     labels: dict[tuple[Any, ...], list[str]] = {}
     for line in lines:
-        labels.setdefault((tuple(line.xs), tuple(line.rates)), []).append(line.label)
+        labels.setdefault((tuple(line.xs), tuple(line.rates), line.quantity), []).append(line.label)
     merged = [Line(", ".join(names), *points) for points, names in labels.items()]
     panels: list[list[int]] = []
-    for index in sorted(range(len(merged)), key=lambda index: -max(merged[index].rates)):
-        peak = max(merged[index].rates)
-        if not panels or 0 < peak * _WIDEST_RATIO_IN_A_PANEL < max(merged[panels[-1][0]].rates):
+    quantities, has_legend = (
+        list(dict.fromkeys(line.quantity for line in merged)),
+        len(lines) > 1 and any(line.label for line in lines),
+    )
+    for index, line in sorted(
+        enumerate(merged), key=lambda own: (quantities.index(own[1].quantity), -max(own[1].rates))
+    ):
+        top = merged[panels[-1][0]] if panels else None
+        if not top or top.quantity != line.quantity or 0 < max(line.rates) * _WIDEST_RATIO_IN_A_PANEL < max(top.rates):
             panels.append([])
         panels[-1].append(index)
     names = [
         [textwrap.fill(merged[index].label, _LEGEND_WIDTH, max_lines=3) for index in sorted(own)] for own in panels
     ]
     columns = [max(1, _LEGEND_WIDTH // (max(map(len, own)) + 8)) for own in names]
-    legend_rows = sum(-(-len(own) // count) for own, count in zip(names, columns)) if len(lines) > 1 else 0
+    legend_rows = sum(-(-len(own) // count) for own, count in zip(names, columns)) if has_legend else 0
     figure = new_figure(6.4, 1.4 + 1.5 * len(panels) + 0.2 * legend_rows)
     all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, panel, own, count in zip(all_axes, panels, names, columns):
         drawn = [draw(axes, merged[index], index) for index in sorted(panel)]
-        axes.set_ylabel("Learning rate")
-        axes.set_ylim(bottom=0)
-        if len(lines) > 1:  # Above the panel, where it covers no line.
+        axes.set_ylabel(quantity := merged[panel[0]].quantity)
+        axes.set_ylim(bottom=0 if quantity == RATE else None)
+        if has_legend:  # Above the panel, where it covers no line.
             above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
             for text in axes.legend(drawn, own, frameon=False, prop=_legend_font(), ncols=count, **above).get_texts():
                 text.set_parse_math(False)  # A `$` in a user's name is a dollar.

@@ -56,13 +56,31 @@ def checked_arguments(cls: _Class) -> _Class:
 
 
 class Scheduler(LRScheduler):
-    """Reads `curve` at `last_epoch`. `iter_step` says whether it is stepped per update or per epoch."""
+    """The class of every scheduler that paddle_lr builds, for `isinstance` and type annotations.
+
+    It is a `paddle.optimizer.lr.LRScheduler`. Get one from a builder or from `custom_lr`; the arguments of this class
+    itself are internal.
+
+    Attributes:
+        iter_step: True if it is stepped after each update, and false if after each epoch.
+        num_iters: The number of updates in an epoch, or None if that is not known.
+        last_epoch: The number of steps so far.
+
+    Example:
+        >>> import paddle_lr
+        >>> scheduler = paddle_lr.build_lr({"name": "WarmupLinear", "learning_rate": 0.4}, max_steps=4)
+        >>> scheduler.step()
+        >>> isinstance(scheduler, paddle_lr.Scheduler), scheduler
+        (True, <WarmupLinear at step 1: learning rate 0.3>)
+    """
 
     last_epoch: int
     iter_step = False
     num_iters: int | None = None
     # Elsewhere a float given to step() is most likely a metric, and would rewind the schedule.
     _takes_fractional_epochs = False
+    # In a run that is given by max_steps, a resume keeps the step and not the epoch.
+    _keeps_step = False
     base_lr: Any = _WriteOnce("base_lr")
 
     def __init_subclass__(cls) -> None:
@@ -79,6 +97,15 @@ class Scheduler(LRScheduler):
         self.__dict__.setdefault("base_lr", base_lr)
         self.verbose = verbose
         self._move_to(self._start)
+
+    def __repr__(self) -> str:
+        tick = "epoch" if self.num_iters and not self.iter_step else "step"
+        return f"<{self._label} at {tick} {self.last_epoch}: learning rate {self.last_lr:.6g}>"
+
+    @functools.cached_property
+    def _label(self) -> str:
+        """A wrapper sets this to the name of what it wraps."""
+        return type(self).__name__
 
     def step(self, epoch: float | None = None) -> None:
         """Advance by one tick, or jump to the tick `epoch`."""
@@ -112,19 +139,19 @@ class Scheduler(LRScheduler):
             self._move_to(self.last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return state.dump(self.last_epoch, self.last_lr, self._clock(), [own.plateau for own in self._plateaus])
+        return state.dump(self.last_epoch, self.last_lr, self._tick_size(), [own.plateau for own in self._plateaus])
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved position. The rate there comes from this scheduler's arguments, not from the state."""
         self._staged(state_dict)()
-        state.warn_if_clock_is_doubtful(state_dict, self._clock(), self.last_lr)
+        state.warn_if_clock_is_doubtful(state_dict, self._tick_size(), self.last_lr)
 
     set_dict = set_state_dict
 
     def _staged(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         """Check a state, and give the function that goes there."""
         plateaus = [own.plateau for own in self._plateaus]
-        position, plateau_states = state.read(state_dict, self._clock(), plateaus)
+        position, plateau_states = state.read(state_dict, self._tick_size(), plateaus, self._keeps_step)
 
         def restore() -> None:
             for plateau, plateau_state in zip(plateaus, plateau_states):
@@ -133,7 +160,7 @@ class Scheduler(LRScheduler):
 
         return restore
 
-    def _clock(self) -> state.TickSize:
+    def _tick_size(self) -> state.TickSize:
         return state.TickSize(self.iter_step, self.num_iters)
 
     def _move_to(self, position: float) -> None:

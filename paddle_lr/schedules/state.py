@@ -18,7 +18,7 @@ _STATE = Place(("scheduler state",))
 
 @dataclass(frozen=True)
 class TickSize:
-    """What a tick is. `num_iters` is unknown for a scheduler that was constructed by hand."""
+    """`num_iters` is unknown for a scheduler that was constructed by hand, or that does not need it."""
 
     iter_step: bool
     num_iters: int | None
@@ -26,6 +26,10 @@ class TickSize:
     @property
     def ticks_per_epoch(self) -> int | None:
         return self.num_iters if self.iter_step or self.num_iters is None else 1
+
+    @property
+    def updates_per_tick(self) -> int:
+        return 1 if self.iter_step else self.num_iters or 1
 
     def __str__(self) -> str:
         return f"{self.num_iters} updates an epoch" if self.iter_step else "one step an epoch"
@@ -41,8 +45,13 @@ def dump(position: int, rate: float, clock: TickSize, plateaus: Sequence[Plateau
     }
 
 
-def read(state: Mapping[str, Any], clock: TickSize, plateaus: Sequence[Plateau]) -> tuple[int, list[PlateauState]]:
-    """The position on `clock`, and a state for each plateau. Changes nothing."""
+def read(
+    state: Mapping[str, Any], clock: TickSize, plateaus: Sequence[Plateau], keeps_step: bool
+) -> tuple[int, list[PlateauState]]:
+    """The position on `clock`, and a state for each plateau. Changes nothing.
+
+    With `keeps_step` the position is after as many updates as were saved, and else after as many epochs.
+    """
     values.mapping(state, _STATE)
     try:
         if "version" not in state:
@@ -50,7 +59,7 @@ def read(state: Mapping[str, Any], clock: TickSize, plateaus: Sequence[Plateau])
         if state["version"] != VERSION:
             problem = f"this release reads version {VERSION}, not {shown(state['version'])}; upgrade paddle_lr"
             raise _STATE.at("version").error(problem)
-        return _position_on(clock, state), _plateau_states(state["plateaus"], len(plateaus))
+        return _position_on(clock, state, keeps_step), _plateau_states(state["plateaus"], len(plateaus))
     except KeyError as error:
         raise _STATE.at(*error.args).error("this key is missing") from None
 
@@ -78,10 +87,12 @@ def _read_paddles(state: Mapping[str, Any], plateaus: Sequence[Plateau]) -> tupl
     return _count(state, "last_epoch"), _plateau_states(saved, len(plateaus))
 
 
-def _position_on(clock: TickSize, state: Mapping[str, Any]) -> int:
+def _position_on(clock: TickSize, state: Mapping[str, Any], keeps_step: bool) -> int:
     position = _count(state, "last_epoch")
     num_iters = None if state["num_iters"] is None else _count(state, "num_iters", minimum=1)
     saved = TickSize(values.flag(state["iter_step"], _STATE.at("iter_step")), num_iters)
+    if keeps_step and saved.num_iters is not None:
+        return position * saved.updates_per_tick // clock.updates_per_tick
     old, new = saved.ticks_per_epoch, clock.ticks_per_epoch
     if old is None or new is None or old == new:
         return position

@@ -10,13 +10,11 @@ from typing import Any
 from ..config import values
 from ..config.errors import Place
 from ..config.placed import Located, PlacedDict, assembled
-from ..config.timeline import required_iters
+from ..config.section import SECTION_KEYS
+from ..config.timeline import Timeline, required_iters
 from .source import Entries, Source, in_epochs, optional, plain_number
 
-OUR_KEYS = (
-    *("name", "learning_rate", "grad_clip", "groups", "scale_lr"),
-    *("no_weight_decay_name", "one_dim_param_no_weight_decay"),
-)
+OUR_KEYS = tuple(key for key in SECTION_KEYS if key != "weight_decay")
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,11 @@ class EpochUnits:
     epochs: Fraction
     num_iters: int | None
     by_epoch: bool = False
+
+    @classmethod
+    def of(cls, timeline: Timeline, place: Place) -> EpochUnits:
+        epochs = timeline.epochs or Fraction(timeline.max_steps or 0, timeline.updates_per_epoch(place))
+        return cls(epochs, timeline.num_iters)
 
     def length(self, epochs: float | Fraction) -> Any:
         return plain_number(epochs) if self.by_epoch else in_epochs(epochs)

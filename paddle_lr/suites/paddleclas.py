@@ -12,10 +12,10 @@ from typing import Any
 from ..config import values
 from ..config.errors import Place
 from ..config.placed import Located, PlacedDict, assembled, place_of
-from ..config.timeline import required_iters
+from ..config.timeline import Timeline, required_iters
 from . import common
 from .common import EpochUnits
-from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, run_length
+from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, with_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "multi_precision")
 _ARGUMENTS = {
@@ -44,12 +44,13 @@ def one_by_one(config: Mapping[str, Any]) -> list[PlacedDict]:
     ]
 
 
-def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
+def translate(config: Source, given: Timeline) -> Translation:
     settings = config.child("Global")
-    units = EpochUnits(run_length(settings, "epochs", epochs), _updates_per_epoch(settings, num_iters))
+    timeline = replace(with_length(settings, "epochs", given), num_iters=_updates_per_epoch(settings, given.num_iters))
+    units = EpochUnits.of(timeline, settings.place)
     optimizer, name = _the_optimizer(config)
     schedule = _schedule(optimizer.child("lr"), units)
-    return Translation(schedule, partial(_optimizer, optimizer, name), units.num_iters, units.epochs)
+    return Translation(schedule, partial(_optimizer, optimizer, name), timeline)
 
 
 def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
 from ..config import values
 from ..config.placed import Located, PlacedDict, assembled
+from ..config.timeline import Timeline
 from . import common
 from .common import EpochUnits
-from .source import Entries, Source, Translation, in_epochs, product, run_length
+from .source import Entries, Source, Translation, in_epochs, product, with_length
 
 _SCHEDULERS = [{"name": "PiecewiseDecay"}, {"name": "LinearWarmup"}]
 _OPTIMIZER = {"type": "Momentum", "momentum": 0.9}
 _REGULARIZER = {"type": "L2", "factor": 1e-4}
 
 
-def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
-    units, lr = EpochUnits(run_length(config, "epoch", epochs), num_iters), config.child("LearningRate")
+def translate(config: Source, given: Timeline) -> Translation:
+    timeline, lr = with_length(config, "epoch", given), config.child("LearningRate")
+    units = EpochUnits.of(timeline, lr.place)
     base = lr.get("base_lr", values.rate, 0.01)
-    return Translation(_schedule(lr, base, units), partial(_optimizer, config, base), num_iters, units.epochs)
+    return Translation(_schedule(lr, base, units), partial(_optimizer, config, base), timeline)
 
 
 def _schedule(lr: Source, base: float, units: EpochUnits) -> PlacedDict:

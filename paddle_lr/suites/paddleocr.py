@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
 from ..config import values
 from ..config.placed import Located, PlacedDict, assembled
+from ..config.timeline import Timeline
 from . import common
 from .common import EpochUnits
-from .source import Entries, Source, Translation, in_epochs, product, require_optimizer, run_length
+from .source import Entries, Source, Translation, in_epochs, product, require_optimizer, with_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
 _ARGUMENTS = {
@@ -28,10 +28,10 @@ _SCHEDULES = (
 _FIRST_COSINE = "200 epochs"
 
 
-def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
-    units = EpochUnits(run_length(config.child("Global"), "epoch_num", epochs), num_iters)
-    optimizer = config.child("Optimizer")
-    return Translation(_schedule(optimizer.child("lr"), units), partial(_optimizer, optimizer), num_iters, units.epochs)
+def translate(config: Source, given: Timeline) -> Translation:
+    timeline, optimizer = with_length(config.child("Global"), "epoch_num", given), config.child("Optimizer")
+    units = EpochUnits.of(timeline, optimizer.place)
+    return Translation(_schedule(optimizer.child("lr"), units), partial(_optimizer, optimizer), timeline)
 
 
 def _schedule(lr: Source, units: EpochUnits) -> Any:

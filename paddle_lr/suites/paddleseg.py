@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from fractions import Fraction
+from dataclasses import replace
 from functools import partial
 
 from ..config import values
 from ..config.loading import INHERITED
 from ..config.placed import Located, PlacedDict, assembled
-from ..config.timeline import required_iters
+from ..config.timeline import Timeline
 from . import common
 from .source import Entries, Source, Translation, product, require_optimizer
 
@@ -17,14 +17,13 @@ _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
 _ARGUMENTS = {"SGD": (), "Momentum": ("momentum", "use_nesterov"), "Adam": _ADAM, "AdamW": _ADAM}
 
 
-def translate(config: Source, num_iters: int | None, epochs: Fraction | None) -> Translation:
-    """PaddleSeg has no epochs. Without `num_iters`, the whole run counts as one."""
-    if epochs is None:
-        iters = config.get("iters", values.whole(1))
-    else:
-        iters = max(1, round(epochs * required_iters(num_iters, config.place.at("iters"))))
-    schedule, num_iters = _schedule(config.child("lr_scheduler"), iters), num_iters or iters
-    return Translation(schedule, partial(_optimizer, config), num_iters, Fraction(iters, num_iters))
+def translate(config: Source, given: Timeline) -> Translation:
+    """PaddleSeg has no epochs: its `iters` is our `max_steps`."""
+    timeline = given if given.has_length else replace(given, max_steps=config.get("iters", values.whole(1)))
+    if timeline.updates is None:
+        raise timeline.missing_length("the schedule", config.place.at("lr_scheduler"))
+    schedule = _schedule(config.child("lr_scheduler"), max(1, round(timeline.updates)))
+    return Translation(schedule, partial(_optimizer, config), timeline)
 
 
 def _schedule(lr: Source, iters: int) -> PlacedDict:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from fractions import Fraction
 from typing import Any, NamedTuple
 
-from ..config import values
 from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place, nearest
 from ..config.loading import INCLUDE_KEYS
 from ..config.placed import SECTION, Located, assembled, place_of
-from ..config.timeline import read_epochs
+from ..config.section import Section
+from ..config.timeline import Timeline
+from ..config.top_level import warn_of_false_indents, with_written_length
 from . import paddleclas, paddledetection, paddleocr, paddleseg
 from .source import Source
 
@@ -24,7 +24,7 @@ _TRANSLATORS = {
 # The top-level keys that hold a schedule and an optimizer, and the keys that set the run.
 SECTIONS = (SECTION, "Optimizer", "LearningRate", "OptimizerBuilder", "lr_scheduler", "optimizer")
 RUN_KEYS: Mapping[str | None, tuple[str, ...]] = {
-    None: ("epochs",),
+    None: ("epochs", "max_steps"),
     "PaddleClas": ("Global.epochs", "Global.iter_per_epoch", "Global.update_freq"),
     "PaddleOCR": ("Global.epoch_num",),
     "PaddleDetection": ("epoch",),
@@ -37,16 +37,15 @@ _PARTS = {"PaddleDetection": ("LearningRate", "epoch"), "PaddleSeg": ("lr_schedu
 class Plan(NamedTuple):
     """If a suite's optimizer is beyond us, `refusal` says why, and the section has its `learning_rate` alone."""
 
-    section: Mapping[str, Any]
-    place: Place
-    num_iters: int | None
-    epochs: Fraction | None
+    section: Section
+    timeline: Timeline
     suite: str | None = None
     refusal: ConfigError | None = None
 
     def without_optimizer(self, refusal: ConfigError) -> Plan:
-        rate = Located(self.section["learning_rate"], self.place.at("learning_rate"))
-        return self._replace(section=assembled(self.place, {"learning_rate": rate}), refusal=refusal)
+        place = self.section.place
+        section = Section.read(assembled(place, {"learning_rate": self.section.learning_rate}), place)
+        return self._replace(section=section, refusal=refusal)
 
 
 def suite_of(config: Mapping[str, Any]) -> str | None:
@@ -101,17 +100,17 @@ def one_by_one(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return list(paddleclas.one_by_one(config)) if is_list else [config]
 
 
-def plan_of(config: Mapping[str, Any], num_iters: int | None, epochs: Any) -> Plan:
+def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
+    """`given` is what the caller says of the run. It outranks the file."""
     root, suite = place_of(config, Place()), suite_of(config)
     for key in set(INCLUDE_KEYS).intersection(config):
         raise root.at(key).error("includes are relative to a file; pass its path, or the result of load_config")
-    epochs = read_epochs(epochs, Place(("epochs",)))
     if suite is None:
         require_key(config, SECTION, root)
-        place = place_of(config[SECTION], root.at(SECTION))
-        epochs = epochs or read_epochs(config.get("epochs"), root.at("epochs"))
-        return Plan(values.mapping(config[SECTION], place), place, num_iters, epochs)
-    translation = _TRANSLATORS[suite](Source(config, root, suite), num_iters, epochs)
+        warn_of_false_indents(config, root)
+        section = Section.read(config[SECTION], place_of(config[SECTION], root.at(SECTION)))
+        return Plan(section, with_written_length(given, config, root))
+    translation = _TRANSLATORS[suite](Source(config, root, suite), given)
     refusal = None
     try:
         optimizer = translation.optimizer()
@@ -119,5 +118,5 @@ def plan_of(config: Mapping[str, Any], num_iters: int | None, epochs: Any) -> Pl
         optimizer, refusal = assembled(root, {}), error
     entries = {key: Located(value, optimizer.place.at(key)) for key, value in optimizer.items()}
     groups = {"groups": entries.pop("groups")} if "groups" in entries else {}
-    section = assembled(optimizer.place, {**entries, "learning_rate": translation.learning_rate, **groups})
-    return Plan(section, section.place, translation.num_iters, translation.epochs, suite, refusal)
+    written = assembled(optimizer.place, {**entries, "learning_rate": translation.learning_rate, **groups})
+    return Plan(Section.read(written, written.place), translation.timeline, suite, refusal)

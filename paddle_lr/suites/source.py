@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from ..config import values
 from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place, nearest, shown, unknown
 from ..config.placed import Located, PlacedDict, place_of
+from ..config.timeline import Timeline
 
 _REQUIRED: Any = object()
 Entries = dict[str, Any]
@@ -20,8 +22,7 @@ class Translation(NamedTuple):
 
     learning_rate: Any
     optimizer: Callable[[], PlacedDict]
-    num_iters: int | None
-    epochs: Fraction
+    timeline: Timeline
 
 
 class Source:
@@ -95,9 +96,9 @@ def require_optimizer(source: Source, name_key: str) -> None:
         raise source.place.at(name_key).error("this key is missing", kind=NoOptimizer)
 
 
-def run_length(source: Source, key: str, epochs: Fraction | None) -> Fraction:
-    """The caller's `epochs` outranks the file's."""
-    return values.exact(source.get(key, values.positive)) if epochs is None else epochs
+def with_length(source: Source, key: str, given: Timeline) -> Timeline:
+    """The caller's length outranks the file's epochs."""
+    return given if given.has_length else replace(given, epochs=values.exact(source.get(key, values.positive)))
 
 
 def in_epochs(amount: float | Fraction) -> str:

@@ -84,8 +84,11 @@ def test_an_inner_false_cannot_change_the_clock():
 def test_the_runs_num_iters_outranks_the_configs():
     with pytest.warns(UserWarning, match="3 is replaced by the run's 10"):
         assert build_lr(COSINE | {"iter_step": True, "num_iters": 3}, 10).lr_at(10) == close(0.5)
-    with pytest.raises(ConfigError, match="only to a schedule with iter_step"):
-        build_lr(COSINE | {"num_iters": 3}, 10)
+
+
+def test_without_iter_step_a_written_num_iters_is_passed_on():
+    scheduler = build_lr(COSINE | {"num_iters": 3}, 10)
+    assert (scheduler.lr_at(3), scheduler.iter_step, scheduler.num_iters) == (close(0.5), False, 10)
 
 
 def test_a_per_epoch_schedule_becomes_a_staircase():
@@ -155,7 +158,7 @@ def test_mistakes_are_located(write, old, new, line, key_path, problem):
     assert problem in caught.value.problem
 
 
-@pytest.mark.parametrize("num_iters", [0, -1, 2.5, None, True, math.nan])
+@pytest.mark.parametrize("num_iters", [0, -1, 2.5, True, math.nan])
 def test_num_iters_must_count_updates(write, num_iters):
     path = write(FILE)
     with pytest.raises(ConfigError) as caught:

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from paddle_lr import custom_lr, load_config, schedule_from_config
+from paddle_lr.config.timeline import Timeline
 from paddle_lr.suites.plans import plan_of
 
 from ..suites.samples import WHOLE_FILES
@@ -141,7 +142,8 @@ def test_plots(command, write, tmp_path):
 def test_convert_needs_no_epoch_length_and_keeps_the_optimizer(command, write, suite):
     original = load_config(write(WHOLE_FILES[suite]))
     converted = load_config(write(command("convert", "config.yaml").out))
-    assert converted["OPTIMIZER"] == plan_of(original, 7, None).section and converted["epochs"]
+    assert converted["OPTIMIZER"] == plan_of(original, Timeline(7)).section.written
+    assert converted["max_steps" if suite == "PaddleSeg" else "epochs"]
 
 
 @pytest.mark.parametrize(("config", "expected"), SCHEDULES)

@@ -68,7 +68,9 @@ def test_the_run_length_comes_from_the_file_unless_it_is_passed(write):
     text = "OPTIMIZER:\n  learning_rate: {name: warmup_linear, warmup_steps: 10%}"
     assert schedule_from_config(write(f"epochs: 10\n{text}"), 10).warmup_steps == 10
     assert schedule_from_config(write(f"epochs: 10\n{text}"), 10, epochs=30).warmup_steps == 30
-    with pytest.raises(ConfigError, match=r"yaml:2: .*warmup_steps: .*`epochs:` at the top level.*epochs="):
+    with pytest.raises(
+        ConfigError, match=r"yaml:2: .*warmup_steps: .*`epochs:` or `max_steps:` at the top level.*epochs="
+    ):
         schedule_from_config(write(text), 10)
     with pytest.raises(ConfigError, match=r"yaml:1: epochs: must be greater"):
         schedule_from_config(write(f"epochs: 0\n{text}"), 10)

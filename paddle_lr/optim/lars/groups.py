@@ -10,7 +10,7 @@ import paddle
 from ...config import values
 from ...config.arguments import check_keys
 from ...config.errors import Place, argument
-from ...paddle_internals.optimizers import l2_coefficient
+from ...paddle_internals.optimizers import coefficient_of
 from .slot import Group, Slot
 
 _KEYS = ("params", "learning_rate", "momentum", "weight_decay", "adapt", "grad_clip")
@@ -20,7 +20,7 @@ def read_decay(decay: Any, place: Place) -> float:
     if isinstance(decay, paddle.regularizer.L1Decay):
         raise place.error("LARS has its own decay, which cannot be L1; give a number or L2")
     if isinstance(decay, paddle.regularizer.L2Decay):
-        decay = l2_coefficient(decay)
+        decay = coefficient_of(decay)
     return 0.0 if decay is None else values.rate(decay, place)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import paddle
@@ -12,15 +12,18 @@ from paddle.optimizer.lr import LRScheduler
 
 from ...config import values
 from ...config.errors import Place, argument
-from ...paddle_internals.optimizers import Gradients, WholeStepOptimizer, scheduler_of
-from ..kernels.arguments import RATE, SIZE, Layout, Rule, Settings
+from ...paddle_internals.optimizers import Gradients, rate_for, scheduler_of
+from .. import sparse
+from ..base import TableOptimizer
+from ..kernels.arguments import DECAY, RATE, SIZE, Layout, Rule, Settings
+from ..table import Values
 from . import state, tensor_ops
 from .fused import Fused, kernels_for
 from .groups import read_decay, read_slots
 from .slot import Group, Slot, Update
 
 
-class LARS(WholeStepOptimizer):
+class LARS(TableOptimizer):
     """Momentum SGD whose rate is scaled for each tensor (You, Gitman and Ginsburg, 2017).
 
         t = eta * |w| / (|g| * rescale_grad + weight_decay * |w| + epsilon), or 1 if |w| or |g| is 0
@@ -70,25 +73,39 @@ class LARS(WholeStepOptimizer):
         super().__init__(learning_rate, list(self._slots), grad_clip, multi_precision, name)
 
     def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
+        table = self._parameter_table
+        gradients = table.unfrozen(gradients) if table else gradients
         # All checks come before the first change, so that a refused step leaves the weights as they were.
         for parameter, gradient in gradients:
             if not gradient.is_dense():
-                raise ValueError(f"the parameter {parameter.name} has a sparse gradient; LARS needs sparse=False")
-        rate, rate_of = float(self.get_lr()), self._rate_of
-        kinds: dict[tuple[str, Layout], list[Update]] = defaultdict(list)
+                self._needs_dense(parameter)
+        values_for = cache(self._values_for)
+        kinds: dict[tuple[Rule, tuple[str, Layout]], list[Update]] = defaultdict(list)
         for parameter, gradient in self._clipped(gradients, grad_clip):
             slot = self._slot_of(parameter)
             if not gradient.is_contiguous():
                 gradient = gradient.detach().contiguous()
             slot.follow(gradient, multi_precision)
             if slot.row[SIZE]:
-                kinds[slot.kind].append((slot, gradient, self._settings(slot, rate_of(parameter) if rate_of else rate)))
+                rule, row_values = values_for(table and table.settings_of(parameter))
+                kinds[rule, slot.kind].append((slot, gradient, self._settings(slot, row_values)))
         for updates in kinds.values():
             (self._fused or tensor_ops).prove(updates[0][0])
-        for (_, layout), updates in kinds.items():
-            (self._fused or tensor_ops).step(self._rule, layout, updates)
+        for (rule, (_, layout)), updates in kinds.items():
+            (self._fused or tensor_ops).step(rule, layout, updates)
             for slot, _, settings in updates:
                 slot.previous_rate = settings[RATE]
+
+    def _needs_dense(self, parameter: paddle.Tensor) -> bool:
+        name = self._parameter_table.name_of(parameter) if self._parameter_table else parameter.name
+        raise sparse.refusal(name, "LARS cannot take", "give it a group with another `optimizer`")
+
+    def _values_for(self, settings: Any) -> tuple[Rule, Values]:
+        if self._parameter_table is None:
+            return self._rule, Values(float(self.get_lr()), None, {})
+        row_values = self._parameter_table.values(settings, self)
+        own: dict[str, Any] = {key: value for key, value in row_values.arguments.items() if key in Rule._fields}
+        return self._rule._replace(**own), row_values
 
     def _slot_of(self, parameter: paddle.Tensor) -> Slot:
         if (slot := self._slots.get(parameter)) is None:
@@ -96,6 +113,8 @@ class LARS(WholeStepOptimizer):
         return slot
 
     def _clipped(self, gradients: Gradients, shared_clip: Any) -> Gradients:
+        if self._parameter_table and shared_clip and gradients and not self._has_group_clips:
+            return self._parameter_table.clipped(shared_clip, gradients)
         if not self._has_group_clips:
             return shared_clip(gradients) if shared_clip and gradients else gradients
         by_clip: dict[Any, Gradients] = defaultdict(list)
@@ -103,24 +122,24 @@ class LARS(WholeStepOptimizer):
             by_clip[self._slot_of(pair[0]).group.grad_clip or shared_clip or list].append(pair)
         return [pair for clip, pairs in by_clip.items() for pair in clip(pairs)]
 
-    def _settings(self, slot: Slot, rate: float) -> Settings:
-        parameter, group = slot.parameter, slot.group
-        own_rate = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
-        # As in Paddle's optimizers, a tensor there is the rate itself, and a number multiplies it.
-        rate = (
-            own_rate.item() if isinstance(own_rate, paddle.Tensor) else rate * group.rate_multiplier * float(own_rate)
-        )
-        momentum = group.momentum
+    def _settings(self, slot: Slot, row_values: Values) -> Settings:
+        (rate, decay, arguments), parameter, group = row_values, slot.parameter, slot.group
+        rate = rate_for(parameter, rate * group.rate_multiplier)
+        momentum = arguments.get("momentum", group.momentum)
         if self._corrects_momentum and slot.previous_rate:
             momentum *= rate / slot.previous_rate
         if slot.is_plain:
             return rate, momentum, 0.0, False
         regularizer = getattr(parameter, "regularizer", None)
-        if regularizer is None:
-            return rate, momentum, group.weight_decay, group.adapt
-        if regularizer is not slot.own_decay[0]:
-            slot.own_decay = regularizer, read_decay(regularizer, Place((parameter.name,)))
-        return rate, momentum, slot.own_decay[1], group.adapt
+        if regularizer is not None and not (self._parameter_table and self._parameter_table.exempts(parameter)):
+            if regularizer is not slot.own_decay[0]:
+                slot.own_decay = regularizer, read_decay(regularizer, Place((parameter.name,)))
+            decay = slot.own_decay[1]
+        return rate, momentum, group.weight_decay if decay is None else decay, bool(arguments.get("adapt", group.adapt))
+
+    def _rate_and_decay(self, parameter: paddle.Tensor, values: Values) -> tuple[float, float]:
+        settings = self._settings(self._slot_of(parameter), values)
+        return settings[RATE], settings[DECAY]
 
     def state_dict(self) -> dict[str, Any]:
         saved = state.dump(self._slots.values())

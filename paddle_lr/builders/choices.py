@@ -1,0 +1,138 @@
+"""The optimizers that a section names: their classes, and the keys and values that suit each."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from ..config import values
+from ..config.arguments import Schema, check_keys, schema_of
+from ..config.errors import Place, unknown
+from ..config.groups import GROUP_KEYS, Group
+from ..config.section import SECTION_KEYS, Section
+from ..config.settings import DEFAULT, OptimizerChoice, Scheduled
+from ..optim.adapters import EXEMPTION_ARGUMENTS
+from ..optim.traits import PADDLES, Traits, traits_of
+from .registry import OPTIMIZERS
+
+_SUPPLIED = ("learning_rate", "parameters")
+_GROUPS_SUPPLIED = (*_SUPPLIED, "weight_decay", "grad_clip")
+_FUNCTION_KEYS = (*EXEMPTION_ARGUMENTS, "lr_ratio")
+# Paddle would take a momentum of 9, or none at all, and fail or diverge later.
+_CHECKS: Mapping[str, values.Check] = {
+    **dict.fromkeys(("momentum", "rho", "beta1", "beta2"), values.share),
+    "batch_num": values.whole(1),
+    "adapt": values.flag,
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An optimizer of the section, or of the group `owner`. A value in `arguments` may be `Scheduled`."""
+
+    owner: str
+    name: str
+    cls: type
+    traits: Traits
+    arguments: Mapping[str, Any]
+    place: Place
+
+    @property
+    def schema(self) -> Schema:
+        return schema_of(self.cls)
+
+    @property
+    def scheduled(self) -> dict[str, Scheduled]:
+        return {key: value for key, value in self.arguments.items() if isinstance(value, Scheduled)}
+
+    def require_groups(self, place: Place, wish: str) -> None:
+        if not self.traits.takes_groups:
+            remedy = "; if it takes its rate from _create_param_lr, give its class `takes_groups = True`"
+            raise place.error(
+                f"{self.name} is not known to update each parameter by its own settings, and cannot honour {wish}"
+                + remedy * self.traits.follows_schedule
+            )
+
+
+def checked_keys(section: Section) -> Collection[str]:
+    """The keys that the section may have, once it is clear that it and its groups have no others.
+
+    A section that is read for its schedule alone need not name an optimizer.
+    """
+    keys, traits = set(SECTION_KEYS), Traits()
+    if section.names_optimizer:
+        cls = _class_of(section.optimizer, SECTION_KEYS, _SUPPLIED)
+        keys, traits = keys | (schema_of(cls).parameters.keys() - {"parameters"}), traits_of(cls)
+    else:
+        check_keys(section.written, keys, (), section.place)
+    for group in section.groups.values():
+        _check_group_keys(group, traits)
+    return keys
+
+
+def choices_of(section: Section) -> dict[str, Choice]:
+    """By the group that chose each. The section's own is `default`."""
+    choices = {DEFAULT: _choice(DEFAULT, section.optimizer, SECTION_KEYS, _SUPPLIED)}
+    for group in section.groups.values():
+        _check_group_keys(group, choices[DEFAULT].traits)
+        if group.optimizer and not group.is_frozen:
+            choices[group.name] = _choice(group.name, group.optimizer, ["name"], _GROUPS_SUPPLIED)
+    return choices
+
+
+def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled]:
+    """The group's own values for the arguments of the section's optimizer."""
+    checked = {}
+    for key, value in group.arguments.items():
+        place = group.place.at(key)
+        if group.is_frozen:
+            place.warn("has no effect in a frozen group")
+        elif choice.arguments.get("use_multi_tensor"):
+            raise place.error(f"with use_multi_tensor, all parameters share one {key}; remove one of the two keys")
+        checked[key] = value if isinstance(value, Scheduled) else _CHECKS.get(key, values.rate)(value, place)
+        if key.startswith("beta") and checked[key] == 1:
+            raise place.error("must be below 1")
+    return checked
+
+
+def _check_group_keys(group: Group, traits: Traits) -> None:
+    valid: tuple[str, ...] = GROUP_KEYS
+    if group.optimizer:
+        schema = schema_of(_class_of(group.optimizer, ["name"], _GROUPS_SUPPLIED))
+        for key in group.arguments:
+            if key in schema.parameters or key in traits.arguments:
+                raise group.place.at(key).error("the group has its own optimizer; write its arguments in `optimizer`")
+    else:
+        valid = (*valid, *traits.arguments)
+    for key in group.arguments:
+        if key not in valid:
+            remedy = "" if group.optimizer else ". For other arguments, give the group its own `optimizer`"
+            raise group.place.at(key).error(unknown("key", key, valid) + remedy)
+
+
+def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> type:
+    cls = OPTIMIZERS.named_in(written.written, written.place)
+    schema_of(cls).check_keys(written.written, written.place, extra=own_keys, supplied=supplied)
+    return cls
+
+
+def _choice(owner: str, written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> Choice:
+    cls, place = _class_of(written, own_keys, supplied), written.place
+    traits = traits_of(cls)
+    arguments = {key: _argument(cls, traits, key, value, place.at(key)) for key, value in written.arguments.items()}
+    return Choice(owner, OPTIMIZERS.name_in(written.written, place), cls, traits, arguments, place)
+
+
+def _argument(cls: type, traits: Traits, key: str, value: Any, place: Place) -> Any:
+    if isinstance(value, Scheduled):
+        if key not in traits.arguments:
+            raise place.error(f"{cls.__name__} reads {key} in a way of its own, and cannot follow a schedule for it")
+        return value
+    if key in _FUNCTION_KEYS and value is not None:
+        return values.function(value, place)
+    if cls in PADDLES and key in (*traits.arguments, traits.decay_argument) and not paddle.is_tensor(value):
+        return _CHECKS.get(key, values.rate)(value, place)
+    return schema_of(cls).checked(key, value, place)

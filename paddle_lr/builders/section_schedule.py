@@ -1,0 +1,80 @@
+"""The curves of a section, on one clock: the default rate, each group's, and the scheduled settings."""
+
+from __future__ import annotations
+
+import math
+
+from ..config import durations, values
+from ..config.errors import Place
+from ..config.groups import Ref, in_dependency_order
+from ..config.placed import Located, assembled, place_of
+from ..config.section import Section
+from ..config.settings import DECAY, DEFAULT, Scheduled
+from ..config.timeline import Timeline
+from ..schedules import analysis, curves
+from ..schedules.adapters import PerUpdate, check_start, has_plateau
+from ..schedules.scheduler import Scheduler
+from ..schedules.section_scheduler import SectionScheduler
+from .lr import build_schedule
+
+
+def section_schedule(section: Section, timeline: Timeline, global_batch_size: int | None) -> Scheduler:
+    if global_batch_size is not None:
+        global_batch_size = values.whole(1)(global_batch_size, Place(("global_batch_size",)))
+    factor = section.scale_lr.factor(global_batch_size) if section.scale_lr else 1.0
+    scheduler = _per_update(section.learning_rate, timeline)
+    if section.needs_own_scheduler:
+        scheduler = _with_other_curves(scheduler, section, timeline, factor)
+    scheduler._keeps_step = timeline.max_steps is not None
+    return scheduler
+
+
+def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline, factor: float) -> Scheduler:
+    rates, plateaus = {DEFAULT: curves.scaled(default._curve, factor)}, {}
+    for group in in_dependency_order(section.groups):
+        rate = group.learning_rate
+        if group.is_frozen:
+            rates[group.name] = curves.Constant(0.0)
+        elif rate is None:
+            rates[group.name] = rates[DEFAULT]
+        elif isinstance(rate, Ref):
+            rates[group.name] = _following(rates[rate.target], rate, timeline)
+        else:
+            own = _per_update(rate, timeline)
+            check_start(own, default._start, rate.place)
+            rates[group.name], plateaus[group.name] = curves.scaled(own._curve, factor), own._plateaus
+    # A saved state lists the plateaus in this order, which rearranging the groups does not change.
+    listeners = [*default._plateaus, *(listener for name in sorted(plateaus) for listener in plateaus[name])]
+    settings = {setting.name: _setting_curve(setting, timeline) for setting in section.scheduled}
+    in_order = {name: rates[name] for name in (DEFAULT, *section.groups)}
+    return SectionScheduler(default, in_order, settings, listeners, section.timing)
+
+
+def _per_update(rate: Located, timeline: Timeline) -> Scheduler:
+    scheduler = build_schedule(rate.value, place_of(*rate), timeline)
+    return scheduler if scheduler.iter_step else PerUpdate(scheduler, timeline.num_iters)
+
+
+def _following(curve: curves.Curve, ref: Ref, timeline: Timeline) -> curves.Curve:
+    place = ref.place.at("delay")
+    delay = round(durations.span_with_unit(ref.delay, place, timeline))
+    if delay and (length := timeline.updates) is not None and delay >= length:
+        place.warn(f"takes {delay} steps and the run has {round(length)}, so the group never moves")
+    following = curves.scaled(curve, ref.scale, delay)
+    if not math.isfinite(following.at(delay)):
+        raise ref.place.at("scale").error("with the scales of the groups that it follows, the rate is not finite")
+    return following
+
+
+def _setting_curve(setting: Scheduled, timeline: Timeline) -> curves.Curve:
+    """Under a base of 1, the fractions of `Phases` are absolute values."""
+    place, key = setting.place, setting.name.key
+    base = {"learning_rate": 1.0} if any("schedule" not in phase for phase in setting.written["phases"]) else {}
+    entries = {own: Located(value, place.at(own)) for own, value in setting.written.items()}
+    phases = build_schedule(assembled(place, {"name": "Phases", **base, **entries}), place, timeline)
+    if has_plateau(phases):
+        raise place.error(f"{key} cannot follow ReduceOnPlateau; only a learning rate can")
+    highest = analysis.peak(phases._curve)
+    if key != DECAY and (highest > 1 or (key == "beta1" and highest == 1)):
+        raise place.error(f"reaches {highest:g}, but {key} must stay below 1; `from` and `to` are absolute values")
+    return phases._curve

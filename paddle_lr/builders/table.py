@@ -1,0 +1,78 @@
+"""From a section and a model to the table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+from ..config.errors import shown
+from ..config.groups import Group
+from ..config.section import Section
+from ..config.settings import DEFAULT, Decay, Scheduled
+from ..optim.layer_decay import Depths
+from ..optim.names import ModelIndex
+from ..optim.table import Row, Settings, Table
+from .choices import Choice, group_arguments
+from .decay import check_kind
+
+
+def settings_by_group(
+    section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None]
+) -> dict[str, Settings]:
+    """Before exemptions and layer decay, which depend on the model. `decays` has that of each of `choices`."""
+
+    def of_choice(group: str, choice: Choice) -> Settings:
+        decay = decays[choice.owner]  # The constructor gets it, and only a schedule needs the table.
+        scheduled = decay if decay and isinstance(decay.strength, Scheduled) else None
+        return Settings(group, choice.name, choice.owner, decay=scheduled, arguments=choice.scheduled)
+
+    found = {DEFAULT: of_choice(DEFAULT, choices[DEFAULT])}
+    for name, group in section.groups.items():
+        choice = choices.get(name, choices[DEFAULT])
+        settings, arguments = of_choice(name, choice), group_arguments(group, choice)
+        if group.is_frozen:
+            settings = Settings(name, choice.name, is_frozen=True)
+        elif not group.optimizer:
+            check_kind(group.decay, choice)
+            settings = replace(
+                settings, decay=group.decay or settings.decay, arguments={**settings.arguments, **arguments}
+            )
+        found[name] = settings
+    return found
+
+
+def table_for(
+    section: Section, model: ModelIndex, owners: Mapping[str, Group], by_group: Mapping[str, Settings], timing: object
+) -> Table:
+    factors, exemptions = _layer_factors(section, model, owners), section.exemptions
+    for part in exemptions.name_parts:
+        if not any(part in name for name in model.parameters):
+            problem = f"{shown(part)} is in no parameter's name; the model has {shown(list(model.parameters))}"
+            exemptions.place.warn(problem)
+
+    @cache
+    def shared(group: str, factor: float, is_exempt: bool) -> Settings:
+        return replace(by_group[group], layer_factor=factor, is_exempt=is_exempt)
+
+    rows = []
+    for name, parameter in model.parameters.items():
+        group = owners[name].name if name in owners else DEFAULT
+        rows.append(
+            Row(name, parameter, shared(group, factors.get(name, 1.0), exemptions.covers(name, parameter.ndim)))
+        )
+    return Table(rows, timing, bool(section.groups and section.clip and section.clip.per_group))
+
+
+def _layer_factors(section: Section, model: ModelIndex, owners: Mapping[str, Group]) -> dict[str, float]:
+    members = defaultdict(list)
+    for name in filter(owners.__contains__, model.parameters):
+        members[owners[name].name].append(name)
+    depths, factors = Depths(model), dict[str, float]()
+    for group in section.groups.values():
+        if (names := members[group.name]) and not group.is_frozen:
+            if all(model.parameters[name].stop_gradient for name in names):
+                group.place.warn("will not move: all of its parameters have stop_gradient")
+            factors.update(zip(names, depths.factors(group.layer_decay, names)))
+    return factors

@@ -1,0 +1,162 @@
+"""A section's `groups`, checked as far as they can be without a model or an optimizer's class."""
+
+from __future__ import annotations
+
+import graphlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from . import values
+from .arguments import check_keys, require_key
+from .errors import Place, nearest, shown
+from .placed import Located
+from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, read_arguments, read_decay
+
+_SELECTING_KEYS = ("params", "regex", "types")
+_TRAINING_KEYS = ("learning_rate", DECAY, "layer_decay", "optimizer")
+GROUP_KEYS = (*_SELECTING_KEYS, *_TRAINING_KEYS, "frozen", "freeze_statistics")
+_REF_KEYS = ("ref", "scale", "delay")
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A learning rate that follows another group's. What `delay` means depends on the run."""
+
+    target: str
+    scale: float
+    delay: Any
+    place: Place
+
+
+@dataclass(frozen=True)
+class LayerDecay:
+    """Without `layers`, the layers are found by the numbers in the parameters' names."""
+
+    rate: float
+    layers: tuple[str, ...]
+    place: Place
+
+
+@dataclass(frozen=True)
+class Group:
+    """`freeze_statistics` is None where it is not written."""
+
+    name: str
+    place: Place
+    globs: tuple[str, ...]
+    patterns: tuple[re.Pattern[str], ...]
+    types: tuple[str, ...]
+    learning_rate: Located | Ref | None
+    decay: Decay | None
+    layer_decay: LayerDecay | None
+    optimizer: OptimizerChoice | None
+    arguments: Mapping[str, Any]
+    is_frozen: bool
+    freeze_statistics: bool | None
+
+
+def read_groups(cfg: Any, place: Place) -> Mapping[str, Group]:
+    groups = {name: _read_group(name, group, place.at(name)) for name, group in values.mapping(cfg, place).items()}
+    for group in groups.values():
+        if isinstance(group.learning_rate, Ref):
+            _check_target(group.name, group.learning_rate, groups)
+    return MappingProxyType(groups)
+
+
+def in_dependency_order(groups: Mapping[str, Group]) -> list[Group]:
+    """Each group comes after the one that its rate follows."""
+    referred = {
+        name: [group.learning_rate.target] if isinstance(group.learning_rate, Ref) else []
+        for name, group in groups.items()
+    }
+    try:
+        return [groups[name] for name in graphlib.TopologicalSorter(referred).static_order() if name != DEFAULT]
+    except graphlib.CycleError as error:
+        members = error.args[1][::-1]
+        problem = f"these groups refer to each other in a cycle: {' -> '.join(map(shown, members))}"
+        raise groups[members[0]].place.at("learning_rate", "ref").error(problem) from None
+
+
+def _read_group(name: Any, cfg: Any, place: Place) -> Group:
+    if not isinstance(name, str):
+        raise place.error(f"a group's name must be text; put {shown(name)} in quotes")
+    if name == DEFAULT:
+        raise place.error("this name is for the parameters outside all groups, which the section's own keys govern")
+    if values.mapping(cfg, place).keys().isdisjoint(_SELECTING_KEYS):
+        require_key(cfg, "params", place, others=_SELECTING_KEYS[1:])
+    regex = cfg.get("regex", [])
+    if "regex" in cfg and not regex and regex != "":
+        raise place.at("regex").error('expected regular expressions in quotes, such as ["norm|bias"]')
+    statistics = cfg.get("freeze_statistics")
+    group = Group(
+        name,
+        place,
+        _texts(cfg, "params", place, 'globs in quotes, such as ["encoder.*"]'),
+        tuple(values.list_of(values.regex)([regex] if isinstance(regex, str) else regex, place.at("regex"))),
+        _texts(cfg, "types", place, "class names of layers, such as [LayerNorm, Embedding]"),
+        _read_rate(cfg.get("learning_rate"), place.at("learning_rate")),
+        read_decay(cfg.get(DECAY), name, place.at(DECAY)),
+        _read_layer_decay(cfg.get("layer_decay"), place.at("layer_decay")),
+        _read_optimizer(cfg.get("optimizer"), name, place.at("optimizer")),
+        read_arguments(cfg, GROUP_KEYS, name, place),
+        values.flag(cfg.get("frozen", False), place.at("frozen")),
+        None if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
+    )
+    for key in _TRAINING_KEYS:
+        if group.is_frozen and cfg.get(key) is not None:
+            place.at(key).warn("has no effect in a frozen group")
+    if group.freeze_statistics and not group.is_frozen:
+        place.at("freeze_statistics").warn("has no effect without `frozen: true`")
+    return group
+
+
+def _texts(cfg: Mapping[str, Any], key: str, place: Place, expected: str) -> tuple[str, ...]:
+    if key not in cfg:
+        return ()
+    texts = [cfg[key]] if isinstance(cfg[key], str) else cfg[key]
+    if not isinstance(texts, (list, tuple)) or not texts or not all(isinstance(text, str) for text in texts):
+        raise place.at(key).error(f"expected {expected}; got {shown(texts)}")
+    return tuple(texts)
+
+
+def _read_rate(cfg: Any, place: Place) -> Located | Ref | None:
+    is_ref = isinstance(cfg, Mapping) and ("ref" in cfg or ("name" not in cfg and any(key in cfg for key in _REF_KEYS)))
+    if not is_ref:
+        return None if cfg is None else Located(cfg, place)
+    check_keys(cfg, _REF_KEYS, ["ref"], place)
+    return Ref(str(cfg["ref"]), values.rate(cfg.get("scale", 1), place.at("scale")), cfg.get("delay", 0), place)
+
+
+def _check_target(name: str, ref: Ref, groups: Mapping[str, Group]) -> None:
+    target, place = ref.target, ref.place.at("ref")
+    if target != DEFAULT and target not in groups:
+        names = [DEFAULT, *(other for other in groups if other != name)]
+        raise place.error(f"unknown group {shown(target)}{nearest(target, names)}; there are {shown(names)}")
+    if target != DEFAULT and groups[target].is_frozen:
+        raise place.error(f"the group {shown(target)} is frozen, and has no rate to follow")
+
+
+def _read_layer_decay(cfg: Any, place: Place) -> LayerDecay | None:
+    if cfg is None:
+        return None
+    rate, rate_place, layers = cfg, place, tuple[str, ...]()
+    if isinstance(cfg, Mapping):
+        check_keys(cfg, ("rate", "layers"), ("rate", "layers"), place)
+        rate, rate_place = cfg["rate"], place.at("rate")
+        layers = _texts(cfg, "layers", place, "class names of layers, such as TransformerEncoderLayer")
+    return LayerDecay(values.share(values.positive(rate, rate_place), rate_place), layers, place)
+
+
+def _read_optimizer(cfg: Any, owner: str, place: Place) -> OptimizerChoice | None:
+    if cfg is None:
+        return None
+    cfg = {"name": cfg} if isinstance(cfg, str) else values.mapping(cfg, place)
+    for key in ("learning_rate", DECAY):
+        if key in cfg:
+            raise place.at(key).error("belongs to the group; write it beside `optimizer`, and not inside it")
+    if "grad_clip" in cfg:
+        raise place.at("grad_clip").error("belongs to the section, which has one clip for all its optimizers")
+    return OptimizerChoice(cfg, read_arguments(cfg, ["name"], owner, place), place)

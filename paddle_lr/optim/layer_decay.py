@@ -1,0 +1,127 @@
+"""How deep each parameter lies, counted from the model's output. Its rate is multiplied by `rate ** depth`."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import paddle
+
+from ..config.errors import shown
+from ..config.groups import LayerDecay
+from .names import ModelIndex
+
+# `layers.3.`; or, in a model without such names, `layer_3.` and `block3.`.
+_LAYER_NAMES = (re.compile(r"(|.*?\.)([0-9]+)(?:\.|$)"), re.compile(r"(.*?)([0-9]+)\."))
+_CONTAINERS = (paddle.nn.LayerList, paddle.nn.Sequential)
+
+
+class Depths:
+    """For one model. What does not depend on the group is found once."""
+
+    def __init__(self, model: ModelIndex) -> None:
+        self._model = model
+        self._by_classes: dict[tuple[str, ...], Mapping[str, int]] = {}
+
+    def factors(self, decay: LayerDecay | None, names: Sequence[str]) -> list[float]:
+        """For a group's parameters, given in the model's order."""
+        if decay is None:
+            return [1.0] * len(names)
+        if not decay.layers:
+            return [decay.rate**depth for depth in self._by_number(decay, names)]
+        if decay.layers not in self._by_classes:
+            self._by_classes[decay.layers] = self._by_class(decay)
+        return [decay.rate ** self._by_classes[decay.layers].get(name, 0) for name in names]
+
+    def _by_class(self, decay: LayerDecay) -> Mapping[str, int]:
+        place = decay.place.at("layers")
+        paths = {own.path for i, name in enumerate(decay.layers) for own in self._model.of_class(name, place.at(i))}
+        # For each parameter: how many of the counted layers have begun, and whether it is inside the last of those.
+        positions: dict[str, tuple[int, bool]] = {}
+        count, prefix = 0, None
+        for path, _, names in self._model.layers:
+            is_inside = prefix is not None and path.startswith(prefix)
+            if path and path in paths and not is_inside:
+                count, prefix, is_inside = count + 1, f"{path}.", True
+            positions |= {name: (count, is_inside) for name in names if name not in positions}
+        if not count:
+            raise place.error("names the class of the whole model; name the class of its blocks")
+        return {
+            name: count + 1 - begun if is_inside or begun < count else 0
+            for name, (begun, is_inside) in positions.items()
+        }
+
+    def _by_number(self, decay: LayerDecay, names: Sequence[str]) -> list[int]:
+        pattern = next((own for own in _LAYER_NAMES if any(map(own.match, names))), _LAYER_NAMES[0])
+        found = [pattern.match(name) for name in names]
+        stack = self._the_stack(decay, names, found)
+        numbers = sorted({int(match[2]) for match in found if match})
+        paths = list(dict.fromkeys(match[1] + match[2] for match in found if match))
+        if any(_blocks_in(self._layers[path]) for path in paths if path in self._layers):
+            decay.place.warn(
+                f"counts the {len(numbers)} stages {shown(stack + 'N')}, and not the blocks inside them; "
+                f"to count blocks, {self._other_form(decay, paths)}"
+            )
+        elif len(numbers) < (total := len(self._numbers[pattern][stack])):
+            decay.place.warn(
+                f"counts only the group's {len(numbers)} of the {total} layers {shown(stack + 'N')}; "
+                f"to count all of them, {self._other_form(decay, paths)}"
+            )
+        depths = {number: len(numbers) - index for index, number in enumerate(numbers)}
+        first = next(index for index, match in enumerate(found) if match)
+        return [
+            depths[int(match[2])] if match else len(numbers) + 1 if index < first else 0
+            for index, match in enumerate(found)
+        ]
+
+    def _the_stack(self, decay: LayerDecay, names: Sequence[str], found: Sequence[re.Match[str] | None]) -> str:
+        # `head.0.` must not pass for the stack beside `block0.` and `block1.`. A lone `conv1.` is no stack.
+        others = [_LAYER_NAMES[1].match(name) for name, match in zip(names, found) if not match]
+        numbered = Counter(stem for stem, _ in {match.groups() for match in others if match})
+        stacks = list(dict.fromkeys(match[1] for match in found if match))
+        stacks += sorted(stem for stem, count in numbered.items() if count > 1)
+        if not stacks:
+            raise decay.place.error(
+                f"the group has no numbered layers, such as encoder.layers.0; it has {shown(list(names))}. "
+                f"To count the layers of the whole model, {self._other_form(decay, [])}"
+            )
+        if len(stacks) > 1:
+            paths = [match[1] + match[2] for match in (*found, *others) if match and match[1] in stacks]
+            raise decay.place.error(
+                f"the group has several stacks of numbered layers, {shown(stacks)}; give each its own group, or, to "
+                f"count through all of them, {self._other_form(decay, list(dict.fromkeys(paths)))}"
+            )
+        return stacks[0]
+
+    def _other_form(self, decay: LayerDecay, paths: Sequence[str]) -> str:
+        counted = [self._layers[path] for path in paths if path in self._layers]
+        blocks = [block for layer in counted for block in _blocks_in(layer) or [layer]] or _blocks_in(self._layers[""])
+        # A head's `Linear` must not be named beside the blocks: every `Linear` of the model would then count.
+        blocks = [block for block in blocks if any(True for _ in block.children())] or blocks
+        classes = list(dict.fromkeys(type(block).__name__ for block in blocks)) or ["CLASS_OF_THE_BLOCKS"]
+        layers = classes[0] if len(classes) == 1 else f"[{', '.join(classes)}]"
+        return f"write `layer_decay: {{rate: {decay.rate:g}, layers: {layers}}}`"
+
+    @cached_property
+    def _layers(self) -> Mapping[str, paddle.nn.Layer]:
+        return {own.path: own.layer for own in self._model.layers}
+
+    @cached_property
+    def _numbers(self) -> Mapping[re.Pattern[str], Mapping[str, set[int]]]:
+        """Those of each stack in the whole model."""
+        numbers = {pattern: defaultdict[str, set[int]](set) for pattern in _LAYER_NAMES}
+        for pattern, stacks in numbers.items():
+            for match in filter(None, map(pattern.match, self._model.parameters)):
+                stacks[match[1]].add(int(match[2]))
+        return numbers
+
+
+def _blocks_in(layer: paddle.nn.Layer) -> list[paddle.nn.Layer]:
+    """The innermost layers that stand in a list of two or more of one class, with parameters."""
+    children = list(layer.children())
+    if isinstance(layer, _CONTAINERS) and len(children) > 1 and len(set(map(type, children))) == 1:
+        return [block for child in children if child.parameters() for block in _blocks_in(child) or [child]]
+    # Experts stand side by side, and not one after another.
+    return [block for name, child in layer.named_children() if "expert" not in name for block in _blocks_in(child)]

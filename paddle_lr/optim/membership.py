@@ -1,0 +1,88 @@
+"""Which group each parameter belongs to."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from ..config.errors import shown
+from ..config.groups import Group
+from .names import ModelIndex
+
+
+def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
+    """By the parameters' names. The first group that matches wins, and a parameter that none matches is left out."""
+    names, owners, taken_by_type = _Names(list(model.parameters)), dict[str, Group](), set[str]()
+    for group in groups:
+        by_type = set(_matched_by_type(group, model))
+        matches = {*_matched_by_name(group, names), *by_type}
+        lost = {own for own in matches if own in owners}
+        moving = sorted(own for own in lost if (own in by_type or own in taken_by_type) and not owners[own].is_frozen)
+        if group.is_frozen and moving:
+            group.place.warn(
+                f"does not freeze {shown(moving)}: the earlier group {shown(owners[moving[0]].name)} matches too, and "
+                "the first match wins; put the frozen group first"
+            )
+        elif matches and lost == matches:
+            group.place.warn("gets no parameter: earlier groups take all that it matches, and the first match wins")
+        owners.update(dict.fromkeys(matches - lost, group))
+        taken_by_type |= by_type - lost
+    return owners
+
+
+class _Names:
+    """A glob is tried only on the names that have its rarest piece of plain text, which one search finds in all."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.all, self._text = names, "\0".join(names)
+        self._starts = list(accumulate((len(name) + 1 for name in names), initial=0))
+
+    def matching(self, glob: str) -> list[str]:
+        pieces = [piece for piece in re.split(r"\[.*\]|[*?]", glob, flags=re.DOTALL) if piece]
+        rarest = pieces[0] if len(pieces) == 1 else min(pieces, key=self._text.count, default="")
+        return [name for name in self._containing(rarest) if fnmatch.fnmatchcase(name, glob)]
+
+    def _containing(self, piece: str) -> Iterator[str]:
+        position = self._text.find(piece)
+        while position >= 0:
+            index = bisect_right(self._starts, position) - 1
+            yield self.all[index]
+            position = self._text.find(piece, self._starts[index + 1])
+
+
+def _matched_by_name(group: Group, names: _Names) -> Iterator[str]:
+    for index, glob in enumerate(group.globs):
+        if not (matches := names.matching(glob)):
+            raise group.place.at("params", index).error(_no_match(glob, sorted(names.all)))
+        yield from matches
+    for index, pattern in enumerate(group.patterns):
+        # The suites share one list of patterns between models, so this is no error.
+        if not (matches := list(filter(pattern.search, names.all))):
+            group.place.at("regex", index).warn(f"{shown(pattern.pattern)} is found in no parameter's name")
+        yield from matches
+
+
+def _matched_by_type(group: Group, model: ModelIndex) -> Iterator[str]:
+    for index, name in enumerate(group.types):
+        layers = model.of_class(name, place := group.place.at("types", index))
+        if not (matches := [parameter for own in layers for parameter in own.parameters]):
+            raise place.error(
+                f"no {shown(name)} has parameters of its own, and `types` does not take those of its sublayers; "
+                f"name their classes, or write `params` such as {shown(f'{layers[0].path}.*'.lstrip('.'))}"
+            )
+        yield from matches
+
+
+def _no_match(glob: str, names: list[str]) -> str:
+    text = glob.strip("*.")[:80]
+    inside = [name for name in names if text.casefold() in name.casefold()]
+    closest = inside[:3] or difflib.get_close_matches(text, names, n=3, cutoff=0.4)
+    hint = f"The nearest names are {', '.join(map(shown, closest))}" if closest else f"The model has {shown(names)}"
+    return (
+        f"{shown(glob)} matches no parameter. A glob spans the whole name, and a tied weight has its first name only. "
+        + hint
+    )

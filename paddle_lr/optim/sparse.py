@@ -1,0 +1,38 @@
+"""Sparse gradients, on which most of Paddle's ops abort the process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+
+from ..paddle_internals.layers import is_sparse_embedding
+from ..paddle_internals.optimizers import Gradients
+from .names import ModelIndex
+from .table import Table
+
+
+def may_be_sparse(model: ModelIndex) -> bool:
+    """Only an embedding gives such a gradient, but a layer of the user's may look up rows in any matrix of its own."""
+    return any(
+        model.parameters[name].ndim == 2
+        for _, layer, names in model.layers
+        if is_sparse_embedding(layer) or type(layer) not in (paddle.nn.Linear, paddle.nn.Embedding)
+        for name in names
+    )
+
+
+def sparse_parameters(pairs: Gradients) -> list[paddle.Tensor]:
+    return [parameter for parameter, gradient in pairs if gradient is not None and gradient.is_selected_rows()]
+
+
+def check_clip(clip: Any, pairs: Gradients, table: Table) -> None:
+    if isinstance(clip, paddle.nn.ClipGradByValue):
+        for parameter in sparse_parameters(pairs):
+            raise refusal(table.name_of(parameter), "ClipGradByValue cannot clip", "clip by norm")
+
+
+def refusal(name: str, problem: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"the parameter {name} has a sparse gradient, which {problem}; {remedy}, or give its embedding sparse=False"
+    )

@@ -1,0 +1,129 @@
+"""What each parameter gets. The table is made once, and reading it changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import paddle
+
+from ..config.settings import DEFAULT, Decay, Scheduled
+from ..paddle_internals.optimizers import Gradients, scheduler_of
+from ..schedules.section_scheduler import Readings, readings_of
+
+_SLICE_PREFIX = "slice@"
+_NO_CURVES = Readings(0, None, {}, {})
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """Rows that get the same share one of these.
+
+    `decay` and `arguments` are what the row gets in place of its optimizer's own. `owner` is the group that chose the
+    optimizer, or `default` for the section.
+    """
+
+    group: str
+    optimizer: str
+    owner: str = DEFAULT
+    is_frozen: bool = False
+    is_exempt: bool = False
+    layer_factor: float = 1.0
+    decay: Decay | None = None
+    arguments: Mapping[str, float | Scheduled] = field(default_factory=dict)
+
+
+class Values(NamedTuple):
+    """`Settings` at one step. The rate lacks a parameter's own multiplier. A decay of None is the optimizer's own."""
+
+    rate: float
+    decay: float | None
+    arguments: Mapping[str, float]
+
+
+class Row(NamedTuple):
+    name: str
+    parameter: paddle.Tensor
+    settings: Settings
+
+
+class Table:
+    """With a `timing`, the rates and settings are curves of the section's scheduler. Without, there is one rate."""
+
+    def __init__(self, rows: Iterable[Row], timing: Any = None, clips_per_group: bool = False) -> None:
+        self.rows, self.timing, self.clips_per_group = tuple(rows), timing, clips_per_group
+        self.settings = tuple(dict.fromkeys(row.settings for row in self.rows))
+        self.has_frozen = any(settings.is_frozen for settings in self.settings)
+        self._by_identity = {id(row.parameter): row for row in self.rows}
+        self._by_generated_name = {row.parameter.name: row for row in self.rows}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copies of the parameters have other identities and other generated names.
+        return Table, (self.rows, self.timing, self.clips_per_group)
+
+    def settings_of(self, tensor: paddle.Tensor) -> Settings:
+        """Of a parameter, or of a slice or shard, which Paddle names after it."""
+        row = self._by_identity.get(id(tensor))
+        return self._settings_named(tensor.name) if row is None else row.settings
+
+    def name_of(self, tensor: paddle.Tensor) -> str:
+        row = self._by_identity.get(id(tensor)) or self._row_named(tensor.name)
+        return tensor.name if row is None else row.name
+
+    def decays_name(self, generated_name: str) -> bool:
+        """AdamW's `apply_decay_param_fun`."""
+        return not self._settings_named(generated_name).is_exempt
+
+    def exempts(self, tensor: paddle.Tensor) -> bool:
+        """Lamb's `exclude_from_weight_decay_fn`."""
+        return self.settings_of(tensor).is_exempt
+
+    def readings(self, optimizer: Any) -> Readings:
+        """The same object for as long as the section's curves stay where they are."""
+        return _NO_CURVES if self.timing is None else readings_of(scheduler_of(optimizer), self.timing)
+
+    def values(self, settings: Settings, optimizer: Any) -> Values:
+        """For the next update of `optimizer`."""
+        readings = self.readings(optimizer)
+
+        def now(setting: float | Scheduled) -> float:
+            return readings.settings[setting.name] if isinstance(setting, Scheduled) else setting
+
+        rate = float(optimizer.get_lr()) if self.timing is None else readings.rates[settings.group]
+        decay = 0.0 if settings.is_exempt else now(settings.decay.strength) if settings.decay else None
+        return Values(rate * settings.layer_factor, decay, {key: now(own) for key, own in settings.arguments.items()})
+
+    def unfrozen(self, pairs: Gradients) -> Gradients:
+        return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen] if self.has_frozen else pairs
+
+    def clipped(self, clip: Callable[[Gradients], Gradients] | None, pairs: Gradients) -> Gradients:
+        """Without the frozen parameters, which take no part in a norm."""
+        pairs = self.unfrozen(pairs)
+        if clip is None or not self.clips_per_group:
+            return pairs if clip is None else clip(pairs)
+        groups: dict[str, Gradients] = {}
+        for pair in pairs:
+            groups.setdefault(self.settings_of(pair[0]).group, []).append(pair)
+        return [pair for group in groups.values() for pair in clip(group)]
+
+    def _row_named(self, generated_name: str) -> Row | None:
+        name = generated_name.removeprefix(_SLICE_PREFIX)
+        row = self._by_generated_name.get(name)
+        # A parameter can be renamed.
+        return row or next((own for own in self.rows if own.parameter.name == name), None)
+
+    def _settings_named(self, generated_name: str) -> Settings:
+        if len(self.settings) == 1:  # Then a buffer of many parameters has their settings too.
+            return self.settings[0]
+        if (row := self._row_named(generated_name)) is None:
+            raise ValueError(
+                f"the optimizer was asked to update {generated_name}, which is no parameter of the model that it was "
+                "built for. Build it after the model is complete, and turn off tensor_fusion"
+            )
+        return row.settings
+
+
+def table_of(optimizer: Any) -> Table | None:
+    """None for an optimizer that was not built from a section."""
+    return getattr(optimizer, "_parameter_table", None)

@@ -1,0 +1,90 @@
+"""What each class of optimizer can do. It is declared here, for the classes whose updates the tests have verified."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import paddle
+
+from .lars.optimizer import LARS
+
+_STEPPING_METHODS = ("step", "minimize")
+_UPDATING_METHODS = (*_STEPPING_METHODS, "_apply_optimize", "_append_optimize_op", "_create_param_lr", "_update")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults are those of a class that we know nothing about.
+
+    Attributes:
+        arguments: What a group may set, and the attribute in which the optimizer keeps each.
+        decay_argument: The constructor's argument for the weight decay; None if the optimizer applies no decay.
+        decay_attribute: Where it keeps a decoupled decay. Any other decay is added to the gradient.
+        decays_in_op: Its op adds an L2 decay itself, and takes it from the parameter's regularizer.
+        takes_sparse: Its op is right on a sparse gradient. Of Paddle's other ops, most abort the process; Momentum's
+            and RMSProp's lose rows that are out of order, and Adam's corrects its bias for the wrong step.
+        keeps_beta1_power: Its state has the product of the `beta1` of all updates, up to and with the next one.
+        has_own_step: The class replaces `step` or `minimize`, so no other optimizer can step it.
+    """
+
+    takes_groups: bool = False
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    decay_argument: str | None = "weight_decay"
+    decay_attribute: str | None = None
+    decays_in_op: bool = False
+    takes_l1: bool = True
+    takes_sparse: bool = True
+    keeps_beta1_power: bool = False
+    follows_schedule: bool = True
+    clips: bool = True
+    has_own_step: bool = False
+
+    @property
+    def is_decoupled(self) -> bool:
+        return self.decay_attribute is not None
+
+
+def _verified(*arguments: str, **attributes: str) -> Traits:
+    return Traits(
+        takes_groups=True, takes_sparse=False, arguments={**{key: f"_{key}" for key in arguments}, **attributes}
+    )
+
+
+_ADAM = ("beta1", "beta2", "epsilon")
+_DECOUPLED = replace(_verified(*_ADAM), takes_l1=False, keeps_beta1_power=True)
+_PADDLES = {
+    "SGD": replace(_verified(), takes_sparse=True),
+    "Momentum": replace(_verified("momentum", "rescale_grad"), decays_in_op=True),
+    "Adam": replace(_verified(*_ADAM), keeps_beta1_power=True),
+    "AdamW": replace(_DECOUPLED, decay_attribute="_weight_decay"),
+    "Lamb": replace(_DECOUPLED, decay_argument="lamb_weight_decay", decay_attribute="_lamb_weight_decay"),
+    "Adamax": replace(_verified(*_ADAM), keeps_beta1_power=True),
+    "NAdam": _verified(*_ADAM, "momentum_decay"),
+    "RAdam": _verified(*_ADAM),
+    "RMSProp": _verified("rho", "epsilon", "momentum"),
+    "Adagrad": replace(_verified("epsilon", initial_accumulator_value="initial_accumulator_value"), takes_sparse=True),
+    "Adadelta": _verified("rho", "epsilon"),
+    "ASGD": _verified(batch_num="_n"),
+    # These two read their rate once. LBFGS takes a decay and a clip, and never reads them.
+    "Rprop": Traits(decay_argument=None, takes_sparse=False, follows_schedule=False),
+    "LBFGS": Traits(decay_argument=None, takes_sparse=False, follows_schedule=False, clips=False),
+}
+# Paddle 2.6 lacks some of them.
+PADDLES = {getattr(paddle.optimizer, name): own for name, own in _PADDLES.items() if hasattr(paddle.optimizer, name)}
+_KNOWN = {
+    **PADDLES,
+    LARS: replace(_verified("momentum", "eta", "epsilon", "rescale_grad", "adapt"), takes_l1=False),
+}
+
+
+def traits_of(cls: type) -> Traits:
+    """A subclass has those of its base. If it changes the update, it takes groups only by `takes_groups = True`."""
+    if "_traits" in vars(cls):
+        return vars(cls)["_traits"]
+    base = next((own for own in cls.__mro__ if own in _KNOWN), paddle.optimizer.Optimizer)
+    traits = _KNOWN.get(base, Traits())
+    added = {name for own in cls.__mro__ if own not in base.__mro__ for name in vars(own)}
+    is_inherited = traits.takes_groups and added.isdisjoint(_UPDATING_METHODS)
+    takes_groups = traits.follows_schedule and bool(getattr(cls, "takes_groups", is_inherited))
+    return replace(traits, takes_groups=takes_groups, has_own_step=not added.isdisjoint(_STEPPING_METHODS))

@@ -1,0 +1,87 @@
+"""The scheduler of a section that has more than one curve."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..config.settings import DEFAULT, SettingName
+from . import analysis, curves
+from .adapters import ConstantRate
+from .curves import Curve
+from .plateau import Listener
+from .scheduler import Scheduler
+
+
+class Readings(NamedTuple):
+    """A section's curves at one step. They are read again only when the scheduler or a plateau has moved."""
+
+    step: int
+    timing: Any
+    rates: Mapping[str, float]
+    settings: Mapping[SettingName, float]
+
+
+_UNREAD = Readings(-1, None, {}, {})
+
+
+class SectionScheduler(Scheduler):
+    """Its own rate is the default one. All other curves are read at its position, so one step moves them all."""
+
+    iter_step = True
+
+    def __init__(
+        self,
+        default: Scheduler,
+        rates: Mapping[str, Curve],
+        settings: Mapping[SettingName, Curve],
+        plateaus: Sequence[Listener],
+        timing: Any,
+    ) -> None:
+        self._rate_curves, self._setting_curves, self._timing, self._last_readings = rates, settings, timing, _UNREAD
+        self.num_iters, self._label = default.num_iters, default._label
+        super().__init__(rates[DEFAULT], default.base_lr, default._start - 1, default.verbose, plateaus)
+
+    def observe(self, metric: Any) -> None:
+        self._last_readings = _UNREAD
+        super().observe(metric)
+
+    def _move_to(self, position: float) -> None:
+        self._last_readings = _UNREAD
+        super()._move_to(position)
+
+    def _sweeping(self, sweep: Curve) -> SectionScheduler:
+        """A stand-in that follows `sweep`. The groups keep the proportions of their peaks; other settings hold."""
+        peaks = {name: analysis.peak(curve) for name, curve in self._rate_curves.items()}
+        unit = peaks[DEFAULT] or max(peaks.values())
+        rates = {name: curves.scaled(sweep, peak / unit if unit else 1) for name, peak in peaks.items()}
+        held = {name: curves.Constant(curve.at(self.last_epoch)) for name, curve in self._setting_curves.items()}
+        return SectionScheduler(ConstantRate(sweep.at(0)), rates, held, [], self._timing)
+
+
+def readings_of(scheduler: Any, timing: Any) -> Readings:
+    """For an optimizer whose section has this `timing`."""
+    last, step = getattr(scheduler, "_last_readings", _UNREAD), getattr(scheduler, "last_epoch", -1)
+    if last.step == step and last.timing is timing:
+        return last
+    if not is_for(scheduler, timing):
+        raise ValueError(
+            "the optimizer's scheduler was replaced by one that lacks the curves of its section; "
+            "give it one from schedule_from_config on the same section"
+        )
+    rates = {name: curve.at(step) for name, curve in scheduler._rate_curves.items()}
+    settings = {name: curve.at(step) for name, curve in scheduler._setting_curves.items()}
+    scheduler._last_readings = Readings(step, timing, rates, settings)
+    return scheduler._last_readings
+
+
+def is_for(scheduler: Any, timing: Any) -> bool:
+    return isinstance(scheduler, SectionScheduler) and (scheduler._timing is timing or scheduler._timing == timing)
+
+
+def rate_curves(scheduler: Scheduler) -> Mapping[str, Curve]:
+    return scheduler._rate_curves if isinstance(scheduler, SectionScheduler) else {DEFAULT: scheduler._curve}
+
+
+def setting_curves(scheduler: Any) -> Mapping[SettingName, Curve]:
+    return scheduler._setting_curves if isinstance(scheduler, SectionScheduler) else {}
