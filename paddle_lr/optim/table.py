@@ -13,7 +13,7 @@ from ..paddle_internals.optimizers import Gradients, scheduler_of
 from ..schedules.section_scheduler import Readings, readings_of
 
 _SLICE_PREFIX = "slice@"
-_NO_CURVES = Readings(0, None, {}, {})
+NO_CURVES = Readings(None, {}, {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,7 @@ class Table:
         self.rows, self.timing, self.clips_per_group = tuple(rows), timing, clips_per_group
         self.settings = tuple(dict.fromkeys(row.settings for row in self.rows))
         self.has_frozen = any(settings.is_frozen for settings in self.settings)
+        self.has_arguments = any(settings.arguments for settings in self.settings)
         self._by_identity = {id(row.parameter): row for row in self.rows}
         self._by_generated_name = {row.parameter.name: row for row in self.rows}
 
@@ -81,18 +82,15 @@ class Table:
 
     def readings(self, optimizer: Any) -> Readings:
         """The same object for as long as the section's curves stay where they are."""
-        return _NO_CURVES if self.timing is None else readings_of(scheduler_of(optimizer), self.timing)
+        return NO_CURVES if self.timing is None else readings_of(scheduler_of(optimizer), self.timing)
 
     def values(self, settings: Settings, optimizer: Any) -> Values:
         """For the next update of `optimizer`."""
         readings = self.readings(optimizer)
-
-        def now(setting: float | Scheduled) -> float:
-            return readings.settings[setting.name] if isinstance(setting, Scheduled) else setting
-
         rate = float(optimizer.get_lr()) if self.timing is None else readings.rates[settings.group]
-        decay = 0.0 if settings.is_exempt else now(settings.decay.strength) if settings.decay else None
-        return Values(rate * settings.layer_factor, decay, {key: now(own) for key, own in settings.arguments.items()})
+        decay = 0.0 if settings.is_exempt else _now(settings.decay.strength, readings) if settings.decay else None
+        arguments = {key: _now(own, readings) for key, own in settings.arguments.items()}
+        return Values(rate * settings.layer_factor, decay, arguments)
 
     def unfrozen(self, pairs: Gradients) -> Gradients:
         return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen] if self.has_frozen else pairs
@@ -122,6 +120,10 @@ class Table:
                 "built for. Build it after the model is complete, and turn off tensor_fusion"
             )
         return row.settings
+
+
+def _now(setting: float | Scheduled, readings: Readings) -> float:
+    return readings.settings[setting.name] if isinstance(setting, Scheduled) else setting
 
 
 def table_of(optimizer: Any) -> Table | None:

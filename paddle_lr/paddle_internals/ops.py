@@ -28,9 +28,19 @@ def scale_in_place(tensor: paddle.Tensor, factor: float) -> None:
     _C_ops.scale_(tensor, factor, 0.0, True)
 
 
+def fill_in_place(tensor: paddle.Tensor, value: float) -> None:
+    """Likewise for `Tensor.fill_`."""
+    _C_ops.fill_(tensor, value)
+
+
 def subtract_multiple(tensor: paddle.Tensor, factor: paddle.Tensor, other: paddle.Tensor) -> None:
     """`tensor -= factor * other`. Only SGD's op does it in one pass, with no temporary and `factor` on the device."""
     _C_ops.sgd_(tensor, factor, other, None, False)
+
+
+def plus_multiple(tensor: paddle.Tensor, factor: float, other: paddle.Tensor) -> paddle.Tensor:
+    """`tensor + factor * other`, with the ops of `L2Decay` but without its checks. `tensor` may be sparse."""
+    return _C_ops.add_n([tensor, _C_ops.scale(other, factor, 0.0, True)])
 
 
 def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
