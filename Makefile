@@ -3,13 +3,14 @@ PYTHON ?= python3
 UV := .venv/uv/bin/uv
 MAIN := .venv/main/bin
 OLDEST := .venv/oldest/bin
+NEWEST := .venv/newest/bin
 
-.PHONY: demo test lint test-main test-oldest test-gpu-build benchmark docs clean
+.PHONY: demo test lint test-main test-oldest test-newest test-gpu-build benchmark docs clean
 
 demo: .venv/main/ready
 	$(MAIN)/python examples/prompt_tuning/train.py $(ARGS)
 
-test: lint test-main test-oldest
+test: lint test-main test-oldest test-newest
 
 lint: .venv/main/ready
 	$(MAIN)/ruff check .
@@ -21,6 +22,9 @@ test-main: .venv/main/ready
 
 test-oldest: .venv/oldest/ready
 	$(OLDEST)/pytest -q -m "not nlp and not packaging"
+
+test-newest: .venv/newest/ready
+	$(NEWEST)/pytest -q -m "not nlp and not packaging"
 
 # Opt-in: it downloads over 1 GB. With a GPU it runs LARS there; without one it checks what it can.
 test-gpu-build: .venv/gpu/ready
@@ -48,6 +52,12 @@ $(UV):
 .venv/oldest/ready: setup.py | $(UV)
 	PYENV_VERSION=3.9 $(UV) venv --quiet --clear --python 3.9 .venv/oldest
 	$(UV) pip install --quiet --python $(OLDEST)/python --editable ".[cpu,fused]" paddlepaddle==2.6.2 hypothesis pytest
+	touch $@
+
+# PaddleNLP holds the main environment to NumPy 1, and Python 3.9 the oldest one to 2.0.
+.venv/newest/ready: setup.py | $(UV)
+	$(UV) venv --quiet --clear --python ">=3.11,<3.13" .venv/newest
+	$(UV) pip install --quiet --python $(NEWEST)/python --editable ".[cpu,fused]" paddlepaddle==3.3.1 "numpy>=2.4" hypothesis pytest
 	touch $@
 
 # Paddle 2.6.2's GradScaler fails with the newest NumPy.

@@ -21,7 +21,7 @@ def snippets(page, language):
 def skeleton():
     """The names of a prompt model."""
     nn = paddle.nn
-    layers = nn.LayerList(nn.LayerNorm(2) for _ in range(2))
+    layers = nn.LayerList(nn.TransformerEncoderLayer(2, 1, 2) for _ in range(2))
     plm = nn.LayerDict({"embeddings": nn.Embedding(2, 2), "layers": layers, "norm": nn.LayerNorm(2)})
     return nn.LayerDict({"plm": plm, **{name: nn.Linear(2, 2) for name in ("template", "verbalizer", "classifier")}})
 
@@ -81,6 +81,21 @@ def test_the_custom_scheduler_builds():
     names = {}
     exec(snippets(ROOT / "docs/schedulers.md", "python")[0], names)
     assert names["scheduler"].lr_at(50) == 0.05
+
+
+@pytest.mark.usefixtures("clean_registries")
+def test_the_custom_optimizer_takes_groups(script):
+    names = script("docs/optimizers.md")
+    (names["model"].bias * 9).sum().backward()
+    names["optimizer"].step()
+    assert names["model"].bias.tolist() == [-0.5, -0.5]
+
+
+def test_the_printed_table_is_what_the_code_says(write):
+    page = ROOT / "docs/groups.md"
+    optimizer, scheduler = from_config(write(snippets(page, "yaml")[0]), skeleton(), 100, global_batch_size=256)
+    scheduler.step(500)
+    assert snippets(page, "text")[0] == f"{paddle_lr.describe(optimizer)}\n"
 
 
 def test_the_catalogue_is_what_the_code_says():

@@ -28,6 +28,11 @@ def bowl():
     return model, paddle.optimizer.SGD(0.5, model.parameters()), [(paddle.ones([1, 1]), paddle.zeros([1, 1]))]
 
 
+def test_a_loss_of_shape_1():
+    shaped = find_lr(*bowl(), lambda model, batch: model(batch[0]).square().reshape([1]), steps=9, progress=False)
+    assert shaped.losses == find_lr(*bowl(), nn.MSELoss(), steps=9, progress=False).losses
+
+
 def test_rates_rise_exponentially_and_the_test_stops_on_divergence():
     result = find_lr(*bowl(), nn.MSELoss(), start_lr=1e-4, end_lr=100, steps=61, smoothing=0.5)
     assert result.lrs == close([10 ** (step / 10 - 4) for step in range(len(result.losses))])

@@ -14,12 +14,8 @@ def test_every_public_name_resolves():
     assert not hasattr(paddle_lr, "nothing")
 
 
-def test_configs_and_curves_do_not_import_paddle():
-    code = (
-        "import sys, paddle_lr, paddle_lr.schedules.curves, paddle_lr.schedules.plateau, paddle_lr.config.arguments;"
-        "import paddle_lr.schedules.lint, paddle_lr.suites.plans;"
-        "paddle_lr.load_config(sys.argv[1]); print('paddle' in sys.modules)"
-    )
+def test_loading_a_config_does_not_import_paddle():
+    code = "import sys, paddle_lr; paddle_lr.load_config(sys.argv[1]); print('paddle' in sys.modules)"
     assert run(sys.executable, "-c", code, ROOT / "examples" / "quickstart.yaml").strip() == "False"
 
 

@@ -94,7 +94,7 @@ class Loader(paddle.io.DataLoader):
     def _batches(self) -> Iterator[Any]:
         sampler = self.batch_sampler
         if sampler._batch_count(sampler.consumed_samples):
-            yield from self._read_ahead(_Rest(sampler, sampler.epoch, sampler.consumed_samples), sampler.epoch)
+            yield from self._read_ahead(RestOfEpoch(sampler, sampler.epoch, sampler.consumed_samples), sampler.epoch)
 
     def _read_ahead(self, indices: Iterable[list[int]], epoch: int) -> Iterator[Any]:
         prefetcher, worker_key = copy.copy(self), (self.batch_sampler.seed, epoch) if self.num_workers else None
@@ -112,7 +112,7 @@ class Loader(paddle.io.DataLoader):
 
 
 @dataclass(frozen=True)
-class _Rest:
+class RestOfEpoch:
     """What is left of an epoch."""
 
     sampler: ShardedBatchSampler

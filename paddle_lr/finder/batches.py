@@ -11,7 +11,7 @@ from typing import Any
 
 import paddle
 
-from ..data.loader import Loader, _Rest
+from ..data.loader import Loader, RestOfEpoch
 from ..paddle_internals.loaders import twin_of
 
 
@@ -43,7 +43,7 @@ def _endless_batches(loader: Any) -> Generator[Any, None, None]:
     for turn in count():
         tap, is_empty = _Tap(sampler), True
         if isinstance(loader, Loader):
-            tap.indices = _Rest(sampler, sampler.epoch + turn, 0)
+            tap.indices = RestOfEpoch(sampler, sampler.epoch + turn, 0)
             batches = loader._read_ahead(tap, sampler.epoch + turn)
         elif isinstance(loader, paddle.io.DataLoader) and sampler is not None:
             batches = iter(twin_of(loader, tap))

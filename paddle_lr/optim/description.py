@@ -174,8 +174,8 @@ def _short(name: str) -> str:
 
 def _printed(lines: Sequence[Mapping[str, str]]) -> str:
     columns = [column for column in lines[0] if any(line.get(column) for line in lines)]
-    table = PrettyTable(columns, border=False, left_padding_width=0, right_padding_width=2)
-    table.align = "l"
+    table = PrettyTable(columns, border=False)
+    table.left_padding_width, table.right_padding_width, table.align = 0, 2, "l"
     table.align["tensors"] = table.align["elements"] = "r"
     table.add_rows([[line.get(column, "") for column in columns] for line in lines])
     return "\n".join(line.rstrip() for line in table.get_string().splitlines())

@@ -50,13 +50,16 @@ class SparseGuard(Mixin):
         return super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
 
     def _needs_dense(self, parameter: paddle.Tensor) -> bool:
+        name = self._parameter_table.name_of(parameter)
+        if self._use_multi_tensor:
+            raise sparse.refusal(name, "use_multi_tensor cannot take", "remove that key")
         if not getattr(self, "_lazy_mode", False):
             return not self._traits.takes_sparse
         # The user has asked that only the rows in use change, which takes Paddle's sparse op.
-        if self._traits.is_decoupled or self._use_multi_tensor or self._adds_decay(parameter):
+        if self._traits.is_decoupled or self._adds_decay(parameter):
             raise sparse.refusal(
-                self._parameter_table.name_of(parameter),
-                "only Adam without weight decay and without use_multi_tensor updates in lazy_mode",
+                name,
+                "only Adam without weight decay updates in lazy_mode",
                 "give it a group with `optimizer: {name: Adam, lazy_mode: true}` and `weight_decay: 0`",
             )
         return False

@@ -97,7 +97,7 @@ class Depths:
 
     def _other_form(self, decay: LayerDecay, paths: Sequence[str]) -> str:
         counted = [self._layers[path] for path in paths if path in self._layers]
-        blocks = [block for layer in counted for block in _blocks_in(layer) or [layer]] or _blocks_in(self._layers[""])
+        blocks = [block for layer in counted for block in _blocks_in(layer)] or counted or _blocks_in(self._layers[""])
         # A head's `Linear` must not be named beside the blocks: every `Linear` of the model would then count.
         blocks = [block for block in blocks if any(True for _ in block.children())] or blocks
         classes = list(dict.fromkeys(type(block).__name__ for block in blocks)) or ["CLASS_OF_THE_BLOCKS"]

@@ -209,3 +209,33 @@ def test_colour_is_for_terminals_that_want_it(command, write, monkeypatch, no_co
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setattr(os, "environ", {"NO_COLOR": no_color})
     assert ("\x1b[" in command("check", "config.yaml").out) == is_coloured
+
+
+SETTINGS = """
+max_steps: 4
+OPTIMIZER:
+  name: AdamW
+  learning_rate: {name: WarmupLinear, learning_rate: 1}
+  weight_decay: {phases: [{shape: linear, from: 0, to: 4}]}
+  groups:
+    head: {params: "head.*", beta1: {phases: [{shape: linear, from: 0.5, to: 0}]}}
+"""
+
+
+def test_scheduled_settings_are_shown_without_an_epoch_length(command, write):
+    lines = command("show", path := write(SETTINGS), "--format", "csv").out.splitlines()
+    assert (lines[0], lines[3]) == ("step,epoch,default,head,weight_decay,head.beta1", "2,0,0.5,0.5,2.0,0.25")
+    assert command("show", path, "--format", "csv", "--max-steps", 8).out.splitlines()[3] == "2,0,0.75,0.75,1.0,0.375"
+    assert {"weight_decay", "head.beta1"} <= set(command("show", path).out.splitlines())
+    assert command("check", "--strict", path).code == 0
+    assert command("convert", path, "--max-steps", 8).out.splitlines()[1] == "max_steps: 8"
+    assert command("show", path, "--max-steps", 8, "--epochs", 2).code == 2
+    assert "--iters-per-epoch" in command("show", path, "--epochs", 2).err
+
+
+def test_each_scheduled_setting_gets_a_panel(command, write, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert command("plot", write(SETTINGS), "--output", "run.svg").code == 0
+    assert all(
+        f">{label}<" in (tmp_path / "run.svg").read_text() for label in ("Learning rate", "Weight decay", "Beta1")
+    )

@@ -10,7 +10,7 @@ from paddle_lr import configure_trainer, from_config, group_lrs, load_config, se
 from paddle_lr.config.errors import ConfigWarning
 
 from ..suites.samples import WHOLE_FILES
-from ..support import ROOT
+from ..support import ROOT, enabled_scaler
 from ..tiny_bert import write_tiny_bert
 
 pytestmark = pytest.mark.nlp
@@ -168,3 +168,60 @@ def test_a_plateau_follows_one_of_several_evaluation_sets(tmp_path, monitor):
     configure_trainer(trainer, {"OPTIMIZER": section}, monitor=monitor)
     trainer.train()
     assert trainer.lr_scheduler() == 0.125
+
+
+def rates_in_training(trainer, config, checkpoint=None):
+    """Of each update, by how far the bias rises under a gradient of -1."""
+    from paddlenlp.trainer import TrainerCallback
+
+    biases = []
+
+    class Recorder(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            biases.append(trainer.model.template.bias.item())
+
+    trainer.add_callback(Recorder())
+    configure_trainer(trainer, config)
+    trainer.train(checkpoint and str(checkpoint))
+    return np.diff([*biases, trainer.model.template.bias.item()]).tolist()
+
+
+FALLING = {
+    "OPTIMIZER": {"name": "SGD", "grad_clip": None, "learning_rate": {"name": "WarmupLinear", "learning_rate": 1}}
+}
+
+
+@pytest.mark.parametrize(("changes", "length"), [({"max_steps": 18}, 18), ({}, 10)])
+def test_a_resumed_schedule_stands_at_the_trainers_step(tmp_path, changes, length):
+    options = {"gradient_accumulation_steps": 1, "num_train_epochs": 2}
+    rates_in_training(plain_trainer(None, tmp_path, per_device_train_batch_size=2, **options), FALLING)
+    resumed = rates_in_training(plain_trainer(None, tmp_path, **options, **changes), FALLING, tmp_path / "checkpoint-3")
+    assert resumed == pytest.approx([1 - step / length for step in range(3, length)], rel=1e-4)
+
+
+def test_the_schedule_follows_the_trainer_past_an_update_that_amp_skips(tmp_path):
+    trainer = plain_trainer(None, tmp_path, gradient_accumulation_steps=1, max_steps=4, save_strategy="no")
+    trainer.do_grad_scaling, trainer.scaler = True, enabled_scaler(init_loss_scaling=1, use_dynamic_loss_scaling=False)
+    trainer.amp_dtype, factors = "float16", iter([1, np.inf, 1, 1])
+    trainer.model.template.bias.register_hook(lambda gradient: gradient * next(factors))
+    assert rates_in_training(trainer, FALLING) == pytest.approx([1, 0, 0.5, 0.25])
+
+
+def test_a_rank_that_reads_no_data_takes_num_iters_from_another(tmp_path, monkeypatch):
+    class WithoutLength:
+        def __len__(self):
+            raise ValueError
+
+    trainer = plain_trainer(None, tmp_path)
+    configure_trainer(trainer, FALLING)
+    trainer.get_train_dataloader = WithoutLength
+    monkeypatch.setattr("paddle_lr.integrations.paddlenlp.from_every_rank", lambda own: [own, 7])
+    trainer.create_optimizer_and_scheduler(num_training_steps=21)
+    assert trainer.lr_scheduler.num_iters == 7
+
+
+def test_the_files_max_steps_yields_to_the_trainer(tmp_path):
+    configure_trainer(trainer := plain_trainer(None, tmp_path), {"max_steps": 100, **FALLING})
+    with pytest.warns(ConfigWarning, match="max_steps: has no effect: .* 8 updates"):
+        trainer.create_optimizer_and_scheduler(num_training_steps=8)
+    assert trainer.lr_scheduler.lr_at(4) == 0.5

@@ -1,0 +1,96 @@
+"""Which classes take groups."""
+
+import paddle
+import pytest
+
+from paddle_lr import ConfigError, describe, register_optimizer
+
+from .models import built, falls, near, net, ramp
+
+pytestmark = pytest.mark.usefixtures("clean_registries")
+GROUPS = {
+    "head": {"params": "head.*", "learning_rate": 0.5, "weight_decay": 1},
+    "embed": {"params": "embed.*", "frozen": True},
+}
+
+
+class Halving(paddle.optimizer.Optimizer):
+    updates = 0
+
+    def __init__(self, learning_rate, parameters, weight_decay=None, momentum=0.0):
+        super().__init__(learning_rate, parameters, weight_decay)
+
+    def _append_optimize_op(self, block, param_and_grad):
+        parameter, gradient = param_and_grad
+        parameter.set_value(parameter - self._create_param_lr(param_and_grad) * gradient / 2)
+        self.updates += 1
+
+
+def declared(name, base=Halving, **methods):
+    return register_optimizer(type(name, (base,), {"takes_groups": True, **methods})).__name__
+
+
+def test_a_declared_class_takes_groups_and_can_be_a_groups_optimizer():
+    model = net(blocks=1)
+    moved = falls(model, optimizer := built(model, name=declared("Own"), groups=GROUPS))
+    assert [moved[name] for name in ("embed.weight", "head.bias", "blocks.0.norm.bias")] == [0, 0.5, 0.5]
+    assert optimizer.updates == 8
+    model = net()
+    moved = falls(model, built(model, groups={"head": {"params": "head.*", "optimizer": "own"}}))
+    assert (moved["head.bias"], moved["embed.weight"]) == (0.5, 1)
+    with pytest.raises(ConfigError, match="cannot follow a schedule for it"):
+        built(net(), name="Own", momentum=ramp(0, 0.5))
+
+
+def test_a_subclass_that_leaves_the_update_alone_needs_no_declaration():
+    register_optimizer(type("Renamed", (paddle.optimizer.AdamW,), {}))
+    moved = [falls(model := net(), built(model, name=name, groups=GROUPS)) for name in ("Renamed", "AdamW")]
+    assert moved[0] == moved[1]
+
+
+def test_a_class_from_a_newer_paddle_is_refused_by_name():
+    register_optimizer(type("Newer", (Halving,), {"__module__": "paddle.optimizer.newer"}))
+    with pytest.raises(ConfigError, match=r"groups: Newer .*takes_groups = True"):
+        built(net(), name="Newer", groups=GROUPS)
+
+
+@pytest.mark.parametrize("base", [paddle.optimizer.SGD, paddle.optimizer.Momentum, paddle.optimizer.AdamW])
+def test_a_class_without_groups_still_honours_exemptions(base):
+    register_optimizer(type("Logging", (base,), {"step": lambda self: base.step(self)}))
+    model = net()
+    optimizer = built(model, name="Logging", weight_decay=0.5, no_weight_decay_name="bias")
+    assert [describe(optimizer)[f"head.{name}"].weight_decay for name in ("weight", "bias")] == [0.5, 0]
+    moved = falls(model, optimizer, gradient=0)
+    assert (moved["head.weight"], moved["head.bias"]) == near((0.5, 0))
+
+
+def at_the_global_rate(self, block, pair):
+    pair[0].set_value(pair[0] - self.get_lr() * pair[1])
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"_append_optimize_op": at_the_global_rate}, "_create_param_lr"),
+        ({"step": lambda _: None}, "_append_optimize_op"),
+    ],
+)
+def test_a_false_declaration_is_found_at_build_time(methods, message):
+    with pytest.raises(ConfigError, match=f"Boastful cannot give each parameter.*{message}"):
+        built(net(), name=declared("Boastful", **methods), groups=GROUPS)
+
+
+def test_a_step_of_its_own_cannot_be_one_of_several():
+    name = declared("Logging", paddle.optimizer.SGD, step=lambda self: paddle.optimizer.SGD.step(self))
+    assert falls(model := net(), built(model, name=name, groups=GROUPS))["head.bias"] == 1
+    with pytest.raises(ConfigError, match=r"Logging has a step\(\) of its own"):
+        built(net(), groups={"head": {"params": "head.*", "optimizer": name}})
+
+
+def test_a_paddle_without_a_hook_is_found_at_build_time(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="no method _create_param_lr"):
+        patch.delattr(paddle.optimizer.Optimizer, "_create_param_lr")
+        built(net(), groups=GROUPS)
+    monkeypatch.setattr(paddle.optimizer.SGD, "_append_optimize_op", at_the_global_rate)
+    with pytest.raises(ConfigError, match="does not take its rate from _create_param_lr"):
+        built(net(), groups=GROUPS)

@@ -1,0 +1,56 @@
+import copy
+from functools import partial
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from paddle_lr import ConfigError, ConfigWarning, apply_update
+
+from .models import built, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:When training")
+BATCH = np.float32([[1, 2], [3, 7], [8, 3]])
+
+
+def model_with(norm=nn.BatchNorm1D):
+    return nn.Sequential(nn.Linear(2, 2), norm(2), nn.BatchNorm1D(2))
+
+
+def changed(model, optimizer):
+    before = weights(model)
+    model.train()
+    model(paddle.to_tensor(BATCH))[0].sum().backward()
+    apply_update(optimizer)
+    return {name for name, array in weights(model).items() if (array != before[name]).any()}
+
+
+def frozen(selection=None, **keys):
+    return {"norm": {**(selection or {"params": "1.*"}), "frozen": True, **keys}}
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1D, nn.BatchNorm, nn.SyncBatchNorm])
+@pytest.mark.parametrize("selection", [None, {"regex": r"1\.(weight|bias)"}])
+def test_held_statistics_are_used_and_stay_through_train_and_a_copy(norm, selection):
+    model = model_with(norm)
+    model, optimizer = copy.deepcopy((model, built(model, groups=frozen(selection, freeze_statistics=True))))
+    moved = changed(model, optimizer)
+    assert {"0.weight", "2._mean"} <= moved and not any(name.startswith("1.") for name in moved)
+    np.testing.assert_allclose(model[1](paddle.to_tensor(BATCH)).numpy(), BATCH, 1e-4)
+
+
+def test_statistics_that_still_move_warn_unless_the_key_is_written():
+    with pytest.warns(ConfigWarning, match=r"groups\.norm\.frozen: .*\['1'\] still change.*freeze_statistics"):
+        built(model_with(), groups=frozen())
+    model = model_with()
+    assert "1._mean" in changed(model, built(model, groups=frozen(freeze_statistics=False)))
+    built(model_with(partial(nn.BatchNorm1D, use_global_stats=True)), groups=frozen())
+    built(model_with(), groups=frozen({"params": "1.bias"}))
+
+
+def test_a_refused_section_leaves_the_model_as_it_was():
+    model = model_with()
+    with pytest.raises(ConfigError):
+        built(model, name="Adam", beta1=1, groups=frozen(freeze_statistics=True))
+    assert "1._mean" in changed(model, built(model))

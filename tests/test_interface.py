@@ -1,0 +1,57 @@
+"""A program that was written against a release keeps working. `interface.json` has what the releases offered."""
+
+import doctest
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import paddle_lr
+from paddle_lr.cli.main import main
+
+RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
+
+
+def arguments_of(value):
+    """The positional ones and the others, as `name=default`."""
+    try:
+        parameters = list(inspect.signature(value).parameters.values())
+    except (TypeError, ValueError):
+        return [], []
+    texts = [own.name if own.default is own.empty else f"{own.name}={own.default!r}" for own in parameters]
+    count = sum(own.kind is own.POSITIONAL_OR_KEYWORD for own in parameters)
+    return texts[:count], texts[count:]
+
+
+def is_kept(old, new):
+    return new == old or new.startswith(f"{old}=")
+
+
+@pytest.mark.parametrize("name", RELEASED["names"])
+def test_names_keep_their_arguments(name):
+    module, _, own = name.rpartition(".")
+    module = paddle_lr.custom_lr if module else paddle_lr
+    assert own in module.__all__
+    (old_positional, old_keywords), (positional, keywords) = RELEASED["names"][name], arguments_of(getattr(module, own))
+    assert len(positional) >= len(old_positional) and all(map(is_kept, old_positional, positional))
+    assert all(any(is_kept(old, new) for new in (*positional, *keywords)) for old in old_keywords)
+    assert all("=" in new or new in (*old_positional, *old_keywords) for new in (*positional, *keywords))
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_commands_keep_their_options(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(RELEASED["commands"][command]) <= set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", capsys.readouterr().out))
+
+
+@pytest.mark.parametrize("name", [own for own in paddle_lr.__all__ if ">>>" in (getattr(paddle_lr, own).__doc__ or "")])
+def test_the_example_of_a_docstring_runs(name):
+    example = doctest.DocTestParser().get_doctest(getattr(paddle_lr, name).__doc__, {}, name, None, 0)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
+
+
+def test_the_version():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", paddle_lr.__version__)
