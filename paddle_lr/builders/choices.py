@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +11,22 @@ import paddle
 
 from ..config import values
 from ..config.arguments import Schema, check_keys, schema_of
-from ..config.errors import Place, unknown
+from ..config.errors import ConfigError, Place, unknown
 from ..config.groups import GROUP_KEYS, Group
 from ..config.section import SECTION_KEYS, Section
-from ..config.settings import DEFAULT, OptimizerChoice, Scheduled
+from ..config.settings import DEFAULT, OptimizerChoice, Scheduled, is_scheduled
+from ..config.top_level import warn_of_unindented
 from ..optim.adapters import EXEMPTION_ARGUMENTS
 from ..optim.traits import PADDLES, Traits, traits_of
-from .registry import OPTIMIZERS
+from .registry import OPTIMIZERS, SCHEDULERS
 
 _SUPPLIED = ("learning_rate", "parameters")
 _GROUPS_SUPPLIED = (*_SUPPLIED, "weight_decay", "grad_clip")
 _FUNCTION_KEYS = (*EXEMPTION_ARGUMENTS, "lr_ratio")
+_ELSEWHERE = {
+    **dict.fromkeys(("epochs", "max_steps"), "write it at the top level of the file, beside OPTIMIZER"),
+    "layer_decay": 'write it in a group, as in `groups: {all: {params: "*", layer_decay: ...}}`',
+}
 # Paddle would take a momentum of 9, or none at all, and fail or diverge later.
 _CHECKS: Mapping[str, values.Check] = {
     **dict.fromkeys(("momentum", "rho", "beta1", "beta2"), values.share),
@@ -57,20 +63,25 @@ class Choice:
             )
 
 
-def checked_keys(section: Section) -> Collection[str]:
-    """The keys that the section may have, once it is clear that it and its groups have no others.
-
-    A section that is read for its schedule alone need not name an optimizer.
-    """
-    keys, traits = set(SECTION_KEYS), Traits()
+def check_section_keys(section: Section) -> None:
+    """Its own and its groups'. A section that is read for its schedule alone need not name an optimizer."""
+    traits = Traits()
     if section.names_optimizer:
-        cls = _class_of(section.optimizer, SECTION_KEYS, _SUPPLIED)
-        keys, traits = keys | (schema_of(cls).parameters.keys() - {"parameters"}), traits_of(cls)
+        traits = traits_of(_class_of(section.optimizer, SECTION_KEYS, _SUPPLIED))
     else:
-        check_keys(section.written, keys, (), section.place)
+        check_keys(section.written, SECTION_KEYS, (), section.place)
     for group in section.groups.values():
         _check_group_keys(group, traits)
-    return keys
+
+
+def warn_of_strays(section: Section, config: Mapping[str, Any], root: Place) -> None:
+    """Of the keys in `config` that the section could have."""
+    keys, inner_keys, rate = {*SECTION_KEYS}, set(GROUP_KEYS if section.groups else ()), section.learning_rate
+    with suppress(ConfigError):  # A wrong name is reported where the class is needed.
+        keys |= schema_of(OPTIMIZERS.named_in(section.written, section.place)).parameters.keys()
+        if isinstance(rate.value, Mapping):
+            inner_keys |= schema_of(SCHEDULERS.named_in(*rate)).parameters.keys() - rate.value.keys()
+    warn_of_unindented(config, root, keys.difference(section.written), inner_keys - keys)
 
 
 def choices_of(section: Section) -> dict[str, Choice]:
@@ -115,6 +126,9 @@ def _check_group_keys(group: Group, traits: Traits) -> None:
 
 def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> type:
     cls = OPTIMIZERS.named_in(written.written, written.place)
+    for key, remedy in _ELSEWHERE.items():
+        if key in written.written and not schema_of(cls).takes(key):
+            raise written.place.at(key).error(f"unknown key here; {remedy}")
     schema_of(cls).check_keys(written.written, written.place, extra=own_keys, supplied=supplied)
     return cls
 
@@ -131,6 +145,8 @@ def _argument(cls: type, traits: Traits, key: str, value: Any, place: Place) -> 
         if key not in traits.arguments:
             raise place.error(f"{cls.__name__} reads {key} in a way of its own, and cannot follow a schedule for it")
         return value
+    if is_scheduled(value) and key in traits.arguments:
+        raise place.error("expected a number; only weight_decay, momentum and beta1 can follow a schedule")
     if key in _FUNCTION_KEYS and value is not None:
         return values.function(value, place)
     if cls in PADDLES and key in (*traits.arguments, traits.decay_argument) and not paddle.is_tensor(value):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
 
 from ..config.section import Section
 from ..config.settings import DECAY, DEFAULT, Decay
-from ..optim.adapters import EXEMPTION_ARGUMENTS, section_regularizer
+from ..optim.adapters import EXEMPTION_ARGUMENTS
 from ..optim.base import TableOptimizer
-from ..optim.table import Table
+from ..optim.table import Settings, Table
 from .choices import Choice
 
 
@@ -28,9 +28,11 @@ def decays_of(section: Section, choices: Mapping[str, Choice]) -> dict[str, Deca
             decoupled, other = (choice, main) if choice.traits.is_decoupled else (main, choice)
             place = section.groups[name].place.at(DECAY)
             raise place.error(
-                f"this key is missing. {decoupled.name} takes its weight decay from the weights, and {other.name} adds "
-                "it to the gradient, so one number cannot serve both; write the group's own, or 0 for none"
+                f"this key is missing. The weight decay of {decoupled.name} is decoupled and that of {other.name} is "
+                "not, so one number cannot serve both; write the group's own, or 0 for none"
             )
+        for key in filter(main.arguments.get, EXEMPTION_ARGUMENTS):
+            raise main.place.at(key).error(f"does not reach the optimizer of {name!r}; give that group a weight_decay")
         decays[name] = section.decay or Decay(default_decay(main), False, choice.place)
     return decays
 
@@ -75,15 +77,23 @@ def exemption_arguments(choice: Choice, table: Table) -> dict[str, Any]:
     return {key: dict(zip(EXEMPTION_ARGUMENTS, (table.decays_name, table.exempts)))[key]}
 
 
-def check_reach(optimizer: Any, choice: Choice, strength: float | None, wish: str) -> None:
+def check_reach(optimizer: Any, choice: Choice, strength: float | None, rows: Sequence[Settings]) -> None:
     """The table can change the optimizer's decay only where it knows how that is applied."""
-    traits = choice.traits
+    traits, exempts_itself = choice.traits, exemption_argument(choice)
     has_decay = (traits.is_decoupled or default_decay(choice)) if strength is None else strength
-    is_regularized = traits.decays_in_op or isinstance(optimizer, TableOptimizer) or section_regularizer(optimizer)
-    if has_decay and not is_regularized and not exemption_argument(choice):
+    if traits.decays_in_op or isinstance(optimizer, TableOptimizer) or getattr(optimizer, "regularization", None):
+        return
+    problem = f"{choice.name} applies weight decay in a way of its own"
+    if has_decay and not exempts_itself and any(row.is_exempt for row in rows):
         raise choice.place.error(
-            f"{choice.name} applies weight decay in a way of its own; to {wish}, it must take "
-            f"{EXEMPTION_ARGUMENTS[0]} like AdamW or {EXEMPTION_ARGUMENTS[1]} like Lamb"
+            f"{problem}; to exempt parameters, it must take {EXEMPTION_ARGUMENTS[0]} like AdamW or "
+            f"{EXEMPTION_ARGUMENTS[1]} like Lamb"
+        )
+    changed = next((row.decay for row in rows if row.decay), None)
+    if changed and not traits.is_decoupled and (has_decay or exempts_itself):
+        raise changed.place.error(
+            f"{problem}, so it keeps one number for all parameters and steps; a group can have another one through "
+            "its own `optimizer`"
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..config.errors import Place, constructing
 from ..config.placed import SECTION, place_of
 from ..config.section import Section
 from ..config.settings import DEFAULT, Decay, Scheduled
+from ..config.top_level import keys_beside, warn_of_false_indents
 from ..optim import adapters, sparse
 from ..optim.base import TableOptimizer
 from ..optim.combined import CombinedOptimizer
@@ -23,13 +24,13 @@ from ..optim.membership import owners_of
 from ..optim.names import Model, ModelIndex
 from ..optim.statistics import settle_statistics
 from ..optim.table import Row, Table
-from ..paddle_internals.layers import is_sparse_embedding
+from ..paddle_internals.layers import can_compute, is_sparse_embedding
 from ..paddle_internals.optimizers import keep_master_weights
 from ..schedules import analysis
 from ..schedules.adapters import is_constant
 from ..schedules.section_scheduler import SectionScheduler, is_for, setting_curves
 from . import decay
-from .choices import Choice, choices_of
+from .choices import Choice, choices_of, warn_of_strays
 from .table import settings_by_group, table_for
 
 
@@ -46,6 +47,11 @@ def build_optimizer(
     the result of `schedule_from_config`. Under `use_amp` with the level `O2`, the optimizer keeps master weights.
     """
     section = Section.read(cfg, place_of(cfg, Place((SECTION,))))
+    # The section comes without its file here, but knows the keys of that file.
+    if section.place.path == (SECTION,):
+        config, root = keys_beside(section.place), replace(section.place, path=(), children={})
+        warn_of_false_indents(config, root)
+        warn_of_strays(section, config, root)
     return optimizer_of(section, lr_scheduler, model, needs_master_weights(use_amp, amp_level))
 
 
@@ -125,7 +131,7 @@ def _check_sparse_layers(choice: Choice, model: ModelIndex) -> None:
 def _clip(section: Section, table: Table) -> Any:
     if (clip := section.clip) is None:
         return None
-    if clip.name == "ClipGradByGlobalNorm" and (table.has_frozen or table.clips_per_group):
+    if clip.name == "ClipGradByGlobalNorm" and (table.has_frozen or table.clip_groups):
         return RowClip(clip.limit, table)
     return getattr(paddle.nn, clip.name)(clip.limit)
 
@@ -146,28 +152,25 @@ class _Builder:
         if asks_masters and not arguments.setdefault("multi_precision", True):
             raise choice.place.at("multi_precision").error("is false, but the AMP level O2 needs master weights")
         exempt = [row.parameter for row in rows if row.settings.is_exempt]
-        cls = self._class_for(choice, arguments, exempt, bool(strength)) if rows else choice.cls
+        cls = self._class_for(choice, arguments, exempt) if rows else choice.cls
         arguments |= decay.exemption_arguments(choice, self.table) if exempt else {}
         arguments |= {} if clip is None else {"grad_clip": clip}
         rate, parameters = self._rate_for(choice), [row.parameter for row in rows] or [_stand_in()]
         with constructing(choice.name, choice.place):
             optimizer = cls(learning_rate=rate, parameters=parameters, **arguments)
+        decay.check_reach(optimizer, choice, strength, [row.settings for row in rows])
         adapters.attach(optimizer, self.table, decay.default_decay(choice) if strength is None else strength)
-        if exempt or (own_decay and isinstance(own_decay.strength, Scheduled)):
-            decay.check_reach(optimizer, choice, strength, "exempt parameters" if exempt else "schedule it")
         if self.master_weights and "multi_precision" not in arguments and not keep_master_weights(optimizer):
             raise choice.place.at("name").error(f"{choice.name} keeps no master weights, which the AMP level O2 needs")
         return optimizer
 
-    def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any], has_decay: bool) -> type:
+    def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any]) -> type:
         if issubclass(choice.cls, TableOptimizer):
             return choice.cls
         exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
-        # Adam refuses a sparse gradient while it holds a regularizer, even for another parameter.
-        blocks_sparse = self.may_be_sparse and has_decay and issubclass(choice.cls, paddle.optimizer.Adam)
-        reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself) or blocks_sparse
+        reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself)
         cls = adapters.class_for(choice.cls, reads_rows=reads_rows, may_be_sparse=self.may_be_sparse)
-        if issubclass(cls, ByRow) and paddle.in_dynamic_mode():
+        if issubclass(cls, ByRow) and can_compute():
             with constructing(choice.name, choice.place):
                 problem = adapters.missing_hook(choice.cls, arguments)
             if problem:

@@ -17,12 +17,11 @@ from ..config.loading import read_config
 from ..config.placed import place_of
 from ..config.section import Section
 from ..config.timeline import Timeline
-from ..config.top_level import warn_of_unindented
 from ..optim.names import Model
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
-from .choices import checked_keys
+from .choices import check_section_keys, warn_of_strays
 from .optimizer import optimizer_of
 from .section_schedule import section_schedule
 
@@ -86,13 +85,13 @@ def loaded(config: Config) -> Mapping[str, Any]:
 def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:
     plan = plan_of(config, given)
     try:
-        keys = checked_keys(plan.section)
+        check_section_keys(plan.section)
     except ConfigError as error:
         if plan.suite is None:
             raise
         return plan.without_optimizer(error)
     if plan.suite is None:
-        warn_of_unindented(config, place_of(config, Place()), keys)
+        warn_of_strays(plan.section, config, place_of(config, Place()))
     require_key(plan.section.written, "learning_rate", plan.section.place)
     return plan
 

@@ -26,7 +26,10 @@ def settings_by_group(
     def of_choice(group: str, choice: Choice) -> Settings:
         decay = decays[choice.owner]  # The constructor gets it, and only a schedule needs the table.
         scheduled = decay if decay and isinstance(decay.strength, Scheduled) else None
-        return Settings(group, choice.name, choice.owner, decay=scheduled, arguments=choice.scheduled)
+        # What a group writes for its own optimizer is in its rows too, where `describe` shows it.
+        written = {key: choice.arguments.get(key) for key in choice.traits.arguments if choice.owner != DEFAULT}
+        numbers = {key: value for key, value in written.items() if isinstance(value, (int, float))}
+        return Settings(group, choice.name, choice.owner, decay=scheduled, arguments={**numbers, **choice.scheduled})
 
     found = {DEFAULT: of_choice(DEFAULT, choices[DEFAULT])}
     for name, group in section.groups.items():
@@ -62,7 +65,8 @@ def table_for(
         rows.append(
             Row(name, parameter, shared(group, factors.get(name, 1.0), exemptions.covers(name, parameter.ndim)))
         )
-    return Table(rows, timing, bool(section.groups and section.clip and section.clip.per_group))
+    is_clipped_apart = section.groups and section.clip and section.clip.per_group
+    return Table(rows, timing, sorted(by_group) if is_clipped_apart else ())
 
 
 def _layer_factors(section: Section, model: ModelIndex, owners: Mapping[str, Group]) -> dict[str, float]:

@@ -40,7 +40,9 @@ def whole_tensors(model: paddle.nn.Layer, optimizer: Any) -> dict[str, paddle.Te
             raise TypeError(f"{type(optimizer).__name__} keeps state outside its state_dict(), which cannot be saved")
         if strays := set(parameters_of(optimizer)).difference(tensors.values()):
             names = shown(sorted(parameter.name for parameter in strays))
-            raise ValueError(f"the optimizer updates {names}, which the model lacks; pass a Layer that holds them all")
+            raise ValueError(
+                f"the optimizer updates {names}, which the model lacks; pass the same layers as to the builder"
+            )
     return tensors
 
 

@@ -32,7 +32,8 @@ def require_key(given: Collection[Any], key: str, place: Place, others: Sequence
         return
     for written in given:
         if hint := nearest(written, [key, *others]):
-            raise place.at(written).error(f"the key {key!r} is missing, and {shown(written)} looks like it{hint}")
+            problem = "unknown key" if others else f"the key {key!r} is missing, and {shown(written)} looks like it"
+            raise place.at(written).error(problem + hint)
     raise place.at(key).error("this key is missing" + f"; write it, or {' or '.join(others)}" * bool(others))
 
 

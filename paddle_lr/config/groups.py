@@ -144,7 +144,9 @@ def _read_layer_decay(cfg: Any, place: Place) -> LayerDecay | None:
         return None
     rate, rate_place, layers = cfg, place, tuple[str, ...]()
     if isinstance(cfg, Mapping):
-        check_keys(cfg, ("rate", "layers"), ("rate", "layers"), place)
+        check_keys(cfg, ("rate", "layers"), ["rate"], place)
+        if "layers" not in cfg:
+            raise place.at("layers").error("this key is missing; name the class of the blocks, such as BasicBlock")
         rate, rate_place = cfg["rate"], place.at("rate")
         layers = _texts(cfg, "layers", place, "class names of layers, such as TransformerEncoderLayer")
     return LayerDecay(values.share(values.positive(rate, rate_place), rate_place), layers, place)

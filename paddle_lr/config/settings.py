@@ -55,6 +55,8 @@ def is_scheduled(cfg: Any) -> bool:
 def read_decay(cfg: Any, owner: str, place: Place) -> Decay | None:
     if cfg is None:
         return None
+    if isinstance(cfg, list):
+        raise place.error("expected a number, or `{phases: [...]}` for a schedule; got a list")
     is_l1, strength_place = False, place
     if isinstance(cfg, Mapping) and not is_scheduled(cfg):
         check_keys(cfg, ("name", "value", "phases"), ("name", "value"), place)
@@ -79,4 +81,7 @@ def _scheduled(cfg: Mapping[str, Any], name: SettingName, place: Place) -> Sched
     phases = values.list_of(values.mapping)(cfg["phases"], place.at("phases"))
     if phases and "shape" in phases[0] and "from" not in phases[0]:
         raise place.at("phases", 0, "from").error(f"this key is missing; it is the {name.key} at the first step")
+    for index, phase in enumerate(phases):
+        if name.key != DECAY and phase.get("shape") in ("linear", "cosine", "polynomial", "sqrt") and "to" not in phase:
+            place.at("phases", index).warn(f"has no `to`, so {name.key} falls to 0; write where it should end")
     return Scheduled(name, cfg, place)

@@ -13,6 +13,7 @@ from .placed import SECTION
 from .timeline import Timeline, read_epochs
 
 _SPACES = {"\N{NO-BREAK SPACE}": "a no-break space", "\N{IDEOGRAPHIC SPACE}": "a full-width space"}
+_COMMON_KEYS = ("name", "parameters", "params", "optimizer", "max_steps", "num_iters", "last_epoch", "verbose", "mode")
 
 
 def with_written_length(timeline: Timeline, config: Mapping[str, Any], root: Place) -> Timeline:
@@ -37,9 +38,17 @@ def warn_of_false_indents(config: Mapping[str, Any], root: Place) -> None:
             )
 
 
-def warn_of_unindented(config: Mapping[str, Any], root: Place, section_keys: Collection[str]) -> None:
-    for key, value in config.items():
-        # An experiment has a name, and a convolution has groups.
-        has_other_use = key == "name" or (key == "groups" and not isinstance(value, Mapping))
-        if key in section_keys and key not in config[SECTION] and not has_other_use:
+def warn_of_unindented(
+    config: Mapping[str, Any], root: Place, missing_keys: Collection[str], inner_keys: Collection[str]
+) -> None:
+    """`inner_keys`, of a schedule or a group, are common words. One counts only directly below the section."""
+    for before, key in zip((None, *config), config):
+        has_other_use = key in _COMMON_KEYS or (key == "groups" and not isinstance(config[key], Mapping))
+        if not has_other_use and (key in missing_keys or (key in inner_keys and before == SECTION)):
             root.at(key).warn(f"stands beside {SECTION}, where it has no effect; indent it to put it in the section")
+
+
+def keys_beside(section: Place) -> dict[Any, Any]:
+    """The top level of the section's file, from its lines. A value tells only whether it is a mapping."""
+    mappings = {path[0] for path in section.lines if len(path) == 2 and isinstance(path[1], str)}
+    return {path[0]: {} if path[0] in mappings else None for path in section.lines if len(path) == 1}

@@ -90,7 +90,7 @@ def _updates_per_epoch(trainer: Any) -> int | None:
 def _follow(scheduler: Scheduler, global_step: int) -> None:
     """The trainer also counts the updates that AMP skips, and may resume from a scheduler that stood elsewhere."""
     if scheduler.last_epoch != scheduler._start + global_step:
-        scheduler.step(scheduler._start + global_step)
+        scheduler.step(epoch=scheduler._start + global_step)
 
 
 def _as_written(config: Mapping[str, Any], num_iters: int | None) -> Plan:

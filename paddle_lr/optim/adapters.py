@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from ..paddle_internals.optimizers import coefficient_of, rate_for
-from .hooks import ByRow, Exempting, ExemptingInOp, SparseGuard
+from .hooks import ByRow, Exempting, ExemptingInOp, RowRegularizer, SparseGuard, plain_regularizer
 from .table import Settings, Table, Values
 from .traits import PADDLES, traits_of
 
@@ -38,8 +38,9 @@ def _with_mixin(cls: type, mixin: type) -> type:
 def attach(optimizer: Any, table: Table, given_decay: float) -> None:
     """`given_decay` is all that tells the decay of an optimizer that applies it in a way of its own."""
     optimizer._parameter_table, optimizer._given_decay = table, given_decay
-    if isinstance(optimizer, ByRow):
-        optimizer._section_regularizer, optimizer.regularization = optimizer.regularization, None
+    is_sgd = isinstance(optimizer, ByRow) and isinstance(optimizer, paddle.optimizer.SGD)
+    if is_sgd and (optimizer.regularization or any(settings.decay for settings in table.settings)):
+        optimizer.regularization = RowRegularizer(optimizer, optimizer.regularization)
 
 
 def missing_hook(cls: type, arguments: dict[str, Any]) -> str | None:
@@ -109,4 +110,4 @@ def decay_remarks(optimizer: Any, parameter: paddle.Tensor, settings: Settings) 
 
 
 def section_regularizer(optimizer: Any) -> Any:
-    return getattr(optimizer, "_section_regularizer", None) or getattr(optimizer, "regularization", None)
+    return plain_regularizer(getattr(optimizer, "regularization", None))

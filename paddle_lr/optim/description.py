@@ -18,7 +18,7 @@ from .base import TableOptimizer
 from .combined import members_of
 from .table import Row, Table, table_of
 
-_MOST_LINES, _LONGEST_NAME = 21, 32
+_MOST_LINES, _LONGEST_NAME = 21, 40
 
 
 @dataclass(frozen=True)
@@ -168,8 +168,8 @@ def _range(numbers: Sequence[float]) -> str:
 
 
 def _short(name: str) -> str:
-    text, half = printable(name), (_LONGEST_NAME - 3) // 2
-    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}...{text[-half:]}"
+    text = printable(name)
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
 
 
 def _printed(lines: Sequence[Mapping[str, str]]) -> str:

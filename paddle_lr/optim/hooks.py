@@ -14,11 +14,12 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals.ops import dense
+from ..paddle_internals.accumulators import parameters_of
+from ..paddle_internals.ops import dense, plus_multiple
 from ..paddle_internals.optimizers import Gradients
 from . import sparse
 from .row_view import Mixin, RowState
-from .table import NO_CURVES, Settings, Table
+from .table import Settings, Table
 from .traits import Traits
 
 _NO_DECAY = paddle.regularizer.L2Decay(0.0)
@@ -39,6 +40,13 @@ class SparseGuard(Mixin):
 
     _parameter_table: Table
     _traits: Traits
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        # While it holds a regularizer, Adam's own step refuses any sparse gradient, even that of an exempt parameter.
+        is_strict = isinstance(self, paddle.optimizer.Adam) and self.regularization and not self._traits.has_own_step
+        if is_strict and sparse.sparse_parameters([(p, p._grad_ivar()) for p in parameters_of(self)]):
+            return paddle.optimizer.Optimizer.step(self)
+        return super().step(*args, **kwargs)
 
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
         pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
@@ -65,6 +73,10 @@ class SparseGuard(Mixin):
         return False
 
     def _adds_decay(self, parameter: paddle.Tensor) -> bool:
+        is_regularized = self.regularization is not None and not self._parameter_table.exempts(parameter)
+        return is_regularized or self._has_regularizer(parameter)
+
+    def _has_regularizer(self, parameter: paddle.Tensor) -> bool:
         return getattr(parameter, "regularizer", None) is not None and not self._parameter_table.exempts(parameter)
 
 
@@ -72,8 +84,6 @@ class Exempting(SparseGuard):
     """Keeps regularizers away from exempt parameters. That takes no more than any optimizer's way to apply them."""
 
     def _create_regularization_of_grad(self, param: paddle.Tensor, grad: Any, regularization: Any = None) -> Any:
-        if regularization is None and getattr(param, "regularizer", None) is None:
-            return grad
         if self._parameter_table.exempts(param):
             return grad
         return super()._create_regularization_of_grad(param, grad, regularization)
@@ -90,15 +100,11 @@ class ExemptingInOp(Exempting):
 
 
 class ByRow(Exempting):
-    """Gives each parameter the rate, the decay and the arguments of its row.
-
-    The section's regularizer is in `_section_regularizer`, as Paddle would add one in `regularization` to every row.
-    """
+    """Gives each parameter the rate, the decay and the arguments of its row."""
 
     # Views are tied to one `__dict__`, so they stay out of it, and a copy of the optimizer makes its own.
     __slots__ = ("_row_states",)
     _row_states: dict[Settings, RowState]
-    _section_regularizer: Any = None
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         optimizer = object.__new__(cls)
@@ -113,23 +119,45 @@ class ByRow(Exempting):
         if (state := self._row_states.get(settings := table.settings_of(tensor))) is None:
             state = self._row_states[settings] = RowState(settings, self)
         # The first test is only a quick form of the second, as this runs for each tensor of an update.
-        is_stale = state.readings is not getattr(self._learning_rate, "_last_readings", NO_CURVES)
-        if is_stale and state.readings is not (readings := table.readings(self)):
-            state.move_to(readings, self)
+        scheduler, readings = self._learning_rate, state.readings
+        is_fresh = getattr(scheduler, "_last_readings", False) is readings and readings.step == scheduler.last_epoch
+        if not is_fresh and readings is not (present := table.readings(self)):
+            state.move_to(present, self)
         return state
 
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
         table, clip = self._parameter_table, self._grad_clip
         table.readings(self)  # A wrong scheduler is refused before anything changes.
         # Fleet puts a clip of its own in the place of `RowClip`.
-        with _replaced(self, {"_grad_clip": partial(table.clipped, clip)} if table.clips_per_group and clip else {}):
+        with _replaced(self, {"_grad_clip": partial(table.clipped, clip)} if table.clip_groups and clip else {}):
             return super()._apply_optimize(loss, startup_program, table.unfrozen(params_grads), *args, **kwargs)
 
     def append_regularization_ops(self, parameters_and_grads: Gradients, regularization: Any = None) -> Gradients:
-        """Paddle's loop takes long just to find that no parameter has a regularizer."""
-        if regularization is None and not any(getattr(pair[0], "regularizer", None) for pair in parameters_and_grads):
-            return parameters_and_grads
-        return super().append_regularization_ops(parameters_and_grads, regularization)
+        """Paddle's loop takes longer than the update of a small tensor, so the usual cases go past it."""
+        pairs, regularization = parameters_and_grads, plain_regularizer(regularization)
+        if self._traits.has_own_regularization or any(getattr(pair[0], "regularizer", None) for pair in pairs):
+            return super().append_regularization_ops(pairs, regularization)
+        if (
+            regularization is None
+            and (self._traits.is_decoupled or self._traits.decays_in_op)
+            and not self._parameter_table.has_l1
+        ):
+            return pairs
+        return [(parameter, self._regularized(parameter, gradient, regularization)) for parameter, gradient in pairs]
+
+    def _regularized(self, parameter: paddle.Tensor, gradient: Any, optimizers_own: Any) -> Any:
+        regularizer = self._state_of(parameter).regularizer(optimizers_own)
+        if (
+            type(regularizer) is paddle.regularizer.L2Decay
+            and gradient is not None
+            and parameter.dtype == gradient.dtype
+        ):
+            return plus_multiple(gradient, regularizer._coeff, parameter)
+        return self._create_regularization_of_grad(parameter, gradient, optimizers_own)
+
+    def _create_regularization_of_grad(self, param: paddle.Tensor, grad: Any, regularization: Any = None) -> Any:
+        regularizer = self._state_of(param).regularizer(regularization)
+        return super()._create_regularization_of_grad(param, grad, regularizer)
 
     def _create_param_lr(self, param_and_grad: Any) -> Any:
         return self._state_of(param_and_grad[0]).view._create_param_lr(param_and_grad)
@@ -141,7 +169,7 @@ class ByRow(Exempting):
         if state.settings.is_exempt and getattr(parameter, "regularizer", None) is not None:
             with _replaced(parameter, {"regularizer": None}):  # Momentum's op would read it.
                 return self._append_optimize_op(block, param_and_grad)
-        result = state.view._append_optimize_op(block, state.with_decay(param_and_grad))
+        result = state.view._append_optimize_op(block, param_and_grad)
         state.correct_beta1_power(parameter)
         return result
 
@@ -153,9 +181,8 @@ class ByRow(Exempting):
                 decays = list(map(self._decay_in_op, parameters))
                 self._regularization_method_dict[kind][0] = ["l2_decay" if decay else "" for decay in decays]
                 self._regularization_coeff_dict[kind][0] = decays
-        decayed = [state.with_decay(pair) for state, pair in zip(states, pairs)]
         with _replaced(self, states[0].attributes if states else {}):
-            result = super()._append_optimize_multi_tensor_op(target_block, decayed, param_group_idx)
+            result = super()._append_optimize_multi_tensor_op(target_block, pairs, param_group_idx)
         if not self._get_auxiliary_var("found_inf"):
             for state, (parameter, _) in zip(states, pairs):
                 state.correct_beta1_power(parameter)
@@ -180,13 +207,34 @@ class ByRow(Exempting):
         return [(state.view, batch) for state, batch in batches.items()]
 
     def _adds_decay(self, parameter: paddle.Tensor) -> bool:
-        return self._state_of(parameter).added_decay is not None or super()._adds_decay(parameter)
+        return self._state_of(parameter).regularizer(
+            plain_regularizer(self.regularization)
+        ) is not None or self._has_regularizer(parameter)
 
     def _decay_in_op(self, parameter: paddle.Tensor) -> float:
         state, own = self._state_of(parameter), getattr(parameter, "regularizer", None)
         if own is None or state.settings.is_exempt:
             return state.view._regularization_coeff
         return own._coeff if isinstance(own, paddle.regularizer.L2Decay) else 0.0
+
+
+class RowRegularizer(paddle.regularizer.L2Decay):
+    """SGD's `regularization`. `shard_optimizer` calls that for every parameter, and skips the optimizer's own hooks."""
+
+    def __init__(self, optimizer: ByRow, sections: Any) -> None:
+        super().__init__(getattr(sections, "_coeff", 0.0))
+        self._optimizer, self._kind = optimizer, type(sections or paddle.regularizer.L2Decay())
+
+    def sections(self) -> Any:
+        return self._kind(self._coeff) if self._coeff else None
+
+    def __call__(self, param: paddle.Tensor, grad: paddle.Tensor, block: Any) -> paddle.Tensor:
+        regularizer = self._optimizer._state_of(param).regularizer(self.sections())
+        return (regularizer or _NO_DECAY)(param, grad, block)
+
+
+def plain_regularizer(regularizer: Any) -> Any:
+    return regularizer.sections() if isinstance(regularizer, RowRegularizer) else regularizer
 
 
 class RowClip(paddle.nn.ClipGradByGlobalNorm):

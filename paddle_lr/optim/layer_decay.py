@@ -16,6 +16,7 @@ from .names import ModelIndex
 # `layers.3.`; or, in a model without such names, `layer_3.` and `block3.`.
 _LAYER_NAMES = (re.compile(r"(|.*?\.)([0-9]+)(?:\.|$)"), re.compile(r"(.*?)([0-9]+)\."))
 _CONTAINERS = (paddle.nn.LayerList, paddle.nn.Sequential)
+_MOST_PARTS_OF_A_BLOCK = 4  # A bottleneck with its shortcut has four convolutions of one class.
 
 
 class Depths:
@@ -33,7 +34,10 @@ class Depths:
             return [decay.rate**depth for depth in self._by_number(decay, names)]
         if decay.layers not in self._by_classes:
             self._by_classes[decay.layers] = self._by_class(decay)
-        return [decay.rate ** self._by_classes[decay.layers].get(name, 0) for name in names]
+        depths = [self._by_classes[decay.layers].get(name, 0) for name in names]
+        if not any(depths):
+            decay.place.warn("has no effect: all parameters of the group come after the last of these layers")
+        return [decay.rate**depth for depth in depths]
 
     def _by_class(self, decay: LayerDecay) -> Mapping[str, int]:
         place = decay.place.at("layers")
@@ -48,6 +52,8 @@ class Depths:
             positions |= {name: (count, is_inside) for name in names if name not in positions}
         if not count:
             raise place.error("names the class of the whole model; name the class of its blocks")
+        if count == 1 and _blocks_in(only := self._layers[(prefix or "").removesuffix(".")]):
+            place.warn(f"counts one {type(only).__name__}, and not its blocks; {self._other_form(decay, [*paths])}")
         return {
             name: count + 1 - begun if is_inside or begun < count else 0
             for name, (begun, is_inside) in positions.items()
@@ -119,9 +125,10 @@ class Depths:
 
 
 def _blocks_in(layer: paddle.nn.Layer) -> list[paddle.nn.Layer]:
-    """The innermost layers that stand in a list of two or more of one class, with parameters."""
+    """The innermost layers that stand in a list of one class, with parameters."""
     children = list(layer.children())
-    if isinstance(layer, _CONTAINERS) and len(children) > 1 and len(set(map(type, children))) == 1:
+    fewest = 2 if isinstance(layer, _CONTAINERS) else _MOST_PARTS_OF_A_BLOCK + 1
+    if len(children) >= fewest and len(set(map(type, children))) == 1:
         return [block for child in children if child.parameters() for block in _blocks_in(child) or [child]]
     # Experts stand side by side, and not one after another.
     return [block for name, child in layer.named_children() if "expert" not in name for block in _blocks_in(child)]

@@ -22,7 +22,10 @@ def bare(model: Model) -> paddle.nn.Layer:
         return next(model.children()) if isinstance(model, paddle.DataParallel) else model
     if not isinstance(model, (Mapping, list, tuple)):
         raise TypeError(f"model must be a paddle.nn.Layer, or a mapping or list of them; got {type(model).__name__}")
-    layers = model.items() if isinstance(model, Mapping) else enumerate(model)
+    layers = list(model.items() if isinstance(model, Mapping) else enumerate(model))
+    for key, layer in layers:
+        if not isinstance(layer, paddle.nn.Layer):
+            raise TypeError(f"model[{key!r}] must be a paddle.nn.Layer; got {type(layer).__name__}")
     with paddle.utils.unique_name.guard():
         return paddle.nn.LayerDict({str(key): bare(layer) for key, layer in layers})
 

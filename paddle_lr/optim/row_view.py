@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from ..config.settings import Scheduled
-from ..paddle_internals.ops import fill_in_place, filled, plus_multiple, scale_in_place
+from ..paddle_internals.ops import fill_in_place, filled, scale_in_place
 from ..paddle_internals.optimizers import own_rate_of, scheduler_of
 from ..schedules.section_scheduler import Readings, setting_curves
 from .table import Settings, Values
@@ -33,7 +33,7 @@ class RowState:
         if optimizer._parameter_table.timing is not None and not paddle.in_dynamic_mode():
             raise RuntimeError("groups and scheduled settings work in dynamic graphs only")
         self.settings, self.rates = settings, dict[float, paddle.Tensor]()
-        self.readings: Readings | None = None
+        self.readings = optimizer._parameter_table.readings(optimizer)
         self._read(optimizer._parameter_table.values(settings, optimizer), optimizer)
         plain_class = type(optimizer).__bases__[-1]
         self.view = object.__new__(_view_class(plain_class, tuple(self.attributes)))
@@ -53,7 +53,7 @@ class RowState:
     def _read(self, values: Values, optimizer: Any) -> None:
         traits, is_l1 = optimizer._traits, bool(self.settings.decay and self.settings.decay.is_l1)
         self.values, self.attributes = values, _attributes(values, is_l1, traits)
-        self.added_decay = optimizer._section_regularizer if values.decay is None else None
+        self.added_decay = None
         if values.decay and not traits.is_decoupled and (is_l1 or not traits.decays_in_op):
             self.added_decay = (paddle.regularizer.L1Decay if is_l1 else paddle.regularizer.L2Decay)(values.decay)
         self.beta1_change, beta1 = 1.0, self.settings.arguments.get("beta1")
@@ -67,15 +67,9 @@ class RowState:
         for name, value in self.attributes.items():
             setattr(self.view, name, value)
 
-    def with_decay(self, pair: Any) -> Any:
-        """A parameter's own regularizer takes the place of the row's, and Paddle has already applied it."""
-        parameter, gradient = pair
-        if self.added_decay is None or getattr(parameter, "regularizer", None) is not None:
-            return pair
-        if type(self.added_decay) is paddle.regularizer.L2Decay and parameter.dtype == gradient.dtype:
-            return parameter, plus_multiple(gradient, self.added_decay._coeff, parameter)
-        add = paddle.optimizer.Optimizer._create_regularization_of_grad
-        return parameter, add(self.view, parameter, gradient, self.added_decay)
+    def regularizer(self, optimizers_own: Any) -> Any:
+        """What is added to the gradient of a parameter that has no regularizer itself."""
+        return optimizers_own if self.values.decay is None else self.added_decay
 
     def correct_beta1_power(self, parameter: paddle.Tensor) -> None:
         """The op takes this update's `beta1` for the next one's too, which would bias the mean gradient."""

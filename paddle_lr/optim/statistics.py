@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from ..config.errors import shown
 from ..config.groups import Group
-from ..paddle_internals.layers import hold_statistics, holds_statistics, running_mean_of
+from ..paddle_internals.layers import hold_statistics, holds_statistics, release_statistics, running_mean_of
 from .names import ModelIndex, Sublayer
 
 
@@ -22,9 +22,12 @@ def settle_statistics(model: ModelIndex, owners: Mapping[str, Group]) -> None:
             f"the BatchNorm statistics of {shown(paths)} still change in training; write `freeze_statistics: true` "
             "to hold them, or `freeze_statistics: false` to confirm"
         )
-    for norm, group in norms:
-        if group.freeze_statistics:
-            hold_statistics(norm.layer)
+    wishes = {norm.path: group.freeze_statistics for norm, group in norms}
+    for path, layer, _ in model.layers:
+        if wishes.get(path):
+            hold_statistics(layer)
+        elif wishes.get(path, False) is False:  # An earlier section may have held what now trains.
+            release_statistics(layer)
 
 
 def _frozen_norms(model: ModelIndex, owners: Mapping[str, Group]) -> Iterator[tuple[Sublayer, Group]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ..paddle_internals.optimizers import Gradients, scheduler_of
 from ..schedules.section_scheduler import Readings, readings_of
 
 _SLICE_PREFIX = "slice@"
-NO_CURVES = Readings(None, {}, {})
+_NO_CURVES = Readings(0, None, {}, {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,19 +49,23 @@ class Row(NamedTuple):
 
 
 class Table:
-    """With a `timing`, the rates and settings are curves of the section's scheduler. Without, there is one rate."""
+    """With a `timing`, the rates and settings are curves of the section's scheduler. Without, there is one rate.
 
-    def __init__(self, rows: Iterable[Row], timing: Any = None, clips_per_group: bool = False) -> None:
-        self.rows, self.timing, self.clips_per_group = tuple(rows), timing, clips_per_group
+    Each of `clip_groups` is clipped alone. Without any, all parameters are clipped together.
+    """
+
+    def __init__(self, rows: Iterable[Row], timing: Any = None, clip_groups: Sequence[str] = ()) -> None:
+        self.rows, self.timing, self.clip_groups = tuple(rows), timing, clip_groups
         self.settings = tuple(dict.fromkeys(row.settings for row in self.rows))
         self.has_frozen = any(settings.is_frozen for settings in self.settings)
+        self.has_l1 = any(settings.decay and settings.decay.is_l1 for settings in self.settings)
         self.has_arguments = any(settings.arguments for settings in self.settings)
         self._by_identity = {id(row.parameter): row for row in self.rows}
         self._by_generated_name = {row.parameter.name: row for row in self.rows}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies of the parameters have other identities and other generated names.
-        return Table, (self.rows, self.timing, self.clips_per_group)
+        return Table, (self.rows, self.timing, self.clip_groups)
 
     def settings_of(self, tensor: paddle.Tensor) -> Settings:
         """Of a parameter, or of a slice or shard, which Paddle names after it."""
@@ -82,7 +86,7 @@ class Table:
 
     def readings(self, optimizer: Any) -> Readings:
         """The same object for as long as the section's curves stay where they are."""
-        return NO_CURVES if self.timing is None else readings_of(scheduler_of(optimizer), self.timing)
+        return _NO_CURVES if self.timing is None else readings_of(scheduler_of(optimizer), self.timing)
 
     def values(self, settings: Settings, optimizer: Any) -> Values:
         """For the next update of `optimizer`."""
@@ -98,11 +102,12 @@ class Table:
     def clipped(self, clip: Callable[[Gradients], Gradients] | None, pairs: Gradients) -> Gradients:
         """Without the frozen parameters, which take no part in a norm."""
         pairs = self.unfrozen(pairs)
-        if clip is None or not self.clips_per_group:
+        if clip is None or not self.clip_groups:
             return pairs if clip is None else clip(pairs)
-        groups: dict[str, Gradients] = {}
+        # Fleet's clip asks the other ranks, so each rank calls it for every group, even with nothing in it.
+        groups: dict[str, Gradients] = {name: [] for name in self.clip_groups}
         for pair in pairs:
-            groups.setdefault(self.settings_of(pair[0]).group, []).append(pair)
+            groups[self.settings_of(pair[0]).group].append(pair)
         return [pair for group in groups.values() for pair in clip(group)]
 
     def _row_named(self, generated_name: str) -> Row | None:

@@ -26,6 +26,7 @@ class Traits:
             and RMSProp's lose rows that are out of order, and Adam's corrects its bias for the wrong step.
         keeps_beta1_power: Its state has the product of the `beta1` of all updates, up to and with the next one.
         has_own_step: The class replaces `step` or `minimize`, so no other optimizer can step it.
+        has_own_regularization: The class replaces how regularizers are applied, so no shortcut may skip that.
     """
 
     takes_groups: bool = False
@@ -34,11 +35,12 @@ class Traits:
     decay_attribute: str | None = None
     decays_in_op: bool = False
     takes_l1: bool = True
-    takes_sparse: bool = True
+    takes_sparse: bool = False
     keeps_beta1_power: bool = False
     follows_schedule: bool = True
     clips: bool = True
     has_own_step: bool = False
+    has_own_regularization: bool = False
 
     @property
     def is_decoupled(self) -> bool:
@@ -46,9 +48,7 @@ class Traits:
 
 
 def _verified(*arguments: str, **attributes: str) -> Traits:
-    return Traits(
-        takes_groups=True, takes_sparse=False, arguments={**{key: f"_{key}" for key in arguments}, **attributes}
-    )
+    return Traits(takes_groups=True, arguments={**{key: f"_{key}" for key in arguments}, **attributes})
 
 
 _ADAM = ("beta1", "beta2", "epsilon")
@@ -67,8 +67,8 @@ _PADDLES = {
     "Adadelta": _verified("rho", "epsilon"),
     "ASGD": _verified(batch_num="_n"),
     # These two read their rate once. LBFGS takes a decay and a clip, and never reads them.
-    "Rprop": Traits(decay_argument=None, takes_sparse=False, follows_schedule=False),
-    "LBFGS": Traits(decay_argument=None, takes_sparse=False, follows_schedule=False, clips=False),
+    "Rprop": Traits(follows_schedule=False),
+    "LBFGS": Traits(decay_argument=None, follows_schedule=False, clips=False),
 }
 # Paddle 2.6 lacks some of them.
 PADDLES = {getattr(paddle.optimizer, name): own for name, own in _PADDLES.items() if hasattr(paddle.optimizer, name)}
@@ -87,4 +87,10 @@ def traits_of(cls: type) -> Traits:
     added = {name for own in cls.__mro__ if own not in base.__mro__ for name in vars(own)}
     is_inherited = traits.takes_groups and added.isdisjoint(_UPDATING_METHODS)
     takes_groups = traits.follows_schedule and bool(getattr(cls, "takes_groups", is_inherited))
-    return replace(traits, takes_groups=takes_groups, has_own_step=not added.isdisjoint(_STEPPING_METHODS))
+    return replace(
+        traits,
+        takes_groups=takes_groups,
+        takes_sparse=bool(getattr(cls, "takes_sparse", traits.takes_sparse and is_inherited)),
+        has_own_step=not added.isdisjoint(_STEPPING_METHODS),
+        has_own_regularization=not added.isdisjoint(("append_regularization_ops", "_create_regularization_of_grad")),
+    )

@@ -6,9 +6,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import paddle
+from paddle.nn.initializer.lazy_init import lazy_init_helper
 from paddle.nn.layer.norm import _BatchNormBase
 
 from .ops import overwrite
+
+
+def can_compute() -> bool:
+    """Not in a static graph, and not under `LazyGuard`, where new tensors have no values."""
+    return paddle.in_dynamic_mode() and not lazy_init_helper().state
 
 
 def own_parameters(layer: paddle.nn.Layer) -> Iterable[paddle.Tensor]:
@@ -32,10 +38,19 @@ def holds_statistics(norm: paddle.nn.Layer) -> bool:
 
 def hold_statistics(norm: paddle.nn.Layer) -> None:
     """Make a BatchNorm use its stored statistics and keep them. Unlike `eval()`, this outlasts `train()`."""
+    vars(norm).setdefault("_before_holding", (norm._use_global_stats, norm._momentum))
     # A later `convert_sync_batchnorm` carries the momentum over, and drops the flag.
     norm._use_global_stats, norm._momentum = True, 1.0
     if isinstance(norm, paddle.nn.SyncBatchNorm):  # It ignores the flag, and has nothing left to synchronize.
         norm.forward = partial(_normalized_by_stored_statistics, norm)
+
+
+def release_statistics(norm: paddle.nn.Layer) -> None:
+    """Undo `hold_statistics`, if it was called."""
+    if (before := vars(norm).pop("_before_holding", None)) is not None:
+        norm._use_global_stats, norm._momentum = before
+        if isinstance(norm, paddle.nn.SyncBatchNorm):
+            del norm.forward
 
 
 def _normalized_by_stored_statistics(norm: paddle.nn.Layer, x: paddle.Tensor) -> paddle.Tensor:

@@ -158,7 +158,8 @@ def _lengths(
     given = sum((phase.length or 0) * weight for phase, weight in zip(phases, weights))
     if room is not None and round(given) > round(room):
         needed, available = map(timeline.described, (Fraction(given), Fraction(room)))
-        raise place.error(f"the phases take {needed}, but the run has {available} for them")
+        source = f", as its max_steps is {timeline.max_steps}" if timeline.max_steps else ""
+        raise place.error(f"the phases take {needed}, but the run has {available} for them{source}")
     lengths = [phase.length for phase in phases]
     unsized = [index for index, length in enumerate(lengths) if length is None]
     if len(unsized) > 1:

@@ -16,12 +16,13 @@ from .scheduler import Scheduler
 class Readings(NamedTuple):
     """A section's curves at one step. They are read again only when the scheduler or a plateau has moved."""
 
+    step: int
     timing: Any
     rates: Mapping[str, float]
     settings: Mapping[SettingName, float]
 
 
-_UNREAD = Readings(None, {}, {})
+_UNREAD = Readings(-1, None, {}, {})
 
 
 class SectionScheduler(Scheduler):
@@ -40,10 +41,6 @@ class SectionScheduler(Scheduler):
         self._rate_curves, self._setting_curves, self._timing, self._last_readings = rates, settings, timing, _UNREAD
         self.num_iters, self._label = default.num_iters, default._label
         super().__init__(rates[DEFAULT], default.base_lr, default._start - 1, default.verbose, plateaus)
-
-    def step(self, epoch: float | None = None) -> None:
-        self._last_readings = _UNREAD
-        super().step(epoch)
 
     def observe(self, metric: Any) -> None:
         self._last_readings = _UNREAD
@@ -64,7 +61,8 @@ class SectionScheduler(Scheduler):
 
 def readings_of(scheduler: Any, timing: Any) -> Readings:
     """For an optimizer whose section has this `timing`."""
-    if (last := getattr(scheduler, "_last_readings", _UNREAD)).timing is timing:
+    last = getattr(scheduler, "_last_readings", _UNREAD)
+    if last.timing is timing and last.step == scheduler.last_epoch:
         return last
     if not is_for(scheduler, timing):
         raise ValueError(
@@ -74,7 +72,7 @@ def readings_of(scheduler: Any, timing: Any) -> Readings:
     step = scheduler.last_epoch
     rates = {name: curve.at(step) for name, curve in scheduler._rate_curves.items()}
     settings = {name: curve.at(step) for name, curve in scheduler._setting_curves.items()}
-    scheduler._last_readings = Readings(timing, rates, settings)
+    scheduler._last_readings = Readings(step, timing, rates, settings)
     return scheduler._last_readings
 
 

@@ -1,6 +1,7 @@
 import pytest
+from paddle import nn
 
-from paddle_lr import ConfigError, ConfigWarning, schedule_from_config
+from paddle_lr import ConfigError, ConfigWarning, build_optimizer, load_config, schedule_from_config
 
 SECTION = "OPTIMIZER:\n  name: Momentum\n  learning_rate: 0.1\n"
 
@@ -19,7 +20,16 @@ SECTION = "OPTIMIZER:\n  name: Momentum\n  learning_rate: 0.1\n"
 def test_a_key_that_slipped_out_warns_with_its_line(write, line, message):
     with pytest.warns(ConfigWarning, match=message) as caught:
         schedule_from_config(write(f"{SECTION}{line}\n"))
-    assert [warning.message.line for warning in caught] == [4]
+    with pytest.warns(ConfigWarning, match=message) as again:
+        build_optimizer(load_config(write(f"{SECTION}{line}\n"))["OPTIMIZER"], 0.1, nn.Linear(1, 1))
+    assert [warning.message.line for warning in (*caught, *again)] == [4, 4]
+
+
+def test_a_key_of_the_schedule_warns_only_directly_below_the_section(write):
+    section = "OPTIMIZER:\n  name: SGD\n  learning_rate:\n    name: WarmupCosine\n    learning_rate: 1\n"
+    with pytest.warns(ConfigWarning, match="yaml:6: warmup: stands beside"):
+        schedule_from_config(write(f"{section}warmup: 5\nmax_steps: 9\n"))
+    assert schedule_from_config(write(f"warmup: 5\n{section}max_steps: 9\n"))() == 1
 
 
 def test_keys_with_other_uses_are_left_alone(write):

@@ -207,6 +207,16 @@ def test_the_schedule_follows_the_trainer_past_an_update_that_amp_skips(tmp_path
     assert rates_in_training(trainer, FALLING) == pytest.approx([1, 0, 0.5, 0.25])
 
 
+def test_following_the_trainer_reports_no_metric(tmp_path):
+    trainer = plain_trainer(None, tmp_path, evaluation_strategy="epoch")
+    plateau = {"name": "ReduceOnPlateau", "iter_step": True, "learning_rate": 1}
+    configure_trainer(trainer, {"OPTIMIZER": FALLING["OPTIMIZER"] | {"learning_rate": plateau}})
+    trainer.create_optimizer_and_scheduler(num_training_steps=8)
+    trainer.state.global_step = 5
+    trainer.callback_handler.callbacks[-1].on_train_begin()
+    assert (trainer.lr_scheduler.last_epoch, trainer.lr_scheduler.state_dict()["plateaus"][0]["best"]) == (5, None)
+
+
 def test_a_rank_that_reads_no_data_takes_num_iters_from_another(tmp_path, monkeypatch):
     class WithoutLength:
         def __len__(self):

@@ -104,3 +104,16 @@ def test_a_number_on_a_plain_stack_is_quiet_and_agrees_with_the_class():
 def test_mistakes(model, layer_decay, params, message):
     with pytest.raises(ConfigError, match=message):
         rates(model(), layer_decay, params)
+
+
+@pytest.mark.parametrize(
+    ("model", "layer_decay", "params", "message"),
+    [
+        (paddle.vision.models.densenet121, 0.5, "*", "4 stages.*layers: DenseLayer"),
+        (net, {"rate": 0.5, "layers": "LayerList"}, "*", "counts one LayerList.*layers: Block"),
+        (net, {"rate": 0.5, "layers": "Block"}, "head.*", "has no effect"),
+    ],
+)
+def test_doubts(model, layer_decay, params, message):
+    with pytest.warns(ConfigWarning, match=message):
+        built(model(), groups={"all": {"params": params, "layer_decay": layer_decay}})

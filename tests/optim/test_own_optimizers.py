@@ -5,7 +5,7 @@ import pytest
 
 from paddle_lr import ConfigError, describe, register_optimizer
 
-from .models import built, falls, near, net, ramp
+from .models import built, falls, near, net, ones, ramp
 
 pytestmark = pytest.mark.usefixtures("clean_registries")
 GROUPS = {
@@ -94,3 +94,34 @@ def test_a_paddle_without_a_hook_is_found_at_build_time(monkeypatch):
     monkeypatch.setattr(paddle.optimizer.SGD, "_append_optimize_op", at_the_global_rate)
     with pytest.raises(ConfigError, match="does not take its rate from _create_param_lr"):
         built(net(), groups=GROUPS)
+
+
+def test_a_decay_of_its_own_cannot_differ_by_group_or_step():
+    def init(self, learning_rate, parameters, weight_decay=0.0, apply_decay_param_fun=None):
+        Halving.__init__(self, learning_rate, parameters)
+
+    name = declared("OwnDecay", __init__=init)
+    for keys in ({"weight_decay": 0.5, "groups": GROUPS}, {"weight_decay": ramp(0, 1)}):
+        with pytest.raises(ConfigError, match="weight_decay: OwnDecay applies weight decay in a way of its own"):
+            built(net(), name=name, **keys)
+
+
+@pytest.mark.parametrize("hook", ["append_regularization_ops", "_create_regularization_of_grad"])
+def test_a_subclasss_own_regularization_still_runs(hook):
+    def all_doubled(self, pairs, regularization=None):
+        return [(p, 2 * g) for p, g in paddle.optimizer.SGD.append_regularization_ops(self, pairs, regularization)]
+
+    def doubled(self, *arguments):
+        return 2 * paddle.optimizer.SGD._create_regularization_of_grad(self, *arguments)
+
+    register_optimizer(type("Doubling", (paddle.optimizer.SGD,), {hook: all_doubled if "ops" in hook else doubled}))
+    moved = falls(model := net(), built(model, name="Doubling", weight_decay=0.5, groups=GROUPS))
+    assert (moved["blocks.0.norm.bias"], moved["head.bias"]) == (3, 2)
+
+
+def test_a_sparse_gradient_is_made_dense_for_a_class_of_ones_own():
+    model = ones(paddle.nn.Embedding(3, 1, sparse=True))
+    optimizer = built(model, name=declared("Own"))
+    model(paddle.to_tensor([1])).sum().backward()
+    optimizer.step()
+    assert model.weight.tolist() == [[1], [0.5], [1]]

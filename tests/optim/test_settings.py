@@ -67,7 +67,7 @@ def test_several_layers_are_one_model(several):
     optimizer = built(several(layers), groups={"loss": {"params": f"{prefix}.*", "learning_rate": 0.5}})
     moved = falls(nn.LayerDict(layers), optimizer)
     assert (moved["loss.bias"], moved["net.head.bias"], describe(optimizer)[f"{prefix}.bias"].group) == (0.5, 1, "loss")
-    with pytest.raises(TypeError, match="mapping or list of them; got function"):
+    with pytest.raises(TypeError, match=r"model\[1\] must be a paddle.nn.Layer; got function"):
         built([net(), near])
 
 
@@ -130,7 +130,8 @@ def test_a_groups_optimizer_keeps_the_sections_rate_decay_and_clip():
 
 
 def test_a_groups_optimizer_keeps_the_default_decay_of_the_sections():
-    rows = describe(built(net(), name="Lamb", lamb_weight_decay=0.3, **head(optimizer="AdamW")))
+    rows = describe(built(net(), name="Lamb", lamb_weight_decay=0.3, **head(optimizer={"name": "AdamW", "beta1": 0.5})))
+    assert rows["head.bias"].arguments == {"beta1": 0.5}
     assert (rows["head.bias"].optimizer, rows["head.bias"].weight_decay) == ("AdamW", 0.3)
 
 
@@ -205,6 +206,9 @@ def test_a_state_that_does_not_fit_changes_no_optimizer():
     [
         (head(types="LayerNrom"), r"types\[0\]: .*did you mean 'LayerNorm'"),
         (head(types="Block"), r"no 'Block' has parameters of its own.*'blocks\.0\.\*'"),
+        ({"groups": {"head": {"type": "Linear"}}}, r"type: unknown key \(did you mean 'types'"),
+        ({"max_steps": 5}, "top level of the file"),
+        ({"name": "AdamW", "apply_decay_param_fun": bool, **head(optimizer="Lamb")}, "does not reach the optimizer"),
         (head(types=[]), "expected class names"),
         ({"groups": {"head": {"frozen": True}}}, "params: this key is missing; write it, or regex or types"),
         (head(beta2=0.5), "unknown key 'beta2'.*give the group its own `optimizer`"),
@@ -216,8 +220,8 @@ def test_a_state_that_does_not_fit_changes_no_optimizer():
         (head(optimizer={"name": "Adam", "grad_clip": None}), "one clip"),
         (head(optimizer={"name": "Adam", "beta_2": 0.5}), r"optimizer\.beta_2: .*did you mean 'beta2'"),
         (head(optimizer="LBFGS", weight_decay=0), r"head\.optimizer: LBFGS .*cannot honour"),
-        (head(optimizer="AdamW"), r"head\.weight_decay: this key is missing. AdamW takes"),
-        ({"name": "AdamW", **head(optimizer="LARS")}, "AdamW takes .* LARS adds"),
+        (head(optimizer="AdamW"), r"head\.weight_decay: this key is missing. The weight decay of AdamW is decoupled"),
+        ({"name": "AdamW", **head(optimizer="LARS")}, "AdamW is decoupled and that of LARS is not"),
         ({"weight_decay": {"phases": [{"shape": "cosine", "to": 1}]}}, r"phases\[0\]\.from: this key is missing"),
         ({"weight_decay": {"phase": []}}, "did you mean 'phases'"),
         (
@@ -244,6 +248,44 @@ def test_mistakes(section, message):
 def test_keys_without_effect_warn(group):
     with pytest.warns(ConfigWarning, match="has no effect"):
         built(net(), name="Adam", **head(**group))
+
+
+def test_a_momentum_that_would_fall_to_0_warns():
+    with pytest.warns(ConfigWarning, match="has no `to`, so momentum falls to 0"):
+        built(net(), name="Momentum", momentum={"phases": [{"shape": "cosine", "from": 0.9}]})
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_the_optimizers_regularizer_stays_live(name):
+    model = net()
+    optimizer = built(model, name=name, weight_decay=0.1, no_weight_decay_name="bias")
+    optimizer.regularization._coeff = 0.3
+    assert describe(optimizer)["head.weight"].weight_decay == 0.3
+    optimizer.regularization = paddle.regularizer.L2Decay(0.2)
+    expected = falls(twin := net(), built(twin, name=name, weight_decay=0.2, no_weight_decay_name="bias"), -0.15)
+    assert falls(model, optimizer, -0.15) == expected
+
+
+def test_groups_follow_an_assigned_step():
+    optimizer = built(model := net(), **head(learning_rate={"name": "WarmupLinear", "learning_rate": 1}))
+    falls(model, optimizer, update=lambda own: (own.step(), own.clear_grad()))
+    optimizer._learning_rate.last_epoch = 3
+    assert falls(model, optimizer)["head.bias"] == 0.25
+
+
+def test_a_lazy_model_builds():
+    with paddle.LazyGuard():
+        optimizer = built(nn.LayerDict({"head": nn.Linear(1, 1)}), **head(learning_rate=0.5))
+    assert describe(optimizer)["head.bias"].learning_rate == 0.5
+
+
+def test_every_rank_would_call_the_clip_for_every_group():
+    optimizer = built(model := net(), grad_clip={"name": "ClipGradByNorm", "value": 1, "per_group": True}, **head())
+    sizes = []
+    optimizer._grad_clip = lambda pairs: sizes.append(len(pairs)) or pairs
+    backward(model["head"])
+    optimizer.step()
+    assert sizes == [0, 2]
 
 
 def test_a_scheduled_setting_needs_the_sections_scheduler():

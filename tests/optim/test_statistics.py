@@ -54,3 +54,9 @@ def test_a_refused_section_leaves_the_model_as_it_was():
     with pytest.raises(ConfigError):
         built(model, name="Adam", beta1=1, groups=frozen(freeze_statistics=True))
     assert "1._mean" in changed(model, built(model))
+
+
+@pytest.mark.parametrize("later", [{}, {"groups": frozen(freeze_statistics=False)}])
+def test_a_later_section_releases_them(later):
+    built(model := model_with(), groups=frozen(freeze_statistics=True))
+    assert "1._mean" in changed(model, built(model, **later))
