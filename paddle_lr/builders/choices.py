@@ -71,6 +71,9 @@ def check_section_keys(section: Section) -> None:
     else:
         check_keys(section.written, SECTION_KEYS, (), section.place)
     for group in section.groups.values():
+        if not section.names_optimizer and not group.optimizer:
+            for key in set(group.arguments).intersection(key for own in PADDLES.values() for key in own.arguments):
+                raise group.place.at(key).error("is an optimizer's argument, but the section has no `name`; add one")
         _check_group_keys(group, traits)
 
 

@@ -120,7 +120,8 @@ class ByRow(Exempting):
             state = self._row_states[settings] = RowState(settings, self)
         # The first test is only a quick form of the second, as this runs for each tensor of an update.
         scheduler, readings = self._learning_rate, state.readings
-        is_fresh = getattr(scheduler, "_last_readings", False) is readings and readings.step == scheduler.last_epoch
+        last: Any = getattr(scheduler, "_last_readings", None)
+        is_fresh = last is readings and last.step == scheduler.last_epoch
         if not is_fresh and readings is not (present := table.readings(self)):
             state.move_to(present, self)
         return state
