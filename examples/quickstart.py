@@ -1,12 +1,11 @@
+import numpy as np
 import paddle
 
 import paddle_lr
 
-model, x = paddle.nn.Linear(4, 1), paddle.randn([64, 4])
-optimizer, scheduler = paddle_lr.from_config(__file__.removesuffix(".py") + ".yaml", model, num_iters=10)
-for step in range(10):
-    (loss := (model(x) - x.sum(axis=1, keepdim=True)).square().mean()).backward()
-    print(f"step {step}: rate {scheduler():.4f}, loss {float(loss):.3f}")
-    optimizer.step()
-    optimizer.clear_grad()
-    scheduler.step()
+model, samples = paddle.nn.Linear(4, 1), np.random.randn(64, 4).astype("float32")
+loader = paddle_lr.create_dataloader(samples, "train", batch_size=16)
+run = paddle_lr.Run(__file__.removesuffix(".py") + ".yaml", model, loader, progress=False)
+for x in run:
+    run.backward(loss := (model(x) - x.sum(axis=1, keepdim=True)).square().mean())
+    print(f"step {run.step}: loss {loss.item():.3f}")

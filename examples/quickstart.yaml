@@ -1,3 +1,4 @@
+max_steps: 10
 OPTIMIZER:
   name: AdamW
   weight_decay: 0.01

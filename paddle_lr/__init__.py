@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .optim.lars.rule import multi_lars
     from .optim.update import apply_update
     from .run.output_folder import check_args
+    from .run.run import Run
     from .run.seeding import set_seed
     from .schedules.scheduler import Scheduler
 
@@ -37,6 +38,7 @@ __all__ = [
     "ConfigError",
     "ConfigWarning",
     "FitCallback",
+    "Run",
     "Scheduler",
     "ShardedBatchSampler",
     "apply_update",
@@ -79,6 +81,7 @@ _MODULES = {
     "register_lr_scheduler": "builders.registry",
     "register_optimizer": "builders.registry",
     "schedule_from_config": "builders.section",
+    "Run": "run.run",
     "set_seed": "run.seeding",
     "ShardedBatchSampler": "data.sampler",
     "gather_predictions": "data.gathering",

@@ -57,12 +57,12 @@ def _loopback_only():
     return prefix
 
 
-def _launch(folder, *command):
+def run_isolated(folder, *command):
     return run(*_loopback_only(), *command, cwd=folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
 
 
 def launch_two_ranks(folder, script, *arguments):
-    return _launch(folder, *_LAUNCHER, "--nproc_per_node", 2, script, *arguments)
+    return run_isolated(folder, *_LAUNCHER, "--nproc_per_node", 2, script, *arguments)
 
 
 def launch_two_nodes(folder, script, *arguments):
@@ -75,7 +75,7 @@ def launch_two_nodes(folder, script, *arguments):
         shlex.join(map(str, [*_LAUNCHER, *options, "--rank", node, "--log_dir", f"log{node}", script, *arguments]))
         for node in range(2)
     )
-    return _launch(folder, "sh", "-c", f"{first} & {second}; code=$?; wait $! && exit $code")
+    return run_isolated(folder, "sh", "-c", f"{first} & {second}; code=$?; wait $! && exit $code")
 
 
 def enabled_scaler(**options):

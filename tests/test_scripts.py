@@ -11,7 +11,7 @@ from paddle_lr import check_args, set_seed
 
 def draws(seed):
     set_seed(seed)
-    return random.random(), np.random.rand(), float(paddle.rand([1]))
+    return random.random(), np.random.rand(), paddle.rand([1]).item()
 
 
 def test_set_seed_seeds_all_three_generators():

@@ -6,7 +6,6 @@ import argparse
 import difflib
 import statistics
 import sys
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,7 @@ def parse_args() -> argparse.Namespace:
     add("--seeds", type=int, nargs="+", default=[0], help="one run for each")
     add("--output-dir", type=Path, help="where to save each run's weights")
     add("--overwrite-output", action="store_true", help="allow an output folder that is not empty")
-    add("--save-every", type=positive, metavar="UPDATES", help="keep a checkpoint in the output folder")
+    add("--save-every", type=positive, metavar="UPDATES", help="keep checkpoints in the output folder")
     add("--resume", action="store_true", help="go on from the output folder's checkpoints, where there are any")
     args = parser.parse_args()
     if (args.save_every or args.resume) and not args.output_dir:
@@ -72,10 +71,6 @@ def say(message: str) -> None:
         print(message, flush=True)
 
 
-def progress(description: str, total: int, done: int = 0) -> tqdm:
-    return tqdm(desc=description, total=total, initial=done, leave=False, disable=dist.get_rank() != 0)
-
-
 def make_loader(reviews: list[Review], mode: str, batch_size: int, template: ManualTemplate) -> paddle.io.DataLoader:
     return paddle_lr.create_dataloader(
         [{"text": review.text, "labels": review.label} for review in reviews],
@@ -91,28 +86,15 @@ def make_loader(reviews: list[Review], mode: str, batch_size: int, template: Man
 def accuracy(model: paddle.nn.Layer, loader: paddle.io.DataLoader) -> float:
     model.eval()
     hits = []
-    with progress("scoring", len(loader)) as bar:
-        for batch in loader:
-            labels = batch.pop("labels")
-            hits += (model(**batch, return_dict=True).logits.argmax(axis=-1) == labels).tolist()
-            bar.update()
+    for batch in tqdm(loader, "scoring", leave=False, disable=dist.get_rank() != 0):
+        labels = batch.pop("labels")
+        hits += (model(**batch, return_dict=True).logits.argmax(axis=-1) == labels).tolist()
     return statistics.mean(paddle_lr.gather_predictions(hits, loader))
 
 
-def updates(model: paddle.nn.Layer, loader: paddle.io.DataLoader, optimizer: Any, epochs: int) -> Iterator[float]:
-    """Train from where the loader stands, and give the loss after each update."""
-    model.train()
-    for _ in range(loader.batch_sampler.epoch, epochs):
-        for batch in loader:
-            loss = model(**batch, return_dict=True).loss
-            loss.backward()
-            paddle_lr.apply_update(optimizer)
-            yield float(loss)
-
-
-def run(args: argparse.Namespace, config: dict[str, Any], reviews: list[Review], seed: int) -> tuple[float, float]:
+def tune(args: argparse.Namespace, config: dict[str, Any], reviews: list[Review], seed: int) -> tuple[float, float]:
     """The accuracy before and after tuning."""
-    epochs, batch_size = setting(config, "epochs", 5), setting(config, "batch_size", 8)
+    batch_size = setting(config, "batch_size", 8)
     if batch_size % dist.get_world_size():
         raise paddle_lr.ConfigError(f"{batch_size} cannot be split over {dist.get_world_size()} ranks", "batch_size")
     train_rows, test_rows = few_shot_split(reviews, args.shots, args.test_size, seed)
@@ -124,24 +106,15 @@ def run(args: argparse.Namespace, config: dict[str, Any], reviews: list[Review],
     model = PromptModelForSequenceClassification(load_masked_lm(args.model), template, verbalizer)
     train_loader = make_loader(train_rows, "train", batch_size // dist.get_world_size(), template)
     test_loader = make_loader(test_rows, "eval", EVAL_BATCH_SIZE, template)
-    optimizer, scheduler = paddle_lr.from_config(config, model, num_iters=len(train_loader))
-
-    parallel = paddle.DataParallel(model) if dist.get_world_size() > 1 else model
-    checkpoint = Path(args.output_dir or "", f"checkpoint-{seed}")
-    state = {"model": parallel, "optimizer": optimizer, "loader": train_loader}
-
-    if args.resume and (checkpoint / "checkpoint.json").exists():
-        before = paddle_lr.load_checkpoint(checkpoint, **state)["before"]
-        say(f"seed {seed}: resuming after {scheduler.last_epoch} updates")
-    else:
-        before = accuracy(model, test_loader)
+    before = accuracy(model, test_loader)
     say(f"seed {seed}: accuracy before {before:.3f}, on {len(test_rows)} rows")
-    with progress("tuning", epochs * len(train_loader), scheduler.last_epoch) as bar:
-        for loss in updates(parallel, train_loader, optimizer, epochs):
-            bar.set_postfix(loss=f"{loss:.3f}", lr=f"{scheduler():.1e}", refresh=False)
-            bar.update()
-            if args.save_every and scheduler.last_epoch % args.save_every == 0:
-                paddle_lr.save_checkpoint(checkpoint, **state, extra={"before": before})
+
+    model.train()
+    parallel = paddle.DataParallel(model) if dist.get_world_size() > 1 else model
+    checkpoints = args.output_dir / f"checkpoints-{seed}" if args.save_every or args.resume else None
+    run = paddle_lr.Run(config, parallel, train_loader, output_dir=checkpoints, save_every=args.save_every)
+    for batch in run:
+        run.backward(parallel(**batch, return_dict=True).loss)
     after = accuracy(model, test_loader)
     say(f"seed {seed}: accuracy after {after:.3f}, from {len(train_rows)} other rows")
     if args.output_dir and dist.get_rank() == 0:
@@ -154,9 +127,11 @@ def main() -> None:
     if dist.get_world_size() > 1:
         dist.init_parallel_env()
     config, reviews = paddle_lr.load_config(args.config), read_reviews(args.data)
+    if "max_steps" not in config:
+        config["epochs"] = setting(config, "epochs", 5)
     if args.output_dir:
         paddle_lr.check_args(args)
-    before, after = zip(*(run(args, config, reviews, seed) for seed in args.seeds))
+    before, after = zip(*(tune(args, config, reviews, seed) for seed in args.seeds))
     if len(args.seeds) > 1:
         say(f"mean accuracy: before {statistics.mean(before):.3f}, after {statistics.mean(after):.3f}")
 

@@ -45,8 +45,8 @@ def build_lr(
             f"build_lr takes the learning_rate of an {SECTION} section; schedule_from_config takes a file"
         )
     num_iters = None if num_iters is None else values.whole(1)(num_iters, place.at("num_iters"))
-    scheduler = build_schedule(cfg, place, Timeline.given(num_iters, epochs, max_steps))
-    scheduler._keeps_step = max_steps is not None
+    scheduler = build_schedule(cfg, place, timeline := Timeline.given(num_iters, epochs, max_steps))
+    scheduler._set_run(timeline, [scheduler._curve])
     return scheduler
 
 

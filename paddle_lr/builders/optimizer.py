@@ -169,7 +169,9 @@ class _Builder:
             return choice.cls
         exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
         reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself)
-        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, may_be_sparse=self.may_be_sparse)
+        watch = getattr(self.rate, "_watch", None)
+        is_guarded = self.may_be_sparse or bool(watch and watch.follows_step)
+        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, is_guarded=is_guarded)
         if issubclass(cls, ByRow) and can_compute():
             with constructing(choice.name, choice.place):
                 problem = adapters.missing_hook(choice.cls, arguments)

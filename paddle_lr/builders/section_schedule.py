@@ -14,7 +14,7 @@ from ..config.timeline import Timeline
 from ..schedules import analysis, curves
 from ..schedules.adapters import PerUpdate, check_start, has_plateau
 from ..schedules.scheduler import Scheduler
-from ..schedules.section_scheduler import SectionScheduler
+from ..schedules.section_scheduler import SectionScheduler, rate_curves, setting_curves
 from .lr import build_schedule
 
 
@@ -25,7 +25,7 @@ def section_schedule(section: Section, timeline: Timeline, global_batch_size: in
     scheduler = _per_update(section.learning_rate, timeline)
     if section.needs_own_scheduler:
         scheduler = _with_other_curves(scheduler, section, timeline, factor)
-    scheduler._keeps_step = timeline.max_steps is not None
+    scheduler._set_run(timeline, [*rate_curves(scheduler).values(), *setting_curves(scheduler).values()])
     return scheduler
 
 

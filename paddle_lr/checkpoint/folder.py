@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,22 +21,39 @@ import xxhash
 
 from ..config.errors import shown
 
-FORMAT, VERSION = "paddle_lr checkpoint", 1
+FORMAT, VERSION = "paddle_lr checkpoint", 2
 MANIFEST, TENSORS = "checkpoint.json", "tensors.safetensors"
 _LARGEST_MANIFEST = 2**28
 _DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iufc" for size in (1, 2, 4, 8)} | {"BOOL": "?"}
 _SUBFOLDER = re.compile(r"state-([0-9a-f]{8})[0-9a-f]{8}")
 # safetensors writes under a name of the last kind, and then renames the file.
-_OUR_FILES = re.compile(rf"{MANIFEST}|{TENSORS}|\.tmp[0-9A-Za-z]{{6}}")
+_OUR_FILES = re.compile(rf"{MANIFEST}|tensors(-[0-9]+)?\.safetensors|\.tmp[0-9A-Za-z]{{6}}")
 
 
-class Contents(NamedTuple):
+class DamagedError(ValueError):
+    """A file is missing, truncated or changed."""
+
+
+class Files(NamedTuple):
+    """`tensors` are views of the mapped files."""
+
+    manifest: Path
+    version: int
     state: dict[str, Any]
     tensors: dict[str, np.ndarray]
     checksum: str
 
 
-def write(folder: Path, state: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+def located(path: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder, unless a checkpoint lies only in a folder that is really named so."""
+    expanded = Path(path).expanduser()
+    return Path(path) if Path(path, MANIFEST).is_file() and not (expanded / MANIFEST).is_file() else expanded
+
+
+def write(
+    folder: Path, state: Mapping[str, Any], arrays: Mapping[str, np.ndarray], approve: Callable[[], None]
+) -> None:
+    """`approve` runs while the disk is busy. If it raises, the checkpoint stays as it was."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
@@ -44,7 +61,8 @@ def write(folder: Path, state: Mapping[str, Any], arrays: Mapping[str, np.ndarra
         subfolder = folder / _subfolder_name(secrets.token_hex(4))
         try:
             subfolder.mkdir()
-            _write_subfolder(subfolder, state, arrays)
+            files = {TENSORS: _write_tensors(subfolder / TENSORS, arrays, approve)}
+            _write_manifest(subfolder, state, files)
             for path in (subfolder, folder, *(path.parent for path in created)):
                 _sync(path)
         except Exception:
@@ -55,39 +73,82 @@ def write(folder: Path, state: Mapping[str, Any], arrays: Mapping[str, np.ndarra
         _sweep(folder, keep={subfolder.name})
 
 
-def _write_subfolder(subfolder: Path, state: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    file = subfolder / TENSORS
+def _write_tensors(file: Path, arrays: Mapping[str, np.ndarray], approve: Callable[[], None]) -> dict[str, Any]:
     try:
         safetensors.numpy.save_file(dict(arrays), file)
     except safetensors.SafetensorError as error:
         raise OSError(f"{file} could not be written: {error}") from error
     with ThreadPoolExecutor(1) as pool:
         synced = pool.submit(_sync, file)
-        checksum = xxhash.xxh3_128_hexdigest(_mapped(file))
-        tensors = {"folder": subfolder.name, "bytes": file.stat().st_size, "checksum": checksum}
+        approve()
+        entry = {"bytes": file.stat().st_size, "checksum": xxhash.xxh3_128_hexdigest(_mapped(file))}
         synced.result()
-    manifest = {"format": FORMAT, "version": VERSION, "tensors": tensors, "state": state}
+    return entry
+
+
+def _write_manifest(subfolder: Path, state: Mapping[str, Any], files: Mapping[str, Any]) -> None:
+    manifest = {"format": FORMAT, "version": VERSION, "folder": subfolder.name, "files": files, "state": state}
+    manifest = json.loads(json.dumps(manifest))  # As it will be read: JSON joins a surrogate pair, for one.
     if len(text := json.dumps({**manifest, "checksum": _checksum(manifest)})) > _LARGEST_MANIFEST:
         raise ValueError(f"with its extra, {MANIFEST} would be larger than the limit of 256 MiB")
     (subfolder / MANIFEST).write_text(text, encoding="ascii")
-    file.chmod((subfolder / MANIFEST).stat().st_mode)  # safetensors leaves its file to the owner alone.
+    for name in files:  # safetensors leaves its file to the owner alone.
+        (subfolder / name).chmod((subfolder / MANIFEST).stat().st_mode)
     _sync(subfolder / MANIFEST)
 
 
-def read(folder: Path) -> Contents:
-    """The state, and the tensors as views of their mapped file, once both have passed their checksums."""
+def read(folder: Path) -> Files:
+    """Once all files have passed their checksums."""
+    manifest = manifest_of(folder)
+    while True:
+        try:
+            mapped = {file: _mapped_whole(file, entry) for file, entry in _files_in(folder, manifest).items()}
+            break
+        except FileNotFoundError as error:
+            # Another process has saved meanwhile. A file that is mapped stays readable when it is removed.
+            if (newer := manifest_of(folder))["checksum"] == manifest["checksum"]:
+                raise DamagedError(f"{error.filename} is missing") from None
+            manifest = newer
+    for file, entry in _files_in(folder, manifest).items():
+        if xxhash.xxh3_128_hexdigest(mapped[file]) != entry["checksum"]:
+            raise DamagedError(f"{file} is damaged: its checksum does not match")
+    tensors = {key: view for own in mapped.values() for key, view in _views(own).items()}
+    return Files(folder / MANIFEST, manifest["version"], manifest["state"], tensors, manifest["checksum"])
+
+
+def manifest_of(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} is not a checkpoint's folder: there is no {folder / MANIFEST}")
     manifest = _read_manifest(folder / MANIFEST)
-    expected = manifest["tensors"]
-    file = folder / expected["folder"] / TENSORS
-    if not _is_subfolder_name(expected["folder"]) or not file.is_file():
-        raise ValueError(f"{file} is missing")
-    if (size := file.stat().st_size) != expected["bytes"]:
-        raise ValueError(f"{file} is truncated or damaged: it has {size:,} bytes, not {expected['bytes']:,}")
-    if xxhash.xxh3_128_hexdigest(mapped := _mapped(file)) != expected["checksum"]:
-        raise ValueError(f"{file} is damaged: its checksum does not match")
-    return Contents(manifest["state"], _views(mapped), manifest["checksum"])
+    if manifest["version"] == 1:
+        manifest |= {"folder": manifest["tensors"]["folder"], "files": {TENSORS: manifest["tensors"]}}
+    return manifest
+
+
+def remove(folder: Path) -> None:
+    """Our files, and then the folder if nothing else is in it. The manifest goes first, so no damaged one is left."""
+    (folder / MANIFEST).unlink(missing_ok=True)
+    _sweep(folder, keep=set())
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def is_unfinished(folder: Path) -> bool:
+    """Whether it has only what a first save leaves behind if it is killed."""
+    names = [path.name for path in folder.iterdir()]
+    return bool(names) and all(map(_is_subfolder_name, names))
+
+
+def _files_in(folder: Path, manifest: Mapping[str, Any]) -> dict[Path, Any]:
+    if not _is_subfolder_name(manifest["folder"]) or not all(map(_OUR_FILES.fullmatch, manifest["files"])):
+        raise DamagedError(f"{folder / MANIFEST} is damaged: it names files that no checkpoint has")
+    return {folder / manifest["folder"] / name: entry for name, entry in manifest["files"].items()}
+
+
+def _mapped_whole(file: Path, entry: Mapping[str, Any]) -> mmap.mmap:
+    if (size := file.stat().st_size) != entry["bytes"]:
+        raise DamagedError(f"{file} is truncated or damaged: it has {size:,} bytes, not {entry['bytes']:,}")
+    return _mapped(file)
 
 
 def _views(mapped: mmap.mmap) -> dict[str, np.ndarray]:
@@ -110,13 +171,13 @@ def _read_manifest(file: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(file.read_bytes())
     except (RecursionError, ValueError) as error:
-        raise ValueError(f"{file} is truncated or damaged: {error}") from None
+        raise DamagedError(f"{file} is truncated or damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{file} is damaged, or was not written by save_checkpoint")
+        raise DamagedError(f"{file} is damaged, or was not written by save_checkpoint")
     if isinstance(version := manifest.get("version"), int) and version > VERSION:
         raise _NewerError(f"{file} has version {shown(version)}, and this release reads {VERSION}; upgrade paddle_lr")
     if manifest.get("checksum") != _checksum({key: value for key, value in manifest.items() if key != "checksum"}):
-        raise ValueError(f"{file} is damaged: its checksum does not match")
+        raise DamagedError(f"{file} is damaged: its checksum does not match")
     return manifest
 
 
@@ -135,7 +196,7 @@ def _in_use(folder: Path) -> set[str]:
     ours = set(filter(_is_subfolder_name, names))
     if MANIFEST in names:
         try:
-            return {_read_manifest(folder / MANIFEST)["tensors"]["folder"]}
+            return {manifest_of(folder)["folder"]}
         except ValueError as error:
             if isinstance(error, _NewerError):
                 raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,8 +18,10 @@ from ..optim import named_state
 from ..optim.names import stored_tensors
 from ..paddle_internals.optimizers import scheduler_of, unwrapped
 from ..schedules.scheduler import Scheduler
-from . import components, weights
+from . import weights
 from .loading import naming
+from .optimizers import stage_scheduler, warn_of_new_rates
+from .protocol import Commit
 
 
 def import_paddle_checkpoint(
@@ -35,9 +38,9 @@ def import_paddle_checkpoint(
     They are pickles: import only files that you trust.
     """
 
-    def stage() -> tuple[dict[str, float], list[components.Commit]]:
+    def stage() -> tuple[dict[str, float], list[Commit]]:
         counts_steps = values.one_of(("steps", "epochs"), clock, Place(("clock",)), "clock") == "steps"
-        tensors, aliases = weights.whole_tensors(model, optimizer), stored_tensors(model)
+        tensors, aliases = weights.whole_tensors(model, [optimizer]), stored_tensors(model)
         with naming(pdparams):
             arrays = _read(pdparams)
             generated_names = arrays.pop(named_state.NAME_TABLE, None)
@@ -45,22 +48,23 @@ def import_paddle_checkpoint(
                 raise ValueError("expected what paddle.save(model.state_dict()) writes, with its table of names")
             kept = {name: array for name, array in arrays.items() if name in tensors or name not in aliases}
             described = {name: weights.description_of(array) for name, array in kept.items()}
-            commits = [weights.stage_model(tensors, described, kept.__getitem__)]
+            weights.check_descriptions(tensors, described)
+            commits: list[Commit] = [partial(weights.set_values, tensors, kept)]
         with naming(pdopt):
             saved = _read(pdopt)
             state = named_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
             commits.append(named_state.staged(unwrapped(optimizer), tensors, state))
             position = saved.get(named_state.SCHEDULER)
-            commits.append(components.stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
+            commits.append(stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
         return {"default": float(position["last_lr"])} if position else {}, commits
 
     old_rates, commits = ranks.all_or_none(stage)
     ranks.all_or_none(lambda: [commit() for commit in commits])
-    components.warn_of_new_rates(optimizer, old_rates)
+    warn_of_new_rates(optimizer, old_rates)
 
 
 def _read(file: str | os.PathLike[str]) -> dict[str, Any]:
-    if not Path(file).is_file():
+    if not (file := Path(file).expanduser()).is_file():
         raise FileNotFoundError(f"there is no file {os.fspath(file)}")
     try:
         return dict(paddle.load(os.fspath(file), return_numpy=True, keep_name_table=True))

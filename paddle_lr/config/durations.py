@@ -59,6 +59,12 @@ def _ticks(duration: _Duration, place: Place, timeline: Timeline) -> Fraction:
     return amount * timeline.ticks_per_epoch(place) if unit == "epochs" else amount
 
 
+def whole_epochs(value: Any, place: Place) -> int:
+    """How many epochs `value` says, or 0 if it says something else."""
+    amount, unit = _read(value, place)
+    return int(amount) if unit == "epochs" and amount.denominator == 1 else 0
+
+
 def span_with_unit(value: Any, place: Place, timeline: Timeline) -> Fraction:
     duration = _read(value, place)
     if duration.unit is None and duration.amount:

@@ -65,7 +65,7 @@ def _samples(loader: paddle.io.DataLoader) -> np.ndarray:
     """Those of one pass. The padding, which comes last, is -1."""
     sampler = loader.batch_sampler
     if not isinstance(sampler, ShardedBatchSampler) or sampler.shuffle:
-        raise ValueError('gather_predictions needs a loader from create_dataloader(mode="eval"), which is not shuffled')
+        raise ValueError('gather_predictions needs a dataset with indices, in create_dataloader(mode="eval")')
     positions = np.concatenate([np.zeros(0, np.int64), *(rows.ravel() for rows in sampler._positions(0))])
     is_real, samples = positions < len(loader.dataset), np.full(len(positions), -1)
     samples[is_real] = sampler._order(0).take(positions[is_real])

@@ -22,6 +22,8 @@ class Order:
     seed: int | None
     epoch: int
     lengths: np.ndarray | None = None
+    # The running sum of the samples' weights. With it, each position is a draw of its own.
+    cumulative_weights: np.ndarray | None = None
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """The samples at `positions`. With `lengths`, the work grows with the span that they cover."""
@@ -38,6 +40,8 @@ class Order:
     def _shuffled(self, positions: np.ndarray) -> np.ndarray:
         if self.seed is None:
             return positions
+        if self.cumulative_weights is not None:
+            return self._drawn(positions, self.cumulative_weights)
         if self.size <= _LARGEST_LISTED:
             return self._listed[positions]
         samples = self._permuted(positions.astype(np.uint64))
@@ -47,6 +51,13 @@ class Order:
             samples[outside] = self._permuted(samples[outside])
             outside = outside[samples[outside] >= self.size]
         return samples.astype(np.int64)
+
+    def _drawn(self, positions: np.ndarray, cumulative_weights: np.ndarray) -> np.ndarray:
+        bits = positions.astype(np.uint64)
+        for key in self._keys[0]:
+            bits = _mixed(bits + key)
+        shares = (bits >> np.uint64(12)) / 2.0**52
+        return np.searchsorted(cumulative_weights, shares * cumulative_weights[-1], side="right")
 
     def _permuted(self, numbers: np.ndarray) -> np.ndarray:
         bits = (self.size - 1).bit_length()

@@ -33,6 +33,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
 
     The ranks take the order in rounds of one batch each, and split the last round evenly. With `pad`, samples repeat
     to make that split exact. With `lengths`, one for each sample, neighbours in the order have similar lengths.
+    With `weights`, each place in the order is drawn with replacement, in proportion to the samples' weights.
     """
 
     epoch: int
@@ -49,6 +50,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         seed: int = 0,
         pad: bool = True,
         lengths: Sequence[float] | np.ndarray | None = None,
+        weights: Sequence[float] | np.ndarray | None = None,
     ) -> None:
         own_rank, rank_count = data_rank_and_count()
         count = _whole(rank_count if num_replicas is None else num_replicas, "num_replicas", 1)
@@ -59,7 +61,8 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         self.seed, self.pad = _whole(seed, "seed"), values.flag(pad, Place(("pad",)))
         self.consumed_samples = 0
         self._size = len(dataset)
-        self._lengths = None if lengths is None else _checked_lengths(lengths, self._size)
+        self._lengths = None if lengths is None else _numbers(lengths, "lengths", self._size)
+        self._cumulative_weights = None if weights is None else _cumulative(weights, self._size, shuffle)
         self._open: list[_Pass] = []
         self._left: _Pass | None = None
         self._peeked: _Pass | None = None
@@ -198,7 +201,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
             yield np.array([last])
 
     def _order(self, epoch: int) -> Order:
-        return Order(self._size, self.seed if self.shuffle else None, epoch, self._lengths)
+        return Order(self._size, self.seed if self.shuffle else None, epoch, self._lengths, self._cumulative_weights)
 
     def _batches(self, epoch: int, first: int) -> Iterator[list[int]]:
         """Changes nothing, so it may be read ahead."""
@@ -216,10 +219,19 @@ def _whole(value: Any, name: str, minimum: int = 0) -> int:
     return values.whole(minimum)(value, Place((name,)))
 
 
-def _checked_lengths(lengths: Any, size: int) -> np.ndarray:
-    array = np.array(lengths)
+def _numbers(given: Any, name: str, size: int) -> np.ndarray:
+    array = np.array(given)
     if array.shape != (size,):
-        raise ValueError(f"lengths must have one number for each of the {size} samples; got {shown(lengths)}")
+        raise ValueError(f"{name} must have one number for each of the {size} samples; got {shown(given)}")
     if array.dtype.kind not in "iuf" or not (np.isfinite(array) & (array >= 0)).all():
-        raise ValueError(f"lengths must be finite numbers that are not negative; got {shown(lengths)}")
+        raise ValueError(f"{name} must be finite numbers that are not negative; got {shown(given)}")
     return array
+
+
+def _cumulative(weights: Any, size: int, shuffle: bool) -> np.ndarray:
+    array = _numbers(weights, "weights", size).astype("float64")
+    if not shuffle:
+        raise ValueError("weights draw samples at random, which needs the mode 'train', or shuffle=True")
+    if not array.any():
+        raise ValueError("weights are all 0, so no sample can be drawn")
+    return np.cumsum(array / array.max())

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
+import paddle
 import paddle.distributed as dist
 
 _Value = TypeVar("_Value")
@@ -21,6 +23,19 @@ def from_every_rank(value: _Value) -> list[_Value]:
     gathered: list[_Value] = []
     dist.all_gather_object(gathered, value)
     return gathered
+
+
+def summed(numbers: Sequence[float]) -> list[float]:
+    """Over all ranks, in one small collective."""
+    if not are_connected():
+        return list(numbers)
+    dist.all_reduce(totals := paddle.to_tensor(np.array(numbers, "float64")))
+    return totals.tolist()
+
+
+def require_connection() -> None:
+    if dist.get_world_size() > 1 and not are_connected():
+        raise RuntimeError("call paddle.distributed.init_parallel_env() first, as the ranks must act together")
 
 
 def all_or_none(work: Callable[[], _Value]) -> _Value:

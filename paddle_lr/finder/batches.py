@@ -11,7 +11,8 @@ from typing import Any
 
 import paddle
 
-from ..data.loader import Loader, RestOfEpoch
+from ..data.base import BaseLoader, Position
+from ..data.indexed import IndexedLoader
 from ..paddle_internals.loaders import twin_of
 
 
@@ -38,13 +39,15 @@ def endless_batches(loader: Iterable[Any]) -> Generator[Any, None, None]:
 
 def _endless_batches(loader: Any) -> Generator[Any, None, None]:
     sampler: Any = getattr(loader, "batch_sampler", None)
-    if isinstance(loader, paddle.io.DataLoader) and not isinstance(loader, Loader):
+    if isinstance(loader, paddle.io.DataLoader) and not isinstance(loader, BaseLoader):
         sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})  # It may have an epoch or a generator.
     for turn in count():
         tap, is_empty = _Tap(sampler), True
-        if isinstance(loader, Loader):
-            tap.indices = RestOfEpoch(sampler, sampler.epoch + turn, 0)
-            batches = loader._read_ahead(tap, sampler.epoch + turn)
+        if isinstance(loader, IndexedLoader):
+            tap.indices = sampler._batches(sampler.epoch + turn, 0)
+            batches = loader._read(tap, sampler.epoch + turn)
+        elif isinstance(loader, BaseLoader):
+            tap.is_open, batches = False, (own.batch for own in loader._handouts(Position(sampler.epoch + turn)))
         elif isinstance(loader, paddle.io.DataLoader) and sampler is not None:
             batches = iter(twin_of(loader, tap))
         else:

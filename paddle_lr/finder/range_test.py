@@ -41,14 +41,17 @@ def find_lr(
     divergence: float = 4.0,
     scaler: paddle.amp.GradScaler | None = None,
     progress: bool = True,
+    accumulate: int = 1,
 ) -> RangeTest:
     """Train for `steps` updates at rates that rise exponentially, and then put everything back. Call it on every rank.
 
     `loss_fn(model, batch)` gives the loss. One of Paddle's own losses is given `model(*batch[:-1])` and `batch[-1]`.
     The test stops once the smoothed loss is `divergence` times its lowest, and no better than at the start.
+    Each update follows the mean loss of `accumulate` batches.
     """
     start_lr, end_lr = values.positive(start_lr, Place(("start_lr",))), values.positive(end_lr, Place(("end_lr",)))
     steps, smoothing = values.whole(2)(steps, Place(("steps",))), values.share(smoothing, Place(("smoothing",)))
+    accumulate = values.whole(1)(accumulate, Place(("accumulate",)))
     if end_lr <= start_lr or smoothing == 1 or values.number(divergence, Place(("divergence",))) <= 1:
         raise ValueError("end_lr must be above start_lr, smoothing below 1, and divergence above 1")
     if not traits_of(type(unwrapped(optimizer))).follows_schedule:
@@ -60,7 +63,7 @@ def find_lr(
     batches, losses = endless_batches(loader), list[float]()
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
     with bar, restored_afterwards(model, optimizer, loss_fn, scheduler, scaler), closing(batches):
-        raw, kept = tee(_losses(model, optimizer, batches, _on_batches(loss_fn), scaler, scheduler))
+        raw, kept = tee(_losses(model, optimizer, batches, _on_batches(loss_fn), scaler, scheduler, accumulate))
         for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):
             bar.set_postfix(lr=f"{sweep.at(len(losses)):.1e}", loss=f"{loss:.4g}", refresh=False)
             bar.update()
@@ -86,9 +89,15 @@ def _on_batches(loss_fn: Callable[..., paddle.Tensor]) -> Callable[[Any, Any], p
 
 
 def _losses(
-    model: Any, optimizer: Any, batches: Iterator[Any], loss_of: Callable[..., Any], scaler: Any, scheduler: Scheduler
+    model: Any,
+    optimizer: Any,
+    batches: Iterator[Any],
+    loss_of: Callable[..., Any],
+    scaler: Any,
+    scheduler: Scheduler,
+    accumulate: int,
 ) -> Iterator[float]:
-    """Of each batch before its update, over all ranks."""
+    """Of each update's batches before it, over all ranks."""
 
     def forward() -> paddle.Tensor:
         loss = loss_of(model, next(batches))
@@ -97,11 +106,14 @@ def _losses(
         return loss
 
     while True:
-        loss, position = ranks.all_or_none(forward), scheduler.last_epoch
-        (loss if scaler is None else scaler.scale(loss)).backward()
+        mean, position = 0.0, scheduler.last_epoch
+        for _ in range(accumulate):
+            loss = ranks.all_or_none(forward) / accumulate
+            (loss if scaler is None else scaler.scale(loss)).backward()
+            mean += loss.astype("float64").item()
         apply_update(optimizer, scaler)
         scheduler.step(position + 1)  # Even after an update that the scaler skipped.
-        everyone = ranks.from_every_rank(loss.astype("float64").item())
+        everyone = ranks.from_every_rank(mean)
         yield statistics.fmean(everyone) if all(map(math.isfinite, everyone)) else math.nan
 
 

@@ -22,7 +22,7 @@ def restored_afterwards(
     model: paddle.nn.Layer, optimizer: Any, loss_fn: Any, scheduler: Any, scaler: Any
 ) -> Iterator[None]:
     """Within this, the model is in training mode, and the optimizer follows `scheduler`."""
-    tensors, inner = weights.whole_tensors(model, optimizer), unwrapped(optimizer)
+    tensors, inner = weights.whole_tensors(model, [optimizer]), unwrapped(optimizer)
     with ExitStack() as undo:
         undo.callback(_random_keeper())
         for layer in (model, loss_fn):

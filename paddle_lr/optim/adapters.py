@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from ..paddle_internals.optimizers import coefficient_of, rate_for
-from .hooks import ByRow, Exempting, ExemptingInOp, RowRegularizer, SparseGuard, plain_regularizer
+from .hooks import ByRow, Exempting, ExemptingInOp, Guarded, RowRegularizer, plain_regularizer
 from .table import Settings, Table, Values
 from .traits import PADDLES, traits_of
 
@@ -20,12 +20,12 @@ _HOOKS = (
 )
 
 
-def class_for(cls: type, *, reads_rows: bool, may_be_sparse: bool) -> type:
+def class_for(cls: type, *, reads_rows: bool, is_guarded: bool) -> type:
     """`cls` itself where it needs no hook, and else a subclass of the same name."""
     traits = traits_of(cls)
     if reads_rows:
         return _with_mixin(cls, ByRow if traits.takes_groups else ExemptingInOp if traits.decays_in_op else Exempting)
-    return _with_mixin(cls, SparseGuard) if may_be_sparse else cls
+    return _with_mixin(cls, Guarded) if is_guarded else cls
 
 
 @cache

@@ -5,10 +5,11 @@ from __future__ import annotations
 import paddle
 
 from ..paddle_internals.optimizers import WholeStepOptimizer
+from .counting import Counting
 from .table import Table, Values
 
 
-class TableOptimizer(WholeStepOptimizer):
+class TableOptimizer(Counting, WholeStepOptimizer):
     """One that a builder made has a table, and reads it directly."""
 
     _parameter_table: Table | None = None

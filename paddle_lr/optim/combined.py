@@ -10,10 +10,11 @@ import paddle
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer, keep_master_weights, scheduler_of
 from . import named_state, sparse
+from .counting import Counting
 from .table import Table
 
 
-class CombinedOptimizer(WholeStepOptimizer):
+class CombinedOptimizer(Counting, WholeStepOptimizer):
     """Clips all gradients together, and hands each to the member that its row names. Members have no clip."""
 
     def __init__(
@@ -21,6 +22,8 @@ class CombinedOptimizer(WholeStepOptimizer):
     ) -> None:
         super().__init__(scheduler, [row.parameter for row in table.rows], grad_clip, multi_precision, None)
         self._parameter_table, self._members = table, dict(members)
+        for member in members.values():
+            member._is_part = True
 
     def _present_members(self) -> Mapping[str, Any]:
         """`set_lr_scheduler` and `amp.decorate` know of this optimizer alone."""

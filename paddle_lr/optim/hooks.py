@@ -18,7 +18,8 @@ from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.ops import dense, plus_multiple
 from ..paddle_internals.optimizers import Gradients
 from . import sparse
-from .row_view import Mixin, RowState
+from .counting import Counting
+from .row_view import RowState
 from .table import Settings, Table
 from .traits import Traits
 
@@ -35,8 +36,8 @@ def _replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
         vars(holder).update(before)
 
 
-class SparseGuard(Mixin):
-    """Makes a sparse gradient dense for an op that needs that. A refusal comes before any weight changes."""
+class Guarded(Counting):
+    """Counts updates, and makes a sparse gradient dense where an op needs that. A refusal changes no weight."""
 
     _parameter_table: Table
     _traits: Traits
@@ -80,7 +81,7 @@ class SparseGuard(Mixin):
         return getattr(parameter, "regularizer", None) is not None and not self._parameter_table.exempts(parameter)
 
 
-class Exempting(SparseGuard):
+class Exempting(Guarded):
     """Keeps regularizers away from exempt parameters. That takes no more than any optimizer's way to apply them."""
 
     def _create_regularization_of_grad(self, param: paddle.Tensor, grad: Any, regularization: Any = None) -> Any:

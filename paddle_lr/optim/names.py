@@ -30,6 +30,13 @@ def bare(model: Model) -> paddle.nn.Layer:
         return paddle.nn.LayerDict({str(key): bare(layer) for key, layer in layers})
 
 
+def layers_of(model: Model) -> list[paddle.nn.Layer]:
+    """As they were given, with their wrappers."""
+    return (
+        [model] if isinstance(model, paddle.nn.Layer) else list(model.values() if isinstance(model, Mapping) else model)
+    )
+
+
 def named_parameters(model: Model) -> dict[str, paddle.Tensor]:
     """A tied weight appears once, under its first name."""
     return dict(bare(model).named_parameters())

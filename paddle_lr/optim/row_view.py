@@ -8,18 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
 from ..config.settings import Scheduled
 from ..paddle_internals.ops import fill_in_place, filled, scale_in_place
-from ..paddle_internals.optimizers import own_rate_of, scheduler_of
+from ..paddle_internals.optimizers import Mixin, own_rate_of, scheduler_of
 from ..schedules.section_scheduler import Readings, setting_curves
 from .table import Settings, Values
 from .traits import Traits
-
-Mixin: Any = paddle.optimizer.Optimizer if TYPE_CHECKING else object
 
 
 class RowState:

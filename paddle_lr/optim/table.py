@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ..config.settings import DEFAULT, Decay, Scheduled
+from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.optimizers import Gradients, scheduler_of
 from ..schedules.section_scheduler import Readings, readings_of
 
@@ -134,3 +135,10 @@ def _now(setting: float | Scheduled, readings: Readings) -> float:
 def table_of(optimizer: Any) -> Table | None:
     """None for an optimizer that was not built from a section."""
     return getattr(optimizer, "_parameter_table", None)
+
+
+def trained_by(optimizer: Any) -> list[paddle.Tensor]:
+    """Its parameters, without those that are frozen or have `stop_gradient`."""
+    table = table_of(optimizer)
+    parameters = (parameter for parameter in parameters_of(optimizer) if not parameter.stop_gradient)
+    return [own for own in parameters if not (table and table.has_frozen and table.settings_of(own).is_frozen)]

@@ -6,7 +6,10 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals.optimizers import has_skipped, scheduler_of
+from ..paddle_internals.optimizers import has_skipped, innermost, scheduler_of
+from .combined import members_of
+from .counting import Counting, count_update
+from .lars.optimizer import LARS
 
 
 def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> bool:
@@ -15,17 +18,31 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
     If the `GradScaler` skips the update, the rate holds and the result is false. A scheduler from `build_lr` that
     counts epochs is left for the caller to step.
     """
+    inner = innermost(optimizer)
     if scaler is None:
         optimizer.step()
     else:
         scaler.step(optimizer)
         scaler.update()
-    optimizer.clear_grad()
-    if has_skipped(scaler):
-        return False
-    if counts_updates(scheduler := scheduler_of(optimizer)):
+    clear_gradients(optimizer)
+    is_skipped = has_skipped(scaler)
+    if not isinstance(inner, Counting):
+        count_update(inner, is_skipped)
+    if not is_skipped and counts_updates(scheduler := scheduler_of(inner)):
         scheduler.step()
-    return True
+    return not is_skipped
+
+
+def clear_gradients(optimizer: Any) -> None:
+    """Under LARS a gradient of zero turns the trust ratio off, and an idle layer would decay at the full rate."""
+    inner = innermost(optimizer)
+    if isinstance(inner, LARS):
+        optimizer.clear_grad(set_to_zero=False)
+        return
+    optimizer.clear_grad()
+    for member in members_of(inner).values():
+        if isinstance(member, LARS):
+            member.clear_grad(set_to_zero=False)
 
 
 def counts_updates(scheduler: Any) -> bool:

@@ -17,7 +17,7 @@ def seed_cpu(seed: int) -> None:
 
 
 def keeper() -> Callable[[], None]:
-    """The function that puts the generators back as they are now. Unlike `dump`, this changes nothing in Paddle 2.6."""
+    """The function that puts the generators back as they are now. Unlike `settle`, this changes nothing."""
     cpu_state, device_states = cpu_generator().get_state(), paddle.get_rng_state()
 
     def restore() -> None:
@@ -27,22 +27,34 @@ def keeper() -> Callable[[], None]:
     return restore
 
 
+def _fields(state: Any) -> tuple[Any, ...]:
+    """Empty in the builds for Windows. From Python 3.11 on, every object has a `__getstate__` that may fail."""
+    try:
+        return tuple(state.__getstate__())
+    except (AttributeError, TypeError):
+        return ()
+
+
 def _shows_its_engine() -> bool:
     """Paddle 2.6 does not give out the CPU's engine."""
-    return len(cpu_generator().get_state().__getstate__()) >= 4
+    return len(_fields(cpu_generator().get_state())) >= 4
+
+
+def settle() -> None:
+    """Where the engine cannot be saved, start it over from a seed, which can."""
+    if not _shows_its_engine():
+        seed_cpu(cpu_generator().random() % 2**63)
 
 
 def dump() -> dict[str, Any]:
-    """The CPU's generator, and that of the present device if it is another."""
-    if not _shows_its_engine():
-        # The engine starts over from a seed that can be saved.
-        seed_cpu(cpu_generator().random() % 2**63)
-    _, seed, offset, *engine = cpu_generator().get_state().__getstate__()
-    saved = {"cpu": {"seed": seed, "offset": offset, "engine": bytes(engine[0]).decode() if engine else None}}
+    """After `settle`: the CPU's generator, and that of the present device if it is another."""
+    saved = {"cpu": {"seed": cpu_generator().initial_seed(), "offset": 0, "engine": None}}
+    if _shows_its_engine():
+        _, seed, offset, engine, *_ = _fields(cpu_generator().get_state())
+        saved["cpu"] = {"seed": seed, "offset": offset, "engine": bytes(engine).decode()}
     kind, _, index = paddle.get_device().partition(":")
-    if index:
-        _, seed, offset, *_ = paddle.get_rng_state()[int(index)].__getstate__()
-        saved[kind] = {"seed": seed, "offset": offset}
+    if index and (fields := _fields(paddle.get_rng_state()[int(index)])):
+        saved[kind] = {"seed": fields[1], "offset": fields[2]}
     return saved
 
 
@@ -51,6 +63,7 @@ def staged(saved: Mapping[str, Any]) -> Callable[[], None]:
     has_engine = cpu["engine"] and _shows_its_engine()
     cpu_state = _like(cpu_generator().get_state(), cpu) if has_engine else None
     device_states = paddle.get_rng_state() if index and kind in saved else []
+    device_states = device_states if device_states and _fields(device_states[0]) else []
     if device_states:
         device_states[int(index)] = _like(device_states[int(index)], saved[kind])
 
@@ -66,7 +79,7 @@ def staged(saved: Mapping[str, Any]) -> Callable[[], None]:
 
 
 def _like(present: Any, saved: Mapping[str, Any]) -> Any:
-    device, _, _, *engine = present.__getstate__()
+    device, _, _, *engine = _fields(present)
     if saved.get("engine"):
         engine = [list(saved["engine"].encode())]
     state = core.GeneratorState.__new__(core.GeneratorState)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import paddle
@@ -29,6 +30,27 @@ def is_sparse_embedding(layer: paddle.nn.Layer) -> bool:
 def running_mean_of(layer: paddle.nn.Layer) -> paddle.Tensor | None:
     """Only of a BatchNorm. Paddle's classes for that have no public base."""
     return layer._mean if isinstance(layer, (_BatchNormBase, paddle.nn.BatchNorm)) else None
+
+
+def running_statistics_of(layer: paddle.nn.Layer) -> list[paddle.Tensor]:
+    """Parameters without a gradient that the forward pass changes."""
+    if isinstance(layer, paddle.nn.SpectralNorm):
+        return [layer.weight_u, layer.weight_v]
+    return [] if running_mean_of(layer) is None else [layer._mean, layer._variance]
+
+
+@contextmanager
+def evaluation_mode(model: paddle.nn.Layer) -> Iterator[None]:
+    """`eval()` also switches the whole process, which `train()` would undo only by changing every sublayer."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    was_training, modes = tracer._train_mode, [(own, own.training) for own in model.sublayers(include_self=True)]
+    try:
+        model.eval()
+        yield
+    finally:
+        tracer._train_mode = was_training
+        for layer, is_training in modes:
+            layer.training = is_training
 
 
 def holds_statistics(norm: paddle.nn.Layer) -> bool:

@@ -13,3 +13,8 @@ def twin_of(loader: paddle.io.DataLoader, batch_sampler: Any) -> paddle.io.DataL
     twin = copy.copy(loader)
     twin.batch_sampler, twin._persistent_workers, twin._iterator = batch_sampler, False, None
     return twin
+
+
+def stop_reading(batches: Any) -> None:
+    """End the workers of a loader's iterator now, and not when it is collected."""
+    batches._try_shutdown_all()

@@ -6,11 +6,13 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paddle
 
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]
+# The base of a class that is mixed into optimizers.
+Mixin: Any = paddle.optimizer.Optimizer if TYPE_CHECKING else object
 
 
 def scheduler_of(optimizer: Any) -> Any:
@@ -56,6 +58,11 @@ def has_skipped(scaler: Any) -> bool:
     if scaler is None or not scaler.is_enable():
         return False
     return bool(scaler._cache_found_inf if hasattr(scaler, "_cache_found_inf") else scaler._cache_founf_inf)
+
+
+def report_overflow(scaler: Any) -> None:
+    """After `unscale_`, make the scaler skip this update whatever it has found itself."""
+    scaler._found_inf = paddle.ones([1], "bool")
 
 
 def prepared_with(model: paddle.Model) -> tuple[Any, Any]:

@@ -1,1 +1,1 @@
-"""The parts of a training script."""
+"""`Run`, and the first lines of a training script."""

@@ -25,6 +25,7 @@ def _prepare_folder(folder: str | os.PathLike[str], overwrite: bool) -> str | No
     """What is wrong with the folder, if anything. Raising here would leave the other ranks waiting."""
     if not folder:
         return "output_dir is not set"
+    folder = os.path.expanduser(folder)
     try:
         os.makedirs(folder, exist_ok=True)
         if overwrite or not os.listdir(folder):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from paddle.optimizer.lr import LRScheduler
@@ -13,9 +14,11 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.arguments import schema_of
 from ..config.errors import Place, argument, shown
+from ..config.timeline import Timeline
 from . import state
 from .construction import current_construction
 from .curves import Curve
+from .loop_watch import LoopWatch
 from .plateau import Listener, distinct
 
 _Class = TypeVar("_Class", bound=type)
@@ -81,6 +84,7 @@ class Scheduler(LRScheduler):
     _takes_fractional_epochs = False
     # In a run that is given by max_steps, a resume keeps the step and not the epoch.
     _keeps_step = False
+    _watch: LoopWatch | None = None
     base_lr: Any = _WriteOnce("base_lr")
 
     def __init_subclass__(cls) -> None:
@@ -163,7 +167,14 @@ class Scheduler(LRScheduler):
     def _tick_size(self) -> state.TickSize:
         return state.TickSize(self.iter_step, self.num_iters)
 
+    def _set_run(self, timeline: Timeline, all_curves: Iterable[Curve]) -> None:
+        """For the outermost scheduler of a builder."""
+        self._keeps_step = timeline.max_steps is not None
+        self._watch = LoopWatch(all_curves, math.ceil(timeline.updates or 0))
+
     def _move_to(self, position: float) -> None:
+        if self._watch and position != self.last_epoch:
+            self._watch.saw_jump()
         self.last_lr = self._curve.at(position)
         self.last_epoch = int(position)
         if self.verbose:

@@ -33,7 +33,7 @@ class Net(nn.Layer):
 
 
 def noisy(index):
-    return np.float32([np.sin(index), np.random.rand() + random.random(), float(paddle.rand([1]))]), index
+    return np.float32([np.sin(index), np.random.rand() + random.random(), paddle.rand([1]).item()]), index
 
 
 def plain(index):

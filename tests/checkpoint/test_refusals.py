@@ -46,9 +46,9 @@ def test_a_damaged_file_is_named_and_can_be_saved_over(saved, name, damage):
 
 def test_a_newer_checkpoint_is_neither_read_nor_replaced(saved):
     manifest = saved / "checkpoint.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    assert_refused(Run(), saved, r"checkpoint\.json has version 2.*upgrade")
-    with pytest.raises(ValueError, match="version 2"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    assert_refused(Run(), saved, r"checkpoint\.json has version 3.*upgrade")
+    with pytest.raises(ValueError, match="version 3"):
         Run().save(saved)
 
 

@@ -100,7 +100,7 @@ def test_model_fit_takes_the_loader():
     model.prepare(paddle.optimizer.SGD(0.3, network.parameters()), paddle.nn.MSELoss())
     samples = [(np.float32([x]), np.float32([2 * x])) for x in np.linspace(-1, 1, 8)]
     model.fit(create_dataloader(samples, "train", 4, seed=0), epochs=30, verbose=0)
-    assert float(network.weight) == pytest.approx(2, abs=0.01)
+    assert network.weight.item() == pytest.approx(2, abs=0.01)
 
 
 @pytest.mark.nlp

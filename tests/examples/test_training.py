@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 
 import paddle
@@ -9,7 +10,7 @@ from ..tiny_bert import write_tiny_bert
 
 
 def test_quickstart_learns():
-    losses = [float(line.split()[-1]) for line in run(sys.executable, ROOT / "examples/quickstart.py").splitlines()]
+    losses = list(map(float, re.findall(r"loss (\S+)", run(sys.executable, ROOT / "examples/quickstart.py"))))
     assert len(losses) == 10
     assert losses[-1] < losses[0]
 
@@ -54,7 +55,8 @@ def test_prompt_tuning_resumes_in_mid_epoch_and_ends_with_the_same_weights(tmp_p
             run(sys.executable, ROOT / "examples/prompt_tuning/train.py", *options, "--save-every", 7, "--resume")
         )
         weights.append({name: value.tolist() for name, value in paddle.load(f"{tmp_path}/out/seed-0.pdparams").items()})
-    assert ["resuming after 7 updates" in output for output in outputs] == [False, True]
+        shutil.rmtree(tmp_path / "out/checkpoints-0/step-12")
+    assert ["after 7 updates" in output for output in outputs] == [False, True]
     assert weights[0] == weights[1]
 
 

@@ -1,0 +1,27 @@
+"""Telling how today's run differs from the saved one, in a few lines however many parameters it is."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+
+from ..config.errors import printable
+
+_MOST_LINES = 5
+
+
+def warn_of_changes(changes: Mapping[str, str]) -> None:
+    """`changes` says for each parameter's name what has changed."""
+    names_by_change: dict[str, list[str]] = {}
+    for name, change in changes.items():
+        names_by_change.setdefault(change, []).append(name)
+    listed = list(names_by_change.items())
+    lines = [
+        f"{', '.join(names[:2])}{f' and {len(names) - 2:,} more' * (len(names) > 2)}: {change}"
+        for change, names in listed[:_MOST_LINES]
+    ]
+    if rest := sum(len(names) for _, names in listed[_MOST_LINES:]):
+        lines.append(f"and {rest:,} more parameters; describe(optimizer) has today's settings")
+    if lines:
+        text = "".join(f"\n  {printable(line)}" for line in lines)
+        warnings.warn(f"these parameters go on with other settings than in the saved run:{text}", stacklevel=2)

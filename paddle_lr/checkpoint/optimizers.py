@@ -1,0 +1,139 @@
+"""An optimizer in a checkpoint: its state, its scheduler, and what it applied to each parameter."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import paddle
+
+from ..config.errors import shown
+from ..optim import named_state
+from ..optim.description import describe, group_lrs
+from ..optim.table import table_of
+from ..optim.traits import traits_of
+from ..paddle_internals.optimizers import own_rate_of, scheduler_of, unwrapped
+from ..schedules.adapters import is_constant
+from ..schedules.scheduler import Scheduler
+from .changes import warn_of_changes
+from .protocol import Commit, Component, Saved, nothing
+from .trees import as_json
+from .weights import state_of
+
+
+class OptimizerState(Component):
+    def __init__(self, optimizer: Any, name: str, tensors: Mapping[str, paddle.Tensor]) -> None:
+        self._optimizer, self._name, self._tensors = unwrapped(optimizer), name, tensors
+
+    def dump(self) -> Saved:
+        optimizer, scheduler = self._optimizer, scheduler_of(self._optimizer)
+        state = {
+            "class": type(optimizer).__name__,
+            "scheduler": None if scheduler is None else as_json(scheduler.state_dict(), "the scheduler's state"),
+            "rates": group_lrs(optimizer),
+            "settings": self._settings(),
+        }
+        by_name = state_of(optimizer, self._tensors).items()
+        return Saved(state, {f"{slot}/{name}": value for name, slots in by_name for slot, value in slots.items()})
+
+    def check(self, saved: Saved | None) -> Commit:
+        if saved is None:
+            raise ValueError(f"it has no {self._name}; pass the optimizers as they were saved, in one list or mapping")
+        state: named_state.State = defaultdict(dict)
+        for key, array in saved.arrays.items():
+            slot, name = key.split("/", 1)
+            state[name][slot] = array
+        restore_state = named_state.staged(self._optimizer, self._tensors, state)
+        restore_scheduler = stage_scheduler(self._optimizer, saved.state["scheduler"])
+        if saved.state["class"] != (present := type(self._optimizer).__name__):
+            warnings.warn(f"the checkpoint is from {saved.state['class']}, and goes on with {present}", stacklevel=2)
+
+        def restore() -> None:
+            restore_state()
+            restore_scheduler()
+
+        return restore
+
+    def report(self, saved: Saved | None) -> None:
+        assert saved is not None
+        warn_of_new_rates(self._optimizer, saved.state["rates"])
+        before = saved.state["settings"]
+        changes = {name: _change(before[name], now) for name, now in self._settings().items() if name in before}
+        warn_of_changes({name: change for name, change in changes.items() if change})
+
+    def _settings(self) -> dict[str, dict[str, Any]]:
+        """For each parameter without `stop_gradient`, by its name in the checkpoint."""
+        optimizer = self._optimizer
+        if (table := table_of(optimizer)) is None:
+            return {}
+        names, described = {id(tensor): name for name, tensor in self._tensors.items()}, describe(optimizer)
+        held = {key: vars(optimizer).get(own) for key, own in traits_of(type(optimizer)).arguments.items()}
+        shared = {key: value for key, value in held.items() if isinstance(value, (int, float))}
+        found = {}
+        for name, parameter, settings in table.rows:
+            if not parameter.stop_gradient:
+                row, multiplier = described[name], own_rate_of(parameter)
+                found[names[id(parameter)]] = {
+                    "group": row.group,
+                    "optimizer": row.optimizer,
+                    "frozen": settings.is_frozen,
+                    "factor": settings.layer_factor * (1.0 if paddle.is_tensor(multiplier) else float(multiplier)),
+                    "learning rate": row.learning_rate,
+                    "weight decay": row.weight_decay,
+                    **({} if settings.is_frozen else {**shared, **row.arguments}),
+                }
+        return found
+
+
+def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    keys = [key for key in now if key in before and _text(before[key]) != _text(now[key])]
+    if keys == ["learning rate"]:  # That is the rate of the whole group, which has a warning of its own.
+        return ""
+    return ", ".join(f"{key} from {_text(before[key])} to {_text(now[key])}" for key in keys)
+
+
+def _text(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def stage_scheduler(optimizer: Any, saved: Mapping[str, Any] | None) -> Commit:
+    if (scheduler := scheduler_of(optimizer)) is None:
+        return nothing
+    if saved is None:
+        if is_constant(scheduler):
+            return nothing
+        raise ValueError(
+            "it was saved without a scheduler, so it has no step for this optimizer's; "
+            "load it under a constant rate, and save it again"
+        )
+    if isinstance(scheduler, Scheduler):
+        return scheduler._staged(saved)
+    moved, step = copy.deepcopy(scheduler), saved["last_epoch"]
+    # Paddle's own restore keeps the old config's rate, so a scheduler that needs no metric is stepped there.
+    is_paddles = type(scheduler).__module__ == "paddle.optimizer.lr" and not _has_plateau_history(saved)
+    if (is_paddles or saved.keys() <= {"last_epoch", "last_lr"}) and isinstance(step, int) and step >= moved.last_epoch:
+        for _ in range(step - moved.last_epoch):
+            moved.step()
+    else:
+        moved.set_state_dict(dict(saved))
+    return partial(vars(scheduler).update, vars(moved))
+
+
+def _has_plateau_history(state: Mapping[str, Any]) -> bool:
+    nested = (value for value in state.values() if isinstance(value, Mapping))
+    return "num_bad_epochs" in state or any(map(_has_plateau_history, nested))
+
+
+def warn_of_new_rates(optimizer: Any, old_rates: Mapping[str, float]) -> None:
+    changes = [
+        f"{shown(name)} from {old_rates[name]:.8g} to {rate:.8g}"
+        for name, rate in group_lrs(optimizer).items()
+        if name in old_rates and not math.isclose(rate, old_rates[name], rel_tol=1e-7)
+    ]
+    if changes:
+        warnings.warn(f"today's config changes the rate at the saved step: {', '.join(changes)}", stacklevel=3)

@@ -1,0 +1,50 @@
+"""A checkpoint is a set of named components. Each dumps itself, checks what was saved, and then commits to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+Commit = Callable[[], None]
+
+
+def nothing() -> None:
+    pass
+
+
+class Saved(NamedTuple):
+    """`state` is JSON. On a load, `is_own` is false for a rank that the saved run did not have, which gets rank 0's."""
+
+    state: Any
+    arrays: Mapping[str, Any] = MappingProxyType({})
+    is_own: bool = True
+
+
+class Component:
+    """Each rank's is kept if `is_per_rank`, and else rank 0's serves all."""
+
+    is_per_rank = False
+
+    def dump(self) -> Saved:
+        raise NotImplementedError
+
+    def check(self, saved: Saved | None) -> Commit:
+        """Raise if `saved` does not fit. Nothing changes until the result is called."""
+        raise NotImplementedError
+
+    def report(self, saved: Saved | None) -> None:
+        """After all commits, warn of what differs from the saved run."""
+
+
+class Record(Component):
+    """JSON that is only carried along."""
+
+    def __init__(self, state: Any = None) -> None:
+        self.state = state
+
+    def dump(self) -> Saved:
+        return Saved(self.state)
+
+    def check(self, saved: Saved | None) -> Commit:
+        return nothing

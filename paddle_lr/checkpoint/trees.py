@@ -1,0 +1,80 @@
+"""Nested Python values as JSON, with their tensors and arrays set aside."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..config.errors import shown
+from ..paddle_internals.dtypes import numbers_of
+
+_DEEPEST = 100
+_STORED_DTYPES = {*"?bBhHiIlLqQefdF"}
+
+
+def _check_depth(name: str, depth: int) -> None:
+    if depth > _DEEPEST:
+        raise ValueError(f"{name[:40]}... contains itself, or is nested more than {_DEEPEST} levels deep")
+
+
+def as_json(value: Any, name: str, depth: int = 0) -> Any:
+    """Arrays and tensors become numbers or lists. What JSON would change in silence is refused."""
+    _check_depth(name, depth)
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    elif paddle.is_tensor(value):
+        value = numbers_of(value).tolist()
+    if isinstance(value, Mapping):
+        if keys := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"{name} has the key {shown(keys[0])}, and the keys of JSON are strings")
+        return {key: as_json(item, f"{name}[{key!r}]", depth + 1) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [as_json(item, f"{name}[{index}]", depth + 1) for index, item in enumerate(value)]
+    if value is not None and not isinstance(value, (str, int, float)):
+        raise TypeError(f"{name} is a {type(value).__name__}, which JSON cannot hold")
+    return value
+
+
+def packed(value: Any, name: str, arrays: dict[str, Any], depth: int = 0) -> Any:
+    """JSON from which `unpacked` gives the same types again. Each tensor, array or `bytes` is added to `arrays`."""
+    _check_depth(name, depth)
+    if isinstance(value, Mapping):
+        items = (
+            (packed(key, name, arrays, depth + 1), packed(item, f"{name}[{key!r}]", arrays, depth + 1))
+            for key, item in value.items()
+        )
+        return {"dict": list(map(list, items))}
+    if isinstance(value, (list, tuple)):
+        listed = [packed(item, f"{name}[{index}]", arrays, depth + 1) for index, item in enumerate(value)]
+        return {"tuple": listed} if isinstance(value, tuple) else listed
+    kinds = {"tensor": paddle.Tensor, "array": np.ndarray, "scalar": np.generic, "bytes": bytes}
+    kind = None if isinstance(value, str) else next((own for own, cls in kinds.items() if isinstance(value, cls)), None)
+    if kind is None:
+        return as_json(value, name)
+    array = (
+        value.numpy() if kind == "tensor" else np.frombuffer(value, np.uint8) if kind == "bytes" else np.array(value)
+    )
+    if array.dtype.char not in _STORED_DTYPES:
+        raise TypeError(f"{name} is an array of {array.dtype}, which cannot be saved")
+    arrays[key := str(len(arrays))] = array
+    return {kind: key}
+
+
+def unpacked(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    if isinstance(tree, list):
+        return [unpacked(item, arrays) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, content),) = tree.items()
+    if kind in ("dict", "tuple"):
+        return (dict if kind == "dict" else tuple)(unpacked(content, arrays))
+    array = np.array(arrays[content])
+    return {
+        "tensor": paddle.to_tensor,
+        "array": np.asarray,
+        "scalar": lambda own: own[()],
+        "bytes": np.ndarray.tobytes,
+    }[kind](array)

@@ -1,0 +1,92 @@
+"""What all loaders from `create_dataloader` have in common."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import paddle
+
+from ..paddle_internals.ops import default_collate_fn
+
+
+class Position(NamedTuple):
+    """`samples` count over all ranks. `stream` is what a stream needs to go on from here."""
+
+    epoch: int = 0
+    samples: int = 0
+    batches: int = 0
+    stream: Any = None
+
+
+class Handout(NamedTuple):
+    """One of this rank's batches, and the position after it. The last of an epoch leads to the next one's start."""
+
+    batch: Any
+    size: int
+    position: Position
+
+    @property
+    def is_last(self) -> bool:
+        return not self.position.samples
+
+
+class BaseLoader(paddle.io.DataLoader):
+    """Paddle reads ahead. Here that does not move the position, which counts only what the loop has been given."""
+
+    batch_sampler: Any
+    has_own_seed = False
+
+    @property
+    def batch_index(self) -> int:
+        """Where in its epoch the next loop over this loader starts: `enumerate(loader, loader.batch_index)`."""
+        return self._position().batches
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position in the data, for a checkpoint of your own."""
+        return self._state(None)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go to a position from `state_dict()`. One in other data is refused, and nothing changes."""
+        self._staged(state_dict, reenters=False)()
+
+    def _position(self) -> Position:
+        raise NotImplementedError
+
+    def _move_to(self, position: Position) -> None:
+        raise NotImplementedError
+
+    def _handouts(self, start: Position, is_shielded: bool = False) -> Generator[Handout, None, None]:
+        """The rest of an epoch. This moves nothing."""
+        raise NotImplementedError
+
+    def _state(self, updates: int | None) -> dict[str, Any]:
+        """The scheduler's `updates` tell training from a peek."""
+        raise NotImplementedError
+
+    def _staged(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
+        """With `reenters`, a finished epoch comes once more, empty, for the sake of the code after its loop."""
+        raise NotImplementedError
+
+    def _shared_settings(self) -> dict[str, Any]:
+        """What must be equal on all ranks."""
+        raise NotImplementedError
+
+    def _check_saved(self, saved: Mapping[str, Any], *, is_stream: bool) -> None:
+        if saved.get("is_stream", False) != is_stream:
+            kinds = ("a map-style dataset", "a stream")
+            raise ValueError(f"its position is in {kinds[not is_stream]}, and this loader reads {kinds[is_stream]}")
+        if self.has_own_seed and self.batch_sampler.seed != saved["seed"]:
+            seeds = f"{saved['seed']}, not {self.batch_sampler.seed}"
+            warnings.warn(f"the loader goes on with the saved seed {seeds}", stacklevel=2)
+
+
+def transformed(sample: Any, transform: Callable[[Any], Any] | None) -> Any:
+    # Transforms often write into their argument, which is the dataset's own object.
+    return sample if transform is None else transform(copy.deepcopy(sample))
+
+
+def collated(samples: Iterable[Any], collate: Callable[[list[Any]], Any] | None) -> Any:
+    return (collate or default_collate_fn)(list(samples))

@@ -1,0 +1,181 @@
+"""The loader of an iterable dataset."""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..config import values
+from ..config.errors import Place
+from ..schedules.loop_watch import BATCHES
+from .base import BaseLoader, Handout, Position, collated, transformed
+from .reading import Job, read_ahead
+from .stream import Stream
+
+
+@dataclass
+class StreamSampler:
+    """Stands where an indexed loader has its sampler, so that one loop serves both."""
+
+    batch_size: int
+    nranks: int
+    local_rank: int
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    position: Position
+
+    @property
+    def epoch(self) -> int:
+        return self.position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`, unless the position is in that epoch already."""
+        if (epoch := values.whole(0)(epoch, Place(("epoch",)))) != self.epoch:
+            self.position = Position(epoch)
+
+    def share_of(self, samples: list[Any]) -> list[Any]:
+        """Of a round. In training, a last one that leaves a rank without a sample is dropped on all."""
+        is_short = len(samples) < self.batch_size * self.nranks
+        if (is_short and self.drop_last) or (self.shuffle and len(samples) < self.nranks):
+            return []
+        size, spare = divmod(len(samples), self.nranks)
+        first = self.local_rank * size + min(self.local_rank, spare)
+        return samples[first : first + size + (self.local_rank < spare)]
+
+
+class StreamLoader(BaseLoader):
+    batch_sampler: StreamSampler
+
+    def __init__(
+        self, dataset: Iterable[Any], sampler: StreamSampler, transform: Any, collate: Any, num_workers: int
+    ) -> None:
+        super().__init__(range(1), batch_size=1, collate_fn=collate, num_workers=num_workers)
+        self.dataset, self.batch_sampler, self._transform = dataset, sampler, transform
+        self._stream, self._last_start = Stream(dataset, sampler.shuffle), Position(-1)
+
+    def __len__(self) -> int:
+        raise TypeError("a stream has no length; give the run max_steps, and count in steps")
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.batch_sampler.shuffle:
+            return self._moving()
+        return (handout.batch for handout in self._handouts(Position()))
+
+    def _moving(self) -> Iterator[Any]:
+        """A loop that is left goes on from there next time. After a single batch it was a peek, which moves nothing."""
+        sampler = self.batch_sampler
+        epoch, reached = sampler.epoch, None
+        while sampler.position is not reached and sampler.epoch <= epoch:  # Until no load has moved it.
+            start = reached = sampler.position
+            for index, handout in enumerate(self._handouts(start)):
+                BATCHES.handed_out += 1
+                BATCHES.new += bool(index or start is not self._last_start)
+                BATCHES.finished_epochs += handout.is_last
+                self._last_start, sampler.position = start, (reached := handout.position)
+                try:
+                    yield handout.batch
+                except GeneratorExit:
+                    if not index and sampler.position is reached:
+                        sampler.position = start
+                    raise
+                if sampler.position is not reached:
+                    break
+            else:
+                sampler.position = reached = Position(start.epoch + 1)
+
+    def _position(self) -> Position:
+        return self.batch_sampler.position
+
+    def _move_to(self, position: Position) -> None:
+        self.batch_sampler.position = position
+
+    def _handouts(self, start: Position, is_shielded: bool = False) -> Generator[Handout, None, None]:
+        make_batch = partial(_batch_of, self._transform, self.collate_fn)
+        if not self.num_workers:  # Paddle's reading thread would read the stream beside the loop.
+            for samples, position in self._shares(start):
+                yield Handout(_as_tensors(make_batch(samples)), len(samples), position)
+            return
+        sent: deque[tuple[int, Position]] = deque()
+        failures: list[BaseException] = []
+
+        def jobs() -> Iterator[Job]:
+            try:
+                sampler, first = self.batch_sampler, start.samples
+                for samples, position in self._shares(start):
+                    # A queue pickles in a thread of its own, where a failure would leave the loop waiting.
+                    job = Job(pickle.dumps(samples), (sampler.seed, start.epoch, first, sampler.local_rank))
+                    sent.append((len(samples), position))
+                    first = position.samples
+                    yield job
+            except BaseException as error:  # Paddle would lose it, or hang.
+                failures.append(error)
+
+        for batch in read_ahead(self, jobs(), partial(_unpickled, make_batch), is_shielded):
+            yield Handout(batch, *sent.popleft())
+        if failures:
+            raise failures[0]
+
+    def _shares(self, start: Position) -> Iterator[tuple[list[Any], Position]]:
+        """It reads one round ahead, to know the last."""
+        sampler = self.batch_sampler
+        rounds = self._stream.rounds(start, sampler.seed, sampler.batch_size * sampler.nranks)
+        share, position = sampler.share_of((first := next(rounds))[0]), first[1]
+        if not share and not start.samples and sampler.shuffle:
+            raise ValueError(
+                f"the stream gave {len(first[0])} samples, which make no batch on each of {sampler.nranks} ranks"
+            )
+        while share:
+            samples, after = next(rounds, ([], position))
+            following = sampler.share_of(samples)
+            yield share, position if following else Position(start.epoch + 1)
+            share, position = following, after
+
+    def _state(self, updates: int | None) -> dict[str, Any]:
+        sampler = self.batch_sampler
+        return {"is_stream": True, "seed": sampler.seed, "streams": self._stream_count(), **sampler.position._asdict()}
+
+    def _staged(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
+        self._check_saved(saved, is_stream=True)
+        position, seed = Position(*(saved[key] for key in Position._fields)), saved["seed"]
+        if position.samples and saved["streams"] != self._stream_count():
+            raise ValueError(
+                f"it stopped within an epoch of {saved['streams']} streams, and now there are {self._stream_count()}. "
+                "With shard=False each rank has a stream of its own; resume on as many ranks as before"
+            )
+
+        def restore() -> None:
+            self.batch_sampler.position, self.batch_sampler.seed = position, seed
+
+        return restore
+
+    def _shared_settings(self) -> dict[str, Any]:
+        sampler = self.batch_sampler
+        return {"seed": sampler.seed, "batch size": sampler.batch_size} if sampler.nranks > 1 else {}
+
+    def _stream_count(self) -> int:
+        return paddle.distributed.get_world_size() if self.batch_sampler.nranks == 1 else 1
+
+
+def _batch_of(transform: Any, collate: Any, samples: list[Any]) -> Any:
+    return collated((transformed(sample, transform) for sample in samples), collate)
+
+
+def _unpickled(make_batch: Callable[[list[Any]], Any], samples: bytes) -> Any:
+    return make_batch(pickle.loads(samples))
+
+
+def _as_tensors(batch: Any) -> Any:
+    """As Paddle's loader hands a batch over: arrays become tensors, and tuples lists."""
+    if isinstance(batch, Mapping):
+        return {key: _as_tensors(value) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)):
+        return list(map(_as_tensors, batch))
+    return paddle.to_tensor(batch) if isinstance(batch, np.ndarray) else batch

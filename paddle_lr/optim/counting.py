@@ -1,0 +1,32 @@
+"""How the checks of a hand-written loop learn of each update."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..paddle_internals.optimizers import Mixin, scheduler_of
+
+
+class Counting(Mixin):
+    """For an optimizer. One that is a part of another leaves the counting to that."""
+
+    _is_part = False
+    # A gradient that is not zero has then been applied already, and a checkpoint does not lose it.
+    _is_uncleared = False
+
+    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
+        self._is_uncleared = True
+        if not self._is_part and not isinstance(params_grads, dict):  # Paddle's parameter groups come one by one.
+            count_update(self, bool(self._get_auxiliary_var("found_inf")))
+        return result
+
+    def clear_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._is_uncleared = False
+        super().clear_grad(*args, **kwargs)
+
+
+def count_update(optimizer: Any, is_skipped: bool) -> None:
+    scheduler = scheduler_of(optimizer)
+    if watch := getattr(scheduler, "_watch", None):
+        watch.saw_update(scheduler, optimizer, is_skipped)

@@ -1,0 +1,18 @@
+"""Keeping signals away from parts of Paddle that do not survive one."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+
+@contextmanager
+def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """In this thread, and in the processes that it starts meanwhile. Windows has neither masks nor workers."""
+    with ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            stack.callback(
+                signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            )
+        yield

@@ -1,0 +1,29 @@
+"""Waiting for other ranks without a limit. A collective gives up after 30 s under gloo; the ranks' store does not."""
+
+from __future__ import annotations
+
+import signal
+import time
+from itertools import count
+from typing import Any
+
+import paddle
+
+from .signals import signals_blocked
+
+_meetings = count()
+_LONGEST_PAUSE = 0.25
+
+
+def wait_for_all_ranks() -> None:
+    """The ranks must be connected, and all must call this equally often."""
+    store, key = paddle.base.core.create_or_get_global_tcp_store(), f"paddle_lr/meeting/{next(_meetings)}"
+    arrived, pause = _add(store, key, 1), 0.001
+    while arrived < paddle.distributed.get_world_size():
+        time.sleep(pause)
+        arrived, pause = _add(store, key, 0), min(1.5 * pause, _LONGEST_PAUSE)
+
+
+def _add(store: Any, key: str, amount: int) -> int:
+    with signals_blocked(signal.valid_signals()):  # The store takes an interrupted read for a lost connection.
+        return store.add(key, amount)

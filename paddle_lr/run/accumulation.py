@@ -1,0 +1,161 @@
+"""From the losses of several batches, on several ranks, to one update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import paddle
+
+from ..config.errors import shown
+from ..distributed import ranks
+from ..optim import sparse
+from ..optim.table import table_of, trained_by
+from ..optim.update import apply_update, clear_gradients
+from ..paddle_internals.accumulators import parameters_of
+from ..paddle_internals.gradients import (
+    average_over_ranks,
+    gradient_of,
+    outside_auto_cast,
+    scale_gradient,
+    squared_norm,
+)
+from ..paddle_internals.ops import filled
+from ..paddle_internals.optimizers import report_overflow
+
+# No batch weighs more than this in a backward pass, as a large factor could overflow float16.
+_HEAVIEST = 4
+
+
+class Outcome(NamedTuple):
+    """`loss` and `norm` are None if no batch of the window counted."""
+
+    is_applied: bool
+    loss: float | None = None
+    norm: float | None = None
+
+
+class Accumulator:
+    """The total count is known only at the end. Until then, the gradients are in units of one batch's count."""
+
+    batches: int
+    _unit: float
+    _losses: list[tuple[paddle.Tensor, float]]
+
+    def __init__(self, layers: Sequence[paddle.nn.Layer], optimizer: Any, scaler: Any, size: int) -> None:
+        sublayers = (own for layer in layers for own in layer.sublayers(include_self=True))
+        self._wrappers = [own for own in sublayers if isinstance(own, paddle.DataParallel)]
+        self._optimizer, self.size = optimizer, size
+        self._scaler = scaler if scaler is not None and scaler.is_enable() else None
+        self._reset()
+
+    @property
+    def has_scaler(self) -> bool:
+        return self._scaler is not None
+
+    def check_wrappers(self) -> None:
+        wrapped = {id(parameter) for own in self._wrappers for parameter in own.parameters()}
+        if ranks.are_connected() and (bare := [own for own in trained_by(self._optimizer) if id(own) not in wrapped]):
+            raise ValueError(
+                f"there are {paddle.distributed.get_world_size()} ranks, but {shown(list(map(self._name_of, bare)))} "
+                "would be trained apart on each; pass the model as paddle.DataParallel(model)"
+            )
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The wrappers would average after every batch, and before the counts are known."""
+        with ExitStack() as stack:
+            for wrapper in self._wrappers:
+                stack.enter_context(wrapper.no_sync())
+            stack.callback(self._drop_window)
+            clear_gradients(self._optimizer)  # Those of a trial pass before the loop.
+            yield
+
+    def add(self, loss: paddle.Tensor, count: float) -> None:
+        if count:
+            if count > _HEAVIEST * self._unit * self.size:
+                if self._losses:
+                    self._scale(self._unit / count)
+                self._unit = count
+            weight = count / (self._unit * self.size)
+            weighted = loss if weight == 1 else loss * weight
+            (weighted if self._scaler is None else self._scaler.scale(weighted)).backward()
+            self._losses.append((loss.detach(), count))
+        self.batches += 1
+
+    def update(self) -> Outcome:
+        with paddle.no_grad(), outside_auto_cast():
+            outcome = self._update(trained_by(self._optimizer))
+        self._reset()
+        return outcome
+
+    def _update(self, parameters: list[paddle.Tensor]) -> Outcome:
+        sums = [sum(count for _, count in self._losses), sum(loss.item() * count for loss, count in self._losses)]
+        is_shared = ranks.are_connected()
+        used = [gradient_of(parameter) is not None for parameter in parameters] if is_shared else []
+        total, loss, *used_anywhere = ranks.summed([*sums, *used])
+        if not total:
+            return Outcome(False)
+        factor = self._unit * self.size * paddle.distributed.get_world_size() / total
+        if self._losses and factor != 1:
+            self._scale(factor)
+        if is_shared:
+            self._average([own for own, is_used in zip(parameters, used_anywhere) if is_used and not _is_expert(own)])
+        if self._scaler:
+            for parameter in set(parameters_of(self._optimizer)).difference(parameters):
+                parameter.clear_gradient(False)  # A frozen one's overflow would skip the update on its rank alone.
+            for parameter in sparse.sparse_parameters([(own, gradient_of(own)) for own in parameters]):
+                raise sparse.refusal(self._name_of(parameter), "GradScaler cannot unscale", "train without a scaler")
+            self._scaler.unscale_(self._optimizer)
+        norm = math.sqrt(self._squared_norm(parameters))
+        if self._scaler and not math.isfinite(norm):
+            report_overflow(self._scaler)
+        elif not math.isfinite(norm):
+            clear_gradients(self._optimizer)
+            return Outcome(False, loss / total, norm)
+        return Outcome(apply_update(self._optimizer, self._scaler), loss / total, norm)
+
+    def _average(self, parameters: list[paddle.Tensor]) -> None:
+        for parameter in parameters:
+            if (gradient := gradient_of(parameter)) is None:
+                parameter.grad = filled(parameter, 0)
+            elif gradient.is_selected_rows():
+                raise sparse.refusal(self._name_of(parameter), "Run cannot average over the ranks", "use one rank")
+        average_over_ranks(parameters)
+
+    def _squared_norm(self, parameters: list[paddle.Tensor]) -> float:
+        """The same on all ranks, so that all skip the same updates."""
+
+        def of(chosen: Iterator[paddle.Tensor]) -> float:
+            return squared_norm(gradient for gradient in map(gradient_of, chosen) if gradient is not None)
+
+        if not ranks.are_connected() or not any(map(_is_expert, parameters)):
+            return of(iter(parameters))
+        return (
+            of(own for own in parameters if not _is_expert(own)) + ranks.summed([of(filter(_is_expert, parameters))])[0]
+        )
+
+    def _scale(self, factor: float) -> None:
+        with paddle.no_grad(), outside_auto_cast():
+            for gradient in map(gradient_of, trained_by(self._optimizer)):
+                if gradient is not None:
+                    scale_gradient(gradient, factor)
+
+    def _name_of(self, parameter: paddle.Tensor) -> str:
+        table = table_of(self._optimizer)
+        return table.name_of(parameter) if table else parameter.name
+
+    def _drop_window(self) -> None:
+        if self.batches:
+            clear_gradients(self._optimizer)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.batches, self._unit, self._losses = 0, 0.0, []
+
+
+def _is_expert(parameter: paddle.Tensor) -> bool:
+    """`DataParallel` leaves such a parameter to its own rank."""
+    return getattr(parameter, "no_sync", False)

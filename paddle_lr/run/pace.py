@@ -1,0 +1,53 @@
+"""When a run ends, and when it saves."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from ..config import durations, values
+from ..config.errors import Place
+from ..config.timeline import Timeline
+from ..data.base import Position
+
+_SAVE_EVERY = Place(("save_every",))
+
+
+class Pace:
+    """`num_iters` is the loader's, and None for a stream. A suite's file may fix another one in `timeline`."""
+
+    def __init__(self, timeline: Timeline, num_iters: int | None, accumulate: int, save_every: Any) -> None:
+        if not timeline.has_length:
+            raise Place().error("Run needs the length of the run: write `epochs:` or `max_steps:` in the config")
+        self.updates = None if timeline.updates is None else math.ceil(timeline.updates)
+        self.max_steps = self.updates if timeline.max_steps or timeline.num_iters != num_iters else None
+        self._num_iters, self._accumulate = num_iters, accumulate
+        self._whole_epochs, rest = divmod(timeline.epochs or Fraction(0), 1)
+        if rest and not self.max_steps and num_iters is None:
+            raise Place(("epochs",)).error("a stream has no length, so its epochs must be whole; write max_steps")
+        self._last_batches = math.ceil(rest * (num_iters or 0)) * accumulate
+        self._epochs_a_save = 1 if save_every is None else durations.whole_epochs(save_every, _SAVE_EVERY)
+        self._steps_a_save = 0 if self._epochs_a_save else _steps(save_every, timeline)
+
+    def is_over(self, step: int, position: Position) -> bool:
+        if self.max_steps:
+            return step >= self.max_steps
+        return (position.epoch, position.batches) >= (self._whole_epochs, self._last_batches)
+
+    def is_save_due(self, step: int, position: Position, has_updated: bool) -> bool:
+        if self._epochs_a_save:
+            return not position.samples and position.epoch % self._epochs_a_save == 0
+        return has_updated and step % self._steps_a_save == 0
+
+    def progress(self, step: int, position: Position) -> int:
+        """Of `updates`. A run of epochs gets on with a skipped update too."""
+        if self.max_steps or not self._num_iters:
+            return step
+        return position.epoch * self._num_iters + math.ceil(position.batches / self._accumulate)
+
+
+def _steps(save_every: Any, timeline: Timeline) -> int:
+    if durations.has_unit(save_every):
+        return max(1, round(values.positive(durations.span_with_unit(save_every, _SAVE_EVERY, timeline), _SAVE_EVERY)))
+    return values.whole(1)(durations.TICKS(save_every, _SAVE_EVERY, timeline), _SAVE_EVERY)

@@ -1,0 +1,130 @@
+"""The checks of a hand-written loop. They compare what can be counted: updates, scheduler steps and batches."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from . import analysis, curves
+from .plateau import Plateau
+
+# A loop may skip an update by itself now and then, so two counts may differ by this much, and by a tenth.
+_SLACK = 5
+_MOST_UPDATES_ON_A_BATCH = 8
+
+
+@dataclass
+class _Batches:
+    """What the training loaders of this process have handed out. Nothing else links a loader to an optimizer."""
+
+    handed_out: int = 0
+    new: int = 0
+    finished_epochs: int = 0
+
+
+BATCHES = _Batches()
+
+
+@dataclass
+class _Updates:
+    """Of one optimizer. `made` and `skipped` count from the scheduler's last jump."""
+
+    made: int = 0
+    skipped: int = 0
+    total: int = 0
+    new_batches: int = 0
+    without_new_batch: int = 0
+
+
+class LoopWatch:
+    """Belongs to a scheduler, as several optimizers may follow one. `run_length` is in updates, or 0 if unknown."""
+
+    def __init__(self, all_curves: Iterable[curves.Curve], run_length: int) -> None:
+        self.follows_step, self._run_length = any(map(_changes, all_curves)), run_length
+        self._origin: int | None = None
+        self._updates: dict[int, _Updates] = {}
+        self._batches_before, self._is_fed = replace(BATCHES), False
+        self._warned: set[str] = set()
+
+    def saw_jump(self) -> None:
+        self._origin = None
+        for own in self._updates.values():
+            own.made = own.skipped = 0
+
+    def saw_update(self, scheduler: Any, optimizer: Any, is_skipped: bool) -> None:
+        """The scheduler has not been stepped for this update yet."""
+        if not self._updates:
+            self._is_fed = BATCHES.handed_out > self._batches_before.handed_out
+        if self._origin is None:
+            self._origin = scheduler.last_epoch
+        if (own := self._updates.get(id(optimizer))) is None:
+            own = self._updates[id(optimizer)] = _Updates()
+        if self.follows_step:
+            (self._check_steps if scheduler.iter_step else self._check_epochs)(
+                scheduler, scheduler.last_epoch - self._origin
+            )
+            self._check_end(scheduler)
+        own.made, own.skipped, own.total = own.made + (not is_skipped), own.skipped + is_skipped, own.total + 1
+        if self._is_fed:
+            self._check_batches(own)
+
+    def _bounds(self) -> tuple[int, int]:
+        """Optimizers may all update before each step, or take turns. A step may or may not follow a skipped update."""
+        counts = self._updates.values()
+        return min(own.made for own in counts), sum(own.made + own.skipped for own in counts)
+
+    def _check_steps(self, scheduler: Any, steps: int) -> None:
+        fewest, most = self._bounds()
+        if not 0.9 * fewest - _SLACK <= steps <= 1.1 * most + _SLACK:
+            self._warn(
+                "drift",
+                f"the scheduler has made {steps} steps in {fewest if steps < fewest else most} updates, so the "
+                "learning rate is not the one of the config; call scheduler.step() once after each optimizer.step(), "
+                "or only paddle_lr.apply_update(optimizer), which does both",
+            )
+
+    def _check_epochs(self, scheduler: Any, steps: int) -> None:
+        """Such a schedule may not need its `num_iters`, so that can be a rough figure. Only gross mistakes warn."""
+        (fewest, most), num_iters = self._bounds(), scheduler.num_iters
+        is_forgotten = not steps and fewest > 3 * num_iters + _SLACK
+        if num_iters > 2 and (is_forgotten or steps > max(0.9 * most, 2 * _SLACK)):
+            self._warn(
+                "drift",
+                f"the scheduler has made {steps} steps in {most} updates, but it counts epochs of {num_iters} updates; "
+                "call scheduler.step() once after each epoch, or write `iter_step: true`",
+            )
+
+    def _check_end(self, scheduler: Any) -> None:
+        updates = (scheduler.last_epoch - scheduler._start) * (1 if scheduler.iter_step else scheduler.num_iters)
+        if self._run_length and updates > 1.1 * self._run_length + _SLACK:
+            self._warn(
+                "end",
+                f"training is at update {updates}, but the schedule was built for {self._run_length}, and its learning "
+                f"rate is now {scheduler.last_lr:g}; give the builder the real epochs, max_steps and num_iters",
+            )
+
+    def _check_batches(self, own: _Updates) -> None:
+        before = self._batches_before
+        batches = BATCHES.new - before.new
+        own.without_new_batch, own.new_batches = (own.without_new_batch + 1) * (batches == own.new_batches), batches
+        if own.without_new_batch < _MOST_UPDATES_ON_A_BATCH or own.total <= batches + _SLACK:
+            return
+        if BATCHES.handed_out > before.handed_out + 1 or BATCHES.finished_epochs > before.finished_epochs:  # No peek.
+            self._warn(
+                "batches",
+                f"there have been {own.total} updates, but the loader has handed out only {batches} new batches. "
+                "itertools.cycle(loader) and next(iter(loader)) repeat the same data; write `for batch in loader` "
+                "inside a loop over the epochs",
+            )
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=2)
+
+
+def _changes(curve: curves.Curve) -> bool:
+    shapes = [segment.shape for segment in analysis.segments(curve)]
+    return len(shapes) > 1 or not isinstance(shapes[0], (curves.Constant, Plateau))
