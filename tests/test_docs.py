@@ -34,22 +34,37 @@ def test_each_section_builds(write, section):
 
 @pytest.fixture
 def script(write, tmp_path, monkeypatch):
-    """Run a page's first snippet beside the README's config, and give its names."""
+    """Run a page's snippet beside the README's config, and give its names."""
     write(snippets(PAGES[0], "yaml")[0], "config.yaml")
     monkeypatch.chdir(tmp_path)
 
-    def run(page):
+    def run(page, index=0):
         paddle_lr.set_seed(0)
         samples = paddle.arange(14, dtype="float32").reshape([7, 2]).numpy()
         names = {"model": paddle.nn.Linear(2, 2), "samples": samples, "loader": create_dataloader(samples, "train", 7)}
-        exec(snippets(ROOT / page, "python")[0], names := {**names, "paddle_lr": paddle_lr})
+        exec(snippets(ROOT / page, "python")[index], names := {**names, "paddle_lr": paddle_lr})
         return names
 
     return run
 
 
-def test_the_readmes_line_builds(script):
-    assert script("README.md")["scheduler"].lr_at(1) == 3e-4
+@pytest.mark.parametrize("page", ["README.md", "docs/run.md"])
+def test_a_run_trains_and_is_then_finished(script, page):
+    first, second = script(page), script(page)
+    assert first["run"].step == second["run"].step == 10 and first["run"].scheduler.lr_at(1) == 3e-4
+    assert first["model"].bias.tolist() == second["model"].bias.tolist() != [0, 0]
+
+
+def test_the_loop_of_ones_own_trains(script):
+    assert script("docs/integrations.md", -1)["scheduler"].last_epoch == 10
+
+
+@pytest.mark.nlp
+def test_the_stream_mixes_its_files(script, write):
+    for name in "ab":
+        write(f'{{"text": "{name}"}}\n' * 1000, f"{name}.jsonl")
+    texts = [text for batch in script("docs/distributed.md", 1)["loader"] for text in batch]
+    assert texts.count("a") / len(texts) == pytest.approx(0.75, abs=0.05)
 
 
 def test_the_first_loop_trains(script):

@@ -35,21 +35,21 @@ def _fields(state: Any) -> tuple[Any, ...]:
         return ()
 
 
-def _shows_its_engine() -> bool:
+def shows_its_engine() -> bool:
     """Paddle 2.6 does not give out the CPU's engine."""
     return len(_fields(cpu_generator().get_state())) >= 4
 
 
 def settle() -> None:
     """Where the engine cannot be saved, start it over from a seed, which can."""
-    if not _shows_its_engine():
+    if not shows_its_engine():
         seed_cpu(cpu_generator().random() % 2**63)
 
 
 def dump() -> dict[str, Any]:
     """After `settle`: the CPU's generator, and that of the present device if it is another."""
     saved = {"cpu": {"seed": cpu_generator().initial_seed(), "offset": 0, "engine": None}}
-    if _shows_its_engine():
+    if shows_its_engine():
         _, seed, offset, engine, *_ = _fields(cpu_generator().get_state())
         saved["cpu"] = {"seed": seed, "offset": offset, "engine": bytes(engine).decode()}
     kind, _, index = paddle.get_device().partition(":")
@@ -60,7 +60,7 @@ def dump() -> dict[str, Any]:
 
 def staged(saved: Mapping[str, Any]) -> Callable[[], None]:
     cpu, (kind, _, index) = saved["cpu"], paddle.get_device().partition(":")
-    has_engine = cpu["engine"] and _shows_its_engine()
+    has_engine = cpu["engine"] and shows_its_engine()
     cpu_state = _like(cpu_generator().get_state(), cpu) if has_engine else None
     device_states = paddle.get_rng_state() if index and kind in saved else []
     device_states = device_states if device_states and _fields(device_states[0]) else []

@@ -60,6 +60,20 @@ def has_skipped(scaler: Any) -> bool:
     return bool(scaler._cache_found_inf if hasattr(scaler, "_cache_found_inf") else scaler._cache_founf_inf)
 
 
+@contextmanager
+def without_clip(optimizer: Any) -> Iterator[None]:
+    clip, optimizer._grad_clip = optimizer._grad_clip, None
+    try:
+        yield
+    finally:
+        optimizer._grad_clip = clip
+
+
+def global_norm_limit(optimizer: Any) -> float | None:
+    """Of its `ClipGradByGlobalNorm`, if it has one."""
+    return optimizer._grad_clip.clip_norm if isinstance(optimizer._grad_clip, paddle.nn.ClipGradByGlobalNorm) else None
+
+
 def report_overflow(scaler: Any) -> None:
     """After `unscale_`, make the scaler skip this update whatever it has found itself."""
     scaler._found_inf = paddle.ones([1], "bool")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import paddle
@@ -23,7 +23,7 @@ from ..paddle_internals.gradients import (
     squared_norm,
 )
 from ..paddle_internals.ops import filled
-from ..paddle_internals.optimizers import report_overflow
+from ..paddle_internals.optimizers import global_norm_limit, report_overflow, without_clip
 
 # No batch weighs more than this in a backward pass, as a large factor could overflow float16.
 _HEAVIEST = 4
@@ -115,7 +115,18 @@ class Accumulator:
         elif not math.isfinite(norm):
             clear_gradients(self._optimizer)
             return Outcome(False, loss / total, norm)
-        return Outcome(apply_update(self._optimizer, self._scaler), loss / total, norm)
+        with self._clipped(parameters, norm):
+            return Outcome(apply_update(self._optimizer, self._scaler), loss / total, norm)
+
+    def _clipped(self, parameters: list[paddle.Tensor], norm: float) -> AbstractContextManager[None]:
+        """A clip by the norm that is already known need not compute it again."""
+        limit, table = global_norm_limit(self._optimizer), table_of(self._optimizer)
+        is_one_norm = all(getattr(own, "need_clip", True) for own in parameters) and not (table and table.clip_groups)
+        if limit is None or not is_one_norm:
+            return nullcontext()
+        if limit < norm < math.inf:
+            self._scale(limit / norm)
+        return without_clip(self._optimizer)
 
     def _average(self, parameters: list[paddle.Tensor]) -> None:
         for parameter in parameters:

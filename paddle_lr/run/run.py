@@ -133,7 +133,7 @@ class Run:
         if problem := parts.disagreement(**shared, **length):
             raise ValueError(problem)
         self._history = None if output_dir is None else History(Path(output_dir).expanduser(), keep, parts)
-        self._best = math.nan
+        self._best, self._must_settle = math.nan, not generators.shows_its_engine()
         news = self._resume(self._history, parts, mapping, built, allow_changes) if self._history else None
         self._loader._move_to(self._position)
         self._reporter.say("\n".join(filter(None, (str(describe(self.optimizer)), news))))
@@ -247,7 +247,8 @@ class Run:
 
     def _goes_on(self) -> bool:
         """Between two updates, after the loop's body."""
-        generators.settle()  # After every update, so that a save does not change what is drawn.
+        if self._must_settle:  # After every update, so that a save does not change what is drawn.
+            generators.settle()
         is_stopped, signal = self._interruptions.on_any_rank()
         is_ending, news = self._is_over or is_stopped or bool(signal), "there is no output_dir, so nothing was saved"
         if self._history and (is_ending or self._pace.is_save_due(self.step, self._position, self.updated)):

@@ -31,7 +31,15 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CLIP = {"name": "ClipGradByGlobalNorm", "value": 0.5}
 
 
-@pytest.mark.parametrize("section", [{}, {"name": "LARS", "eta": 0.5}, {"grad_clip": CLIP}])
+@pytest.mark.parametrize(
+    "section",
+    [
+        {},
+        {"name": "LARS", "eta": 0.5},
+        {"grad_clip": CLIP},
+        {"grad_clip": CLIP | {"per_group": True}, "groups": {"own": {"params": "bias"}}},
+    ],
+)
 @pytest.mark.parametrize(("batch_size", "accumulate"), [(2, 4), (1, 8), (8, 1), (4, 2)])
 def test_accumulation_equals_one_large_batch(section, batch_size, accumulate):
     ending = finished(*started(config(**section), batch_size=batch_size, accumulate=accumulate))
