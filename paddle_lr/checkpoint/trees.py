@@ -59,7 +59,8 @@ def packed(value: Any, name: str, arrays: dict[str, Any], depth: int = 0) -> Any
     )
     if array.dtype.char not in _STORED_DTYPES:
         raise TypeError(f"{name} is an array of {array.dtype}, which cannot be saved")
-    arrays[key := str(len(arrays))] = array
+    key = str(len(arrays))
+    arrays[key] = array
     return {kind: key}
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,8 @@ def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.T
     if is_split or splits_the_model() or any("sharding" in type(own).__module__ for own in optimizers):
         raise ValueError("this works for data-parallel runs; here a rank has only a part of the model or its state")
     for name, tensor in tensors.items():
+        if getattr(tensor, "no_sync", False) and not tensor.stop_gradient and ranks.are_connected():
+            raise ValueError(f"{name} has no_sync, so it differs between the ranks, and a checkpoint holds only one")
         if dtype_of(tensor).startswith(("float8", "complex128")):
             raise TypeError(f"{name} is {dtype_of(tensor)}, which cannot be saved")
     for optimizer in optimizers:
@@ -52,7 +53,7 @@ def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.T
 
 
 class Weights(Component):
-    """With `trainable_only`, a parameter that none of `optimizers` trains is left out, and its checksum is kept."""
+    """With `trainable_only`, a parameter that has not been trained is left out, and its checksum is kept."""
 
     def __init__(self, model: Model, optimizers: Sequence[Any], trainable_only: bool = False) -> None:
         self.tensors, self._is_resuming = whole_tensors(model, optimizers), bool(optimizers)
@@ -60,8 +61,9 @@ class Weights(Component):
         self.trained = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in trained}
         self._left_out: set[str] = set()
         if trainable_only:
+            mark_as_trained(self.trained.values())
             layers = bare(model).sublayers(include_self=True)
-            still = {id(own) for layer in layers for own in own_parameters(layer)} - trained
+            still = {id(own) for layer in layers for own in own_parameters(layer) if not hasattr(own, "_was_trained")}
             still -= {id(own) for layer in layers for own in running_statistics_of(layer)}
             self._left_out = {name for name, tensor in self.tensors.items() if id(tensor) in still}
 
@@ -87,9 +89,14 @@ class Weights(Component):
                 f"it has only the trainable weights, and the model's frozen ones are not those of the saved run: "
                 f"{shown(others)}. Load the same pretrained model first, with the same seed for any new frozen layers"
             )
-        return partial(
-            set_values, {name: own for name, own in self.tensors.items() if name not in left_out}, saved.arrays
-        )
+        stored = {name: own for name, own in self.tensors.items() if name not in left_out}
+
+        def restore() -> None:
+            set_values(stored, saved.arrays)
+            if left_out:
+                mark_as_trained(stored.values())
+
+        return restore
 
     def report(self, saved: Saved | None) -> None:
         if saved is None or not self._is_resuming or saved.state["stop_gradient"] is None:
@@ -101,6 +108,12 @@ class Weights(Component):
             if (name in before) != tensor.stop_gradient
         }
         warn_of_changes(changes)
+
+
+def mark_as_trained(tensors: Iterable[paddle.Tensor]) -> None:
+    """One that is frozen later no longer has its pretrained values, so `trainable_only` must keep saving it."""
+    for tensor in tensors:
+        tensor._was_trained = True
 
 
 def _checksum(tensor: paddle.Tensor) -> str:

@@ -13,7 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from ..paddle_internals.generators import cpu_generator, seed_cpu
 from .base import Position
+
+_NO_CURSOR = "has no cursor", "give the dataset state_dict() and load_state_dict()"
+_BUFFER = "has a shuffle buffer, which its cursor does not hold", "shuffle the files beforehand, and not the stream,"
 
 
 class Stream:
@@ -26,31 +30,47 @@ class Stream:
         self._dataset = dataset
         self._is_training = is_training
         self._setter = next((name for name in ("load_state_dict", "set_state_dict") if hasattr(dataset, name)), "")
-        self.has_cursor = bool(self._setter) and hasattr(dataset, "state_dict")
         # Hugging Face's cursor is where its last iterator stands, and one that was loaded holds for all later ones.
         self._is_hugging_faces = isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+        self._has_buffer = self._is_hugging_faces and _has_shuffle_buffer(dataset._ex_iterable)
+        self.has_cursor = bool(self._setter) and hasattr(dataset, "state_dict") and not self._has_buffer
         is_rewound = self.has_cursor and not self._is_hugging_faces
         self._first_cursor = copy.deepcopy(self._dataset.state_dict()) if is_rewound else None
 
     def rounds(self, start: Position, seed: int, size: int) -> Iterator[tuple[list[Any], Position]]:
         """Lists of `size` samples, each with the position after it. The last one is shorter, and may be empty."""
         saved = start.stream if self.has_cursor else None
-        generators = _Generators(saved["random"] if saved else _seeded(seed, start.epoch))
+        generators = _Generators(seed, start.epoch, saved and saved["random"])
         with generators.in_use():
             dataset, samples = self._opened(start.epoch if self._is_training else None, saved)
             if start.samples and not saved:
-                _skip(samples, start.samples)
-        position = start
+                self._skip(samples, start.samples)
+        # A stream that draws only when it opens, as for a shuffle, must draw the same when it opens again.
+        position, opened = start, None if saved and saved["random"] else _comparable(generators.state)
         while True:
             with generators.in_use():
                 taken = list(islice(samples, size))
-            cursor = (
-                {"cursor": copy.deepcopy(dataset.state_dict()), "random": generators.state} if self.has_cursor else None
-            )
+            cursor = None
+            if self.has_cursor and position.samples + len(taken) > 1:  # One sample does not show which kind it is.
+                state = None if _comparable(generators.state) == opened else generators.state
+                cursor = {"cursor": copy.deepcopy(dataset.state_dict()), "random": state}
             position = Position(start.epoch, position.samples + len(taken), position.batches + 1, cursor)
             yield taken, position
             if len(taken) < size:
                 return
+
+    def _skip(self, samples: Iterator[Any], count: int) -> None:
+        if not self.has_cursor:
+            cause, remedy = _BUFFER if self._has_buffer else _NO_CURSOR
+            warnings.warn(
+                f"the stream {cause}, so the loader reads it from its start and skips {count:,} samples; "
+                f"{remedy} to go on at once",
+                stacklevel=2,
+            )
+        if (found := sum(1 for _ in islice(samples, count))) < count:
+            raise ValueError(
+                f"the stream has {found:,} samples, but the run had read {count:,}; it must give the same data"
+            )
 
     def _opened(self, epoch: int | None, saved: Any) -> tuple[Any, Iterator[Any]]:
         """The object that has the cursor, and its samples."""
@@ -75,36 +95,41 @@ class Stream:
             return self._opened(0, saved)
 
 
-def _skip(samples: Iterator[Any], count: int) -> None:
-    warnings.warn(
-        f"the stream has no cursor, so the loader reads it from its start and skips {count:,} samples; "
-        "give the dataset state_dict() and load_state_dict() to go on at once",
-        stacklevel=2,
-    )
-    if (found := sum(1 for _ in islice(samples, count))) < count:
-        raise ValueError(
-            f"the stream has {found:,} samples, but the run had read {count:,}; it must give the same data"
-        )
+def _has_shuffle_buffer(stage: Any) -> bool:
+    """A stream of Hugging Face's is a tree of stages."""
+    inner = [*getattr(stage, "ex_iterables", ()), *([stage.ex_iterable] if hasattr(stage, "ex_iterable") else ())]
+    return type(stage).__name__ == "BufferShuffledExamplesIterable" or any(map(_has_shuffle_buffer, inner))
 
 
 class _Generators:
     """The global generators, as a stream sees them. It may shuffle with them, and all ranks must read one order."""
 
-    def __init__(self, state: Any) -> None:
-        self.state = state
+    def __init__(self, seed: int, epoch: int, saved: Any) -> None:
+        numbers = np.random.SeedSequence([seed, epoch]).generate_state(4)
+        self.state = saved or (random.Random(numbers.tobytes()).getstate(), np.random.RandomState(numbers).get_state())
+        # Not every build can save Paddle's, so it starts as at the epoch's start.
+        outer = cpu_generator().get_state()
+        seed_cpu(int(numbers[0]))
+        self._paddles = _swapped_in_paddle(outer)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        outer = _swapped(self.state)
+        outer, paddles = _swapped(self.state), _swapped_in_paddle(self._paddles)
         try:
             yield
         finally:
-            self.state = _swapped(outer)
+            self.state, self._paddles = _swapped(outer), _swapped_in_paddle(paddles)
 
 
-def _seeded(seed: int, epoch: int) -> Any:
-    numbers = np.random.SeedSequence([seed, epoch]).generate_state(4)
-    return random.Random(numbers.tobytes()).getstate(), np.random.RandomState(numbers).get_state()
+def _comparable(state: Any) -> Any:
+    pythons, (_, words, *rest) = state
+    return pythons, words.tobytes(), rest
+
+
+def _swapped_in_paddle(state: Any) -> Any:
+    before = cpu_generator().get_state()
+    cpu_generator().set_state(state)
+    return before
 
 
 def _swapped(state: Any) -> Any:

@@ -70,7 +70,7 @@ class StreamLoader(BaseLoader):
         return (handout.batch for handout in self._handouts(Position()))
 
     def _moving(self) -> Iterator[Any]:
-        """A loop that is left goes on from there next time. After a single batch it was a peek, which moves nothing."""
+        """A loop that is left goes on from there next time. One batch and no update is a peek, which moves nothing."""
         sampler = self.batch_sampler
         epoch, reached = sampler.epoch, None
         while sampler.position is not reached and sampler.epoch <= epoch:  # Until no load has moved it.
@@ -80,10 +80,11 @@ class StreamLoader(BaseLoader):
                 BATCHES.new += bool(index or start is not self._last_start)
                 BATCHES.finished_epochs += handout.is_last
                 self._last_start, sampler.position = start, (reached := handout.position)
+                updates = BATCHES.updates
                 try:
                     yield handout.batch
                 except GeneratorExit:
-                    if not index and sampler.position is reached:
+                    if not index and BATCHES.updates == updates and sampler.position is reached:
                         sampler.position = start
                     raise
                 if sampler.position is not reached:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..paddle_internals.optimizers import Mixin, scheduler_of
+from ..schedules.loop_watch import BATCHES
 
 
 class Counting(Mixin):
@@ -27,6 +28,7 @@ class Counting(Mixin):
 
 
 def count_update(optimizer: Any, is_skipped: bool) -> None:
+    BATCHES.updates += 1
     scheduler = scheduler_of(optimizer)
     if watch := getattr(scheduler, "_watch", None):
         watch.saw_update(scheduler, optimizer, is_skipped)

@@ -24,6 +24,7 @@ from ..paddle_internals.gradients import (
 )
 from ..paddle_internals.ops import filled
 from ..paddle_internals.optimizers import global_norm_limit, report_overflow, without_clip
+from .running_statistics import RunningStatistics
 
 # No batch weighs more than this in a backward pass, as a large factor could overflow float16.
 _HEAVIEST = 4
@@ -42,10 +43,12 @@ class Accumulator:
 
     batches: int
     _unit: float
+    _is_updating: bool
     _losses: list[tuple[paddle.Tensor, float]]
 
     def __init__(self, layers: Sequence[paddle.nn.Layer], optimizer: Any, scaler: Any, size: int) -> None:
-        sublayers = (own for layer in layers for own in layer.sublayers(include_self=True))
+        sublayers = [own for layer in layers for own in layer.sublayers(include_self=True)]
+        self._statistics = RunningStatistics(sublayers)
         self._wrappers = [own for own in sublayers if isinstance(own, paddle.DataParallel)]
         self._optimizer, self.size = optimizer, size
         self._scaler = scaler if scaler is not None and scaler.is_enable() else None
@@ -71,7 +74,29 @@ class Accumulator:
                 stack.enter_context(wrapper.no_sync())
             stack.callback(self._drop_window)
             clear_gradients(self._optimizer)  # Those of a trial pass before the loop.
+            self._statistics.keep_finite()
+            for method in ("step", "clear_grad"):
+                stack.enter_context(self._reserved(method))
             yield
+
+    @contextmanager
+    def _reserved(self, method: str) -> Iterator[None]:
+        """A line that is left from a hand-written loop would update twice, or lose a window's first batches."""
+        attributes, original = vars(self._optimizer), getattr(self._optimizer, method)
+        is_own = method in attributes
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_updating and (method == "step" or self._losses):
+                raise RuntimeError(f"run.backward() does optimizer.{method}() itself; remove that call from the loop")
+            return original(*args, **kwargs)
+
+        attributes[method] = checked
+        try:
+            yield
+        finally:
+            del attributes[method]
+            if is_own:
+                attributes[method] = original
 
     def add(self, loss: paddle.Tensor, count: float) -> None:
         if count:
@@ -86,7 +111,9 @@ class Accumulator:
         self.batches += 1
 
     def update(self) -> Outcome:
+        self._is_updating = True
         with paddle.no_grad(), outside_auto_cast():
+            self._statistics.keep_finite()
             outcome = self._update(trained_by(self._optimizer))
         self._reset()
         return outcome
@@ -98,6 +125,8 @@ class Accumulator:
         total, loss, *used_anywhere = ranks.summed([*sums, *used])
         if not total:
             return Outcome(False)
+        if not any(used_anywhere if is_shared else (gradient_of(own) is not None for own in parameters)):
+            raise ValueError("the loss depends on no parameter that this Run trains; compute it with the Run's model")
         factor = self._unit * self.size * paddle.distributed.get_world_size() / total
         if self._losses and factor != 1:
             self._scale(factor)
@@ -164,7 +193,7 @@ class Accumulator:
         self._reset()
 
     def _reset(self) -> None:
-        self.batches, self._unit, self._losses = 0, 0.0, []
+        self.batches, self._unit, self._losses, self._is_updating = 0, 0.0, [], False
 
 
 def _is_expert(parameter: paddle.Tensor) -> bool:

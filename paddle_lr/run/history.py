@@ -82,7 +82,15 @@ class History:
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
     def _steps(self) -> list[int]:
-        return [step for step, path in self._folders().items() if (path / folder.MANIFEST).exists()]
+        folders = self._folders()
+        steps = [step for step, path in folders.items() if (path / folder.MANIFEST).exists()]
+        for path in (path for step, path in folders.items() if step > max(steps, default=-1)):
+            if folder.is_unfinished(path) and any(path.iterdir()):
+                cause = "its save or its copy was cut short"
+                warnings.warn(
+                    f"{path} has no {folder.MANIFEST}, so the run cannot go on from it; {cause}", stacklevel=2
+                )
+        return steps
 
     def _read(self, step: int) -> Contents | str:
         try:

@@ -15,15 +15,18 @@ import paddle
 from ..builders.section import Config, loaded
 from ..checkpoint.assembly import Parts
 from ..checkpoint.loading import load_components
+from ..checkpoint.weights import mark_as_trained
 from ..config import values
 from ..config.errors import Place, shown
 from ..data.base import Handout, Position
 from ..distributed import ranks
 from ..optim.description import describe, group_lrs
 from ..optim.names import Model, layers_of
+from ..optim.table import trained_by
 from ..paddle_internals import generators
 from ..paddle_internals.layers import evaluation_mode
 from ..schedules.adapters import has_plateau
+from ..schedules.loop_watch import BATCHES
 from . import section_record, setup
 from .accumulation import Accumulator, Outcome
 from .history import RECORD, History
@@ -100,6 +103,7 @@ class Run:
         self.grad_norm: float | None = None
         self._loader, self._position, self._interruptions = loader, Position(), Interruptions()
         self._handout: Handout | None = None
+        self._trainable_only = trainable_only
         self._skips, self._is_iterating, self._has_warned, self._observations = 0, False, set[str](), 0
 
         def prepare() -> tuple[Mapping[str, Any], setup.Built, Parts]:
@@ -108,6 +112,7 @@ class Run:
             setup.check_saving(output_dir, save_every, keep, best, is_stream=built.num_iters is None)
             setup.check_scaler(scaler)
             self._best_mode = best and values.one_of(("min", "max"), best, Place(("best",)))
+            setup.check_direction(self._best_mode, built.scheduler)
             self._pace, self._reporter = (
                 Pace(built.plan.timeline, built.num_iters, size, save_every),
                 Reporter(writer, progress),
@@ -136,6 +141,7 @@ class Run:
         self._best, self._must_settle = math.nan, not generators.shows_its_engine()
         news = self._resume(self._history, parts, mapping, built, allow_changes) if self._history else None
         self._loader._move_to(self._position)
+        self._scheduler_step = self.scheduler.last_epoch
         self._reporter.say("\n".join(filter(None, (str(describe(self.optimizer)), news))))
 
     def __iter__(self) -> Iterator[Any]:
@@ -168,13 +174,16 @@ class Run:
             )
         if not any(layer.training for layer in self._layers):
             self._warn_once("mode", "the model is in evaluation mode, so dropout is off; call model.train()")
+        self._check_scheduler()
         self._accumulator.add(loss, count)
         self._handout, self.updated, self.epoch_ended = None, False, False
         if self._accumulator.batches == self._accumulator.size or handout.is_last:
             rates = group_lrs(self.optimizer) if self._reporter.wants_rates else {}
             outcome = self._accumulator.update()
+            if self._trainable_only:
+                mark_as_trained(trained_by(self.optimizer))
             self.step, self.updated, self.grad_norm = self.step + outcome.is_applied, outcome.is_applied, outcome.norm
-            self._position = handout.position
+            self._position, self._scheduler_step = handout.position, self.scheduler.last_epoch
             self._loader._move_to(self._position)
             self.epoch_ended = handout.is_last or self._is_over
             self._reporter.update(self.step, self._progress, outcome, rates)
@@ -228,16 +237,18 @@ class Run:
 
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """Give its batches, and say whether the loop goes on."""
-        self.epoch = self._position.epoch
+        self.epoch, first_step = self._position.epoch, None if self._position.samples else self.step
         with closing(self._loader._handouts(self._position, is_shielded=True)) as handouts:
             for handout in handouts:
                 # Each rank may read a stream of its own. The shortest ends the epoch.
                 if self._is_stream and ranks.summed([handout.is_last])[0]:
                     handout = handout._replace(position=Position(self.epoch + 1))
-                self._handout = handout
+                self._handout, BATCHES.new = handout, BATCHES.new + 1
                 yield handout.batch
                 if self._handout is not None:
                     raise RuntimeError("each batch needs one run.backward(loss); to leave one out, pass count=0")
+                if handout.is_last and self.step == first_step and not self._skips:
+                    self._warn_once("idle", f"epoch {self.epoch} made no update, because every count was 0")
                 if not self._accumulator.batches and not self._goes_on():
                     return False
                 if handout.is_last:
@@ -247,6 +258,7 @@ class Run:
 
     def _goes_on(self) -> bool:
         """Between two updates, after the loop's body."""
+        self._check_scheduler()
         if self._must_settle:  # After every update, so that a save does not change what is drawn.
             generators.settle()
         is_stopped, signal = self._interruptions.on_any_rank()
@@ -262,6 +274,14 @@ class Run:
         if needs_metric and not self._observations and self._is_over:
             self._warn_once("metric", "`best` and ReduceOnPlateau got no metric; call run.observe(metric) in the loop")
         return not is_ending
+
+    def _check_scheduler(self) -> None:
+        if self.scheduler.last_epoch != self._scheduler_step:
+            raise RuntimeError(
+                f"the scheduler was moved from step {self._scheduler_step:,} to {self.scheduler.last_epoch:,}, but Run "
+                "steps and resumes it itself. Remove scheduler.step(); to load only weights, pass optimizer=None to "
+                "load_checkpoint"
+            )
 
     def _count_skips(self, outcome: Outcome) -> None:
         if outcome.is_applied or outcome.norm is None:

@@ -61,6 +61,14 @@ def check_saving(output_dir: Any, save_every: Any, keep: Any, best: Any, *, is_s
         raise ValueError('a stream may never end an epoch, so its output_dir needs save_every, such as "500 steps"')
 
 
+def check_direction(best: str | None, scheduler: Scheduler) -> None:
+    if best and any(own.plateau.maximize != (best == "max") for own in scheduler._plateaus):
+        raise ValueError(
+            f'best="{best}" and ReduceOnPlateau follow the same metric in opposite directions; '
+            f"write `mode: {best}` for ReduceOnPlateau, or change best"
+        )
+
+
 def check_scaler(scaler: Any) -> None:
     if scaler is None or not scaler.is_enable() or not scaler.is_use_dynamic_loss_scaling():
         return

@@ -22,6 +22,7 @@ class _Batches:
     handed_out: int = 0
     new: int = 0
     finished_epochs: int = 0
+    updates: int = 0  # By any optimizer. They tell a loop that trains on one batch from a peek.
 
 
 BATCHES = _Batches()
@@ -115,8 +116,8 @@ class LoopWatch:
             self._warn(
                 "batches",
                 f"there have been {own.total} updates, but the loader has handed out only {batches} new batches. "
-                "itertools.cycle(loader) and next(iter(loader)) repeat the same data; write `for batch in loader` "
-                "inside a loop over the epochs",
+                "If you did not mean that: itertools.cycle(loader) and next(iter(loader)) repeat the same data; write "
+                "`for batch in loader` inside a loop over the epochs",
             )
 
     def _warn(self, kind: str, message: str) -> None:

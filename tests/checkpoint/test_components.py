@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,7 +13,8 @@ from paddle import nn
 
 from paddle_lr import apply_update, create_dataloader, from_config, load_checkpoint, save_checkpoint, set_seed
 from paddle_lr.checkpoint import folder
-from paddle_lr.paddle_internals import generators
+from paddle_lr.checkpoint.weights import whole_tensors
+from paddle_lr.paddle_internals import generators, store
 
 from ..run.small import Counter, CursorStream, config, linear, loss_of, rows, values_of
 
@@ -225,3 +227,23 @@ def test_version_2_opens():
     assert (extra, counter.value.tolist(), next(iter(parts["loader"])).tolist()) == ("version 2", [7], [6, 7])
     update(parts)
     assert values_of(parts["model"]) == pytest.approx([0.200811, 0.200811, -0.299189], abs=1e-6)
+
+
+def test_rank_0_says_that_it_waits_alone(monkeypatch):
+    arrivals = mock.Mock(**{"add.side_effect": [1, 1, 1, 2]})
+    monkeypatch.setattr(paddle.base.core, "create_or_get_global_tcp_store", lambda: arrivals)
+    monkeypatch.setattr(paddle.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(store, "_PATIENCE", 0)
+    with pytest.warns(UserWarning, match="on every rank") as caught:
+        store.wait_for_all_ranks()
+    assert len(caught) == 1
+
+
+def test_a_parameter_of_one_rank_is_refused():
+    model = paddle.nn.Linear(1, 1)
+    model.weight.no_sync = True
+    with (
+        mock.patch("paddle_lr.distributed.ranks.are_connected", return_value=True),
+        pytest.raises(ValueError, match="weight has no_sync"),
+    ):
+        whole_tensors(model, [])

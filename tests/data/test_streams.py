@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_lr import ShardedBatchSampler, create_dataloader, gather_predictions
+from paddle_lr import ShardedBatchSampler, apply_update, create_dataloader, gather_predictions
 
 from ..run.small import CursorStream, Stream
 
@@ -173,3 +173,51 @@ def test_a_hugging_face_stream_that_was_looked_at_resumes_and_is_not_changed(wri
     second.set_state_dict(first.state_dict())
     assert seen + flat(second) == flat(second) == list(range(2, 22))
     assert next(iter(stream)) == {"index": 2}
+
+
+def test_one_batch_with_an_update_is_no_peek():
+    loader, model = create_dataloader(CursorStream(range(6)), "train", 2), paddle.nn.Linear(1, 1)
+    for _ in loader:
+        apply_update(paddle.optimizer.SGD(0.1, model.parameters()))
+        break
+    assert flat(loader) == [2, 3, 4, 5]
+
+
+class Drawing(CursorStream):
+    """It draws an order when it opens, and each sample's noise when it gives that."""
+
+    def __init__(self, order, noise):
+        super().__init__(range(12))
+        self.order, self.noise = order, noise
+
+    def __iter__(self):
+        order = self.order(12)
+        for index in super().__iter__():
+            yield int(order[index]) + self.noise()
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("kind", [(np.random.permutation, int), (paddle.randperm, int), (range, random.random)])
+def test_a_stream_that_draws_resumes_with_the_same_draws(kind, batch_size):
+    loader = create_dataloader(Drawing(*kind), "train", batch_size, seed=0)
+    whole, states = [], {}
+    for batch in loader:
+        whole += batch.tolist()
+        states[len(whole)] = loader.state_dict()
+    for seen in (batch_size, 6):
+        resumed = create_dataloader(Drawing(*kind), "train", batch_size, seed=0)
+        resumed.set_state_dict(states[seen])
+        assert flat(resumed) == whole[seen:]
+
+
+@pytest.mark.nlp
+def test_a_resume_loses_nothing_from_a_shuffle_buffer():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"id": range(40)}).to_iterable_dataset().shuffle(seed=0).map(dict)
+    first, second = (create_dataloader(stream, "train", 4, seed=0, trans_fn=lambda row: row["id"]) for _ in range(2))
+    seen = flat(islice(batches := iter(first), 3))
+    second.set_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="has a shuffle buffer"):
+        rest = flat(second)
+    assert rest == flat(batches) and sorted(seen + rest) == list(range(40))

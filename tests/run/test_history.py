@@ -180,3 +180,38 @@ def test_several_layers_and_only_what_trains(tmp_path):
     left_after(7, *start(output_dir=tmp_path, trainable_only=True))
     assert b"base.weight" not in next(tmp_path.rglob("*.safetensors")).read_bytes()
     assert finished(*start(output_dir=tmp_path, trainable_only=True)) == finished(*start())
+
+
+def test_a_checkpoint_without_its_manifest_is_reported(tmp_path):
+    finished(*started(output_dir=tmp_path))
+    (tmp_path / "step-12" / "checkpoint.json").unlink()
+    with pytest.warns(UserWarning, match="step-12 has no checkpoint.json"):
+        assert started(output_dir=tmp_path)[0].step == 6
+
+
+def test_a_load_in_the_loop_is_refused(tmp_path):
+    run, model = started(output_dir=tmp_path)
+    with pytest.raises(RuntimeError, match="moved from step 8 to 6"):
+        for batch in run:
+            run.backward(loss_of(model, batch))
+            if run.step == 8:
+                load_checkpoint(tmp_path / "step-6", model=model, optimizer=run.optimizer)
+
+
+def test_trainable_only_keeps_a_weight_that_was_trained_and_then_frozen(tmp_path):
+    for epochs in (1, 2):
+        model = nn.Sequential(nn.Linear(2, 2, nn.initializer.Constant(0.5)), linear())
+        model[0].weight.stop_gradient, model[1].weight.stop_gradient = True, epochs == 2
+        run, _ = started(
+            config({"epochs": epochs}, learning_rate=0.1),
+            model,
+            output_dir=tmp_path,
+            trainable_only=True,
+            allow_changes=True,
+        )
+        for batch in run:
+            run.backward(loss_of(model, batch))
+            model[1].weight.stop_gradient = run.step > 2
+    fresh = nn.Sequential(nn.Linear(2, 2, nn.initializer.Constant(0.5)), linear())
+    load_checkpoint(tmp_path / "step-12", model=fresh, optimizer=None)
+    assert values_of(fresh) == values_of(model) and fresh[1].weight.tolist() != linear().weight.tolist()

@@ -64,8 +64,9 @@ def test_a_count_far_above_the_first_one():
 
 def test_a_window_without_a_count_is_no_update():
     run, model = started(config({"epochs": 1}))
-    for _ in run:
-        run.backward(float("nan"), count=0)
+    with pytest.warns(UserWarning, match="epoch 0 made no update, because every count was 0"):
+        for _ in run:
+            run.backward(float("nan"), count=0)
     assert (run.step, values_of(model)) == (0, values_of(linear()))
 
 
@@ -285,3 +286,48 @@ def test_a_peek_at_a_stream_changes_nothing():
     for batch in run:
         run.backward(loss_of(model, batch))
     assert values_of(model) == finished(*started(whole, data=Stream(rows())))
+
+
+def test_a_bad_batch_does_not_stay_in_a_batch_norm():
+    run, model = started(model=nn.Sequential(nn.BatchNorm1D(2), linear()), data=rows(12))
+    with pytest.warns(UserWarning, match="is skipped"), pytest.warns(UserWarning, match="When training"):
+        for index, batch in enumerate(run):
+            before = values_of(model)
+            run.backward(loss_of(model, batch * float("nan") if index in (0, 3) else batch))
+            assert (values_of(model) == before) == (index in (0, 3))
+
+
+@pytest.mark.parametrize(
+    ("left_over", "message"),
+    [
+        (lambda run: run.optimizer.step(), r"does optimizer.step\(\) itself"),
+        (lambda run: run.optimizer.clear_grad(), r"does optimizer.clear_grad\(\) itself"),
+        (lambda run: run.scheduler.step(), "the scheduler was moved from step 0 to 1"),
+    ],
+)
+def test_a_line_of_a_hand_written_loop_is_refused(left_over, message):
+    run, model = started(accumulate=2)
+    with pytest.raises(RuntimeError, match=message):
+        for batch in run:
+            run.backward(loss_of(model, batch))
+            left_over(run)
+    assert values_of(model) == values_of(linear())
+    run.optimizer.step()
+
+
+def test_the_loss_of_another_model_is_refused():
+    with pytest.raises(ValueError, match="depends on no parameter that this Run trains"):
+        finished(started()[0], linear())
+
+
+def test_best_and_a_plateau_must_agree(tmp_path):
+    whole = config(learning_rate={"name": "ReduceOnPlateau", "learning_rate": 0.1})
+    with pytest.raises(ValueError, match="write `mode: max`"):
+        started(whole, output_dir=tmp_path, best="max")
+
+
+def test_a_pass_over_the_loader_before_the_loop_is_no_mistake():
+    model, loader = linear(), create_dataloader(rows(), "train", 2, seed=0)
+    run = Run(config({"epochs": 4}), model, loader, progress=False)
+    list(loader)
+    assert finished(run, model) == finished(*started(config({"epochs": 4})))

@@ -1,0 +1,31 @@
+"""A BatchNorm changes in the forward pass, so skipping an update does not keep a bad batch out of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import paddle
+
+from ..paddle_internals.layers import running_statistics_of
+from ..paddle_internals.ops import overwrite
+
+
+class RunningStatistics:
+    """They are copied together, one op for each dtype."""
+
+    def __init__(self, layers: Iterable[paddle.nn.Layer]) -> None:
+        self._tensors: dict[paddle.dtype, list[paddle.Tensor]] = defaultdict(list)
+        self._last_finite: dict[paddle.dtype, paddle.Tensor] = {}
+        for layer in layers:
+            for tensor in running_statistics_of(layer):
+                self._tensors[tensor.dtype].append(tensor)
+
+    def keep_finite(self) -> None:
+        """Remember them, or go back to the last ones without NaN or infinity."""
+        for dtype, tensors in self._tensors.items():
+            if paddle.isfinite(joined := paddle.concat(tensors)).all().item():
+                self._last_finite[dtype] = joined
+            elif dtype in self._last_finite:
+                for tensor, kept in zip(tensors, self._last_finite[dtype].split([len(own) for own in tensors])):
+                    overwrite(tensor, kept)
