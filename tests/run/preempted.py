@@ -61,7 +61,7 @@ def job(data, folder, started):
         config, model, loader, output_dir=folder, accumulate=3, save_every=2, best="min", progress=False
     )
     for batch in run:
-        os.write(started, b".")
+        os.write(started, bytes([rank]))
         time.sleep(SECONDS_A_BATCH)
         run.backward((model(batch) - np.random.rand() - random.random()).square().mean())
         if run.epoch_ended:
@@ -73,7 +73,7 @@ def job(data, folder, started):
 
 
 def launch(data, folder, count):
-    """The ranks' ids, once they train or have ended. The first is also that of their process group."""
+    """The ranks' ids, once they all train or have ended. The first is also that of their process group."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -108,7 +108,9 @@ def launch(data, folder, count):
             os.setpgid(child, ranks[0] if ranks else child)
         ranks.append(child)
     os.close(writer)
-    os.read(reader, 1)
+    training = set()
+    while len(training) < count and (rank := os.read(reader, 1)):  # Before its loop, a rank does not catch signals.
+        training.add(rank)
     return ranks, reader
 
 
