@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ..data import global_random
 from ..data.base import BaseLoader
 from ..paddle_internals import generators
 from ..paddle_internals.gradients import gradient_of
@@ -35,18 +35,18 @@ class RandomState(Component):
     def dump(self) -> Saved:
         if not self._is_settled:
             generators.settle()
-        states = {"python": random.getstate(), "numpy": np.random.get_state(), "paddle": generators.dump()}
+        pythons, numpys = global_random.get_state()
+        states = {"python": pythons, "numpy": numpys, "paddle": generators.dump()}
         return Saved(as_json(states, "random"))
 
     def check(self, saved: Saved | None) -> Commit:
         if saved is None or not saved.is_own:
             return nothing
-        (version, words, gaussian), numpys = saved.state["python"], tuple(saved.state["numpy"])
+        state = saved.state["python"], saved.state["numpy"]
         restore_paddle = generators.staged(saved.state["paddle"])
 
         def restore() -> None:
-            random.setstate((version, tuple(words), gaussian))
-            np.random.set_state(numpys)
+            global_random.set_state(state)
             restore_paddle()
 
         return restore

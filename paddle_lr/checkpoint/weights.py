@@ -13,7 +13,7 @@ from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import named_state
 from ..optim.names import Model, bare, stored_tensors, without_ties
-from ..optim.table import table_of, trained_by
+from ..optim.table import name_in, trained_by
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.fleet import splits_the_model
@@ -44,8 +44,7 @@ def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.T
         if hasattr(optimizer, "inner_optimizer"):
             raise TypeError(f"{type(optimizer).__name__} keeps state outside its state_dict(), which cannot be saved")
         if strays := set(parameters_of(optimizer)).difference(tensors.values()):
-            table = table_of(unwrapped(optimizer))
-            names = shown(sorted(table.name_of(own) if table else own.name for own in strays))
+            names = shown(sorted(name_in(unwrapped(optimizer), own) for own in strays))
             raise ValueError(
                 f"the optimizer updates {names}, which the model lacks; pass the same layers as to the builder"
             )
@@ -111,7 +110,7 @@ class Weights(Component):
 
 
 def mark_as_trained(tensors: Iterable[paddle.Tensor]) -> None:
-    """One that is frozen later no longer has its pretrained values, so `trainable_only` must keep saving it."""
+    """A trained tensor differs from the pretrained one, so `trainable_only` saves it even while it is frozen."""
     for tensor in tensors:
         tensor._was_trained = True
 

@@ -53,9 +53,8 @@ class IndexedLoader(BaseLoader):
         sampler, start, loads = self.batch_sampler, self._position(), self._loads
         for index, handout in enumerate(sampler._handing_out(self._handouts(start))):
             if sampler.shuffle:
-                BATCHES.handed_out += 1
-                BATCHES.new += bool(index or start != self._last_start or handout.is_last)
-                BATCHES.finished_epochs += handout.is_last
+                is_new = bool(index or start != self._last_start or handout.is_last)
+                BATCHES.hand_out(is_new=is_new, is_last=handout.is_last)
                 self._last_start = None if index else start
             yield handout.batch
             if self._loads != loads:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..paddle_internals.generators import cpu_generator, seed_cpu
+from . import global_random
 from .base import Position
 
 _NO_CURSOR = "has no cursor", "give the dataset state_dict() and load_state_dict()"
@@ -133,8 +134,6 @@ def _swapped_in_paddle(state: Any) -> Any:
 
 
 def _swapped(state: Any) -> Any:
-    before = random.getstate(), np.random.get_state()
-    (version, words, gaussian), numpys = state
-    random.setstate((version, tuple(words), gaussian))
-    np.random.set_state(tuple(numpys))
+    before = global_random.get_state()
+    global_random.set_state(state)
     return before

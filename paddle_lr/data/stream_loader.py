@@ -76,9 +76,7 @@ class StreamLoader(BaseLoader):
         while sampler.position is not reached and sampler.epoch <= epoch:  # Until no load has moved it.
             start = reached = sampler.position
             for index, handout in enumerate(self._handouts(start)):
-                BATCHES.handed_out += 1
-                BATCHES.new += bool(index or start is not self._last_start)
-                BATCHES.finished_epochs += handout.is_last
+                BATCHES.hand_out(is_new=bool(index or start is not self._last_start), is_last=handout.is_last)
                 self._last_start, sampler.position = start, (reached := handout.position)
                 updates = BATCHES.updates
                 try:

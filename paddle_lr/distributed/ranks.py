@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -31,6 +33,12 @@ def summed(numbers: Sequence[float]) -> list[float]:
         return list(numbers)
     dist.all_reduce(totals := paddle.to_tensor(np.array(numbers, "float64")))
     return totals.tolist()
+
+
+def mean(number: float) -> float:
+    """Over all ranks. It is not finite if one of theirs is not."""
+    everyone = from_every_rank(number)
+    return statistics.fmean(everyone) if all(map(math.isfinite, everyone)) else sum(everyone)
 
 
 def require_connection() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -113,8 +112,8 @@ def _losses(
             mean += loss.astype("float64").item()
         apply_update(optimizer, scaler)
         scheduler.step(position + 1)  # Even after an update that the scaler skipped.
-        everyone = ranks.from_every_rank(mean)
-        yield statistics.fmean(everyone) if all(map(math.isfinite, everyone)) else math.nan
+        mean = ranks.mean(mean)
+        yield mean if math.isfinite(mean) else math.nan
 
 
 def _smoothed(losses: Iterable[float], smoothing: float) -> Iterator[float]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import paddle
 
 from ..checkpoint import weights
+from ..data import global_random
 from ..optim import named_state
 from ..optim.combined import members_of
 from ..paddle_internals import generators, layers
@@ -24,7 +23,8 @@ def restored_afterwards(
     """Within this, the model is in training mode, and the optimizer follows `scheduler`."""
     tensors, inner = weights.whole_tensors(model, [optimizer]), unwrapped(optimizer)
     with ExitStack() as undo:
-        undo.callback(_random_keeper())
+        undo.callback(generators.keeper())
+        undo.callback(global_random.set_state, global_random.get_state())
         for layer in (model, loss_fn):
             if isinstance(layer, paddle.nn.Layer):
                 undo.callback(layers.keeper(layer))
@@ -40,14 +40,3 @@ def restored_afterwards(
             model.train()
         model.clear_gradients()
         yield
-
-
-def _random_keeper() -> Callable[[], None]:
-    python, numpy, restore_paddle = random.getstate(), np.random.get_state(), generators.keeper()
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        restore_paddle()
-
-    return restore

@@ -7,16 +7,16 @@ so whatever can be done for one parameter is done in a hook for one parameter.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import paddle
 
 from ..paddle_internals.accumulators import parameters_of
+from ..paddle_internals.gradients import gradient_of
 from ..paddle_internals.ops import dense, plus_multiple
-from ..paddle_internals.optimizers import Gradients
+from ..paddle_internals.optimizers import Gradients, replaced
 from . import sparse
 from .counting import Counting
 from .row_view import RowState
@@ -24,16 +24,6 @@ from .table import Settings, Table
 from .traits import Traits
 
 _NO_DECAY = paddle.regularizer.L2Decay(0.0)
-
-
-@contextmanager
-def _replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
-    before = {name: getattr(holder, name, None) for name in attributes}
-    vars(holder).update(attributes)
-    try:
-        yield
-    finally:
-        vars(holder).update(before)
 
 
 class Guarded(Counting):
@@ -45,7 +35,7 @@ class Guarded(Counting):
     def step(self, *args: Any, **kwargs: Any) -> Any:
         # While it holds a regularizer, Adam's own step refuses any sparse gradient, even that of an exempt parameter.
         is_strict = isinstance(self, paddle.optimizer.Adam) and self.regularization and not self._traits.has_own_step
-        if is_strict and sparse.sparse_parameters([(p, p._grad_ivar()) for p in parameters_of(self)]):
+        if is_strict and sparse.sparse_parameters([(p, gradient_of(p)) for p in parameters_of(self)]):
             return paddle.optimizer.Optimizer.step(self)
         return super().step(*args, **kwargs)
 
@@ -96,7 +86,7 @@ class ExemptingInOp(Exempting):
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
         parameter = (param_and_grad["params"] if isinstance(param_and_grad, dict) else param_and_grad)[0]
         exemption = {"regularizer": _NO_DECAY} if self._parameter_table.exempts(parameter) else {}
-        with _replaced(parameter, exemption):
+        with replaced(parameter, exemption):
             return super()._append_optimize_op(block, param_and_grad)
 
 
@@ -131,7 +121,7 @@ class ByRow(Exempting):
         table, clip = self._parameter_table, self._grad_clip
         table.readings(self)  # A wrong scheduler is refused before anything changes.
         # Fleet puts a clip of its own in the place of `RowClip`.
-        with _replaced(self, {"_grad_clip": partial(table.clipped, clip)} if table.clip_groups and clip else {}):
+        with replaced(self, {"_grad_clip": partial(table.clipped, clip)} if table.clip_groups and clip else {}):
             return super()._apply_optimize(loss, startup_program, table.unfrozen(params_grads), *args, **kwargs)
 
     def append_regularization_ops(self, parameters_and_grads: Gradients, regularization: Any = None) -> Gradients:
@@ -169,7 +159,7 @@ class ByRow(Exempting):
         if state.settings.is_frozen:
             return None
         if state.settings.is_exempt and getattr(parameter, "regularizer", None) is not None:
-            with _replaced(parameter, {"regularizer": None}):  # Momentum's op would read it.
+            with replaced(parameter, {"regularizer": None}):  # Momentum's op would read it.
                 return self._append_optimize_op(block, param_and_grad)
         result = state.view._append_optimize_op(block, param_and_grad)
         state.correct_beta1_power(parameter)
@@ -183,7 +173,7 @@ class ByRow(Exempting):
                 decays = list(map(self._decay_in_op, parameters))
                 self._regularization_method_dict[kind][0] = ["l2_decay" if decay else "" for decay in decays]
                 self._regularization_coeff_dict[kind][0] = decays
-        with _replaced(self, states[0].attributes if states else {}):
+        with replaced(self, states[0].attributes if states else {}):
             result = super()._append_optimize_multi_tensor_op(target_block, pairs, param_group_idx)
         if not self._get_auxiliary_var("found_inf"):
             for state, (parameter, _) in zip(states, pairs):

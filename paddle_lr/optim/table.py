@@ -137,6 +137,12 @@ def table_of(optimizer: Any) -> Table | None:
     return getattr(optimizer, "_parameter_table", None)
 
 
+def name_in(optimizer: Any, parameter: paddle.Tensor) -> str:
+    """For a message: the model's name for it, or Paddle's generated one if the optimizer has no table."""
+    table = table_of(optimizer)
+    return table.name_of(parameter) if table else parameter.name
+
+
 def trained_by(optimizer: Any) -> list[paddle.Tensor]:
     """Its parameters, without those that are frozen or have `stop_gradient`."""
     table = table_of(optimizer)

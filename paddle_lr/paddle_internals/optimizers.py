@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -61,12 +61,17 @@ def has_skipped(scaler: Any) -> bool:
 
 
 @contextmanager
-def without_clip(optimizer: Any) -> Iterator[None]:
-    clip, optimizer._grad_clip = optimizer._grad_clip, None
+def replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: getattr(holder, name, None) for name in attributes}
+    vars(holder).update(attributes)
     try:
         yield
     finally:
-        optimizer._grad_clip = clip
+        vars(holder).update(before)
+
+
+def without_clip(optimizer: Any) -> AbstractContextManager[None]:
+    return replaced(optimizer, {"_grad_clip": None})
 
 
 def global_norm_limit(optimizer: Any) -> float | None:

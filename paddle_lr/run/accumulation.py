@@ -12,7 +12,7 @@ import paddle
 from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import sparse
-from ..optim.table import table_of, trained_by
+from ..optim.table import name_in, table_of, trained_by
 from ..optim.update import apply_update, clear_gradients
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.gradients import (
@@ -61,8 +61,9 @@ class Accumulator:
     def check_wrappers(self) -> None:
         wrapped = {id(parameter) for own in self._wrappers for parameter in own.parameters()}
         if ranks.are_connected() and (bare := [own for own in trained_by(self._optimizer) if id(own) not in wrapped]):
+            names = [name_in(self._optimizer, own) for own in bare]
             raise ValueError(
-                f"there are {paddle.distributed.get_world_size()} ranks, but {shown(list(map(self._name_of, bare)))} "
+                f"there are {paddle.distributed.get_world_size()} ranks, but {shown(names)} "
                 "would be trained apart on each; pass the model as paddle.DataParallel(model)"
             )
 
@@ -136,7 +137,9 @@ class Accumulator:
             for parameter in set(parameters_of(self._optimizer)).difference(parameters):
                 parameter.clear_gradient(False)  # A frozen one's overflow would skip the update on its rank alone.
             for parameter in sparse.sparse_parameters([(own, gradient_of(own)) for own in parameters]):
-                raise sparse.refusal(self._name_of(parameter), "GradScaler cannot unscale", "train without a scaler")
+                raise sparse.refusal(
+                    name_in(self._optimizer, parameter), "GradScaler cannot unscale", "train without a scaler"
+                )
             self._scaler.unscale_(self._optimizer)
         norm = math.sqrt(self._squared_norm(parameters))
         if self._scaler and not math.isfinite(norm):
@@ -162,7 +165,9 @@ class Accumulator:
             if (gradient := gradient_of(parameter)) is None:
                 parameter.grad = filled(parameter, 0)
             elif gradient.is_selected_rows():
-                raise sparse.refusal(self._name_of(parameter), "Run cannot average over the ranks", "use one rank")
+                raise sparse.refusal(
+                    name_in(self._optimizer, parameter), "Run cannot average over the ranks", "use one rank"
+                )
         average_over_ranks(parameters)
 
     def _squared_norm(self, parameters: list[paddle.Tensor]) -> float:
@@ -182,10 +187,6 @@ class Accumulator:
             for gradient in map(gradient_of, trained_by(self._optimizer)):
                 if gradient is not None:
                     scale_gradient(gradient, factor)
-
-    def _name_of(self, parameter: paddle.Tensor) -> str:
-        table = table_of(self._optimizer)
-        return table.name_of(parameter) if table else parameter.name
 
     def _drop_window(self) -> None:
         if self.batches:

@@ -84,8 +84,9 @@ class History:
     def _steps(self) -> list[int]:
         folders = self._folders()
         steps = [step for step, path in folders.items() if (path / folder.MANIFEST).exists()]
-        for path in (path for step, path in folders.items() if step > max(steps, default=-1)):
-            if folder.is_unfinished(path) and any(path.iterdir()):
+        newest = max(steps, default=-1)
+        for step, path in folders.items():
+            if step > newest and folder.is_unfinished(path):
                 cause = "its save or its copy was cut short"
                 warnings.warn(
                     f"{path} has no {folder.MANIFEST}, so the run cannot go on from it; {cause}", stacklevel=2

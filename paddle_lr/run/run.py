@@ -198,12 +198,7 @@ class Run:
         Returns:
             The mean over the ranks.
         """
-        own = float(metric.item() if hasattr(metric, "item") else metric)
-        mean = (
-            math.fsum(everyone) / len(everyone)
-            if all(map(math.isfinite, everyone := ranks.from_every_rank(own)))
-            else sum(everyone)
-        )
+        mean = ranks.mean(float(metric.item() if hasattr(metric, "item") else metric))
         self._observations += 1
         self.scheduler.observe(mean)
         self._reporter.log(self.step, {"eval/metric": mean})
@@ -284,8 +279,9 @@ class Run:
             )
 
     def _count_skips(self, outcome: Outcome) -> None:
+        if outcome.is_applied:
+            self._skips = 0
         if outcome.is_applied or outcome.norm is None:
-            self._skips *= not outcome.is_applied
             return
         self._skips += 1
         problem = f"the gradient after update {self.step:,} has NaN or infinity (the loss is {outcome.loss:g})"

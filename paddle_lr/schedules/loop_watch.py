@@ -24,6 +24,11 @@ class _Batches:
     finished_epochs: int = 0
     updates: int = 0  # By any optimizer. They tell a loop that trains on one batch from a peek.
 
+    def hand_out(self, *, is_new: bool, is_last: bool) -> None:
+        self.handed_out += 1
+        self.new += is_new
+        self.finished_epochs += is_last
+
 
 BATCHES = _Batches()
 

@@ -16,7 +16,7 @@ from ...paddle_internals.optimizers import Gradients, rate_for, scheduler_of
 from .. import sparse
 from ..base import TableOptimizer
 from ..kernels.arguments import DECAY, RATE, SIZE, Layout, Rule, Settings
-from ..table import Values
+from ..table import Values, name_in
 from . import state, tensor_ops
 from .fused import Fused, kernels_for
 from .groups import read_decay, read_slots
@@ -97,8 +97,7 @@ class LARS(TableOptimizer):
                 slot.previous_rate = settings[RATE]
 
     def _needs_dense(self, parameter: paddle.Tensor) -> bool:
-        name = self._parameter_table.name_of(parameter) if self._parameter_table else parameter.name
-        raise sparse.refusal(name, "LARS cannot take", "give it a group with another `optimizer`")
+        raise sparse.refusal(name_in(self, parameter), "LARS cannot take", "give it a group with another `optimizer`")
 
     def _values_for(self, settings: Any) -> tuple[Rule, Values]:
         if self._parameter_table is None:

@@ -1,0 +1,19 @@
+"""The state of the global generators of `random` and NumPy."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+
+
+def get_state() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
+
+
+def set_state(state: Any) -> None:
+    """JSON may have made lists of its tuples."""
+    (version, words, gaussian), numpys = state
+    random.setstate((version, tuple(words), gaussian))
+    np.random.set_state(tuple(numpys))
