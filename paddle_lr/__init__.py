@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .finder.range_test import find_lr
     from .integrations.fit import FitCallback
     from .integrations.paddlenlp import configure_trainer
+    from .integrations.suite_scripts.configure import configure_suite
     from .optim.description import describe, group_lrs
     from .optim.lars.optimizer import LARS
     from .optim.lars.rule import multi_lars
@@ -45,6 +46,7 @@ __all__ = [
     "build_lr",
     "build_optimizer",
     "check_args",
+    "configure_suite",
     "configure_trainer",
     "convert_example",
     "create_dataloader",
@@ -94,6 +96,7 @@ _MODULES = {
     "Scheduler": "schedules.scheduler",
     "ConfigWarning": "config.errors",
     "configure_trainer": "integrations.paddlenlp",
+    "configure_suite": "integrations.suite_scripts.configure",
     "FitCallback": "integrations.fit",
     "apply_update": "optim.update",
 }

@@ -103,7 +103,7 @@ def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled
     for key, value in group.arguments.items():
         place = group.place.at(key)
         if group.is_frozen:
-            place.warn("has no effect in a frozen group")
+            place.warn("has no effect in a frozen group", "no-effect")
         elif choice.arguments.get("use_multi_tensor"):
             raise place.error(f"with use_multi_tensor, all parameters share one {key}; remove one of the two keys")
         checked[key] = value if isinstance(value, Scheduled) else _CHECKS.get(key, values.rate)(value, place)

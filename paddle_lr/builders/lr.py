@@ -93,7 +93,7 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timelin
         scheduler = as_scheduler(_construct(cls, arguments), place)
     scheduler.iter_step, scheduler.num_iters = iter_step, timeline.num_iters
     if outer.depth and arguments.get("verbose"):
-        place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one")
+        place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one", "no-effect")
     is_in_epochs = outer.depth and iter_step and not outer.iter_step
     return PerEpoch(scheduler, timeline.updates_per_epoch(place)) if is_in_epochs else scheduler
 
@@ -116,14 +116,17 @@ def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _
     if "iter_step" in cfg:
         written = values.flag(cfg["iter_step"], place.at("iter_step"))
         if outer.iter_step and not written:
-            place.at("iter_step").warn("has no effect: the enclosing schedule counts updates, and so does this one")
+            place.at("iter_step").warn(
+                "has no effect: the enclosing schedule counts updates, and so does this one", "no-effect"
+            )
         return outer.iter_step or written
     if outer.iter_step is not None or not getattr(cls, "iter_step", False):
         return outer.iter_step
     if outer.depth:
         place.warn(
             f"{cls.__name__} counts updates, but the enclosing schedule counts epochs and reads it once an epoch; "
-            "set iter_step on the outermost schedule to put both on one clock"
+            "set iter_step on the outermost schedule to put both on one clock",
+            "units",
         )
     return True
 
@@ -138,7 +141,7 @@ def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, timel
             raise place.at("num_iters").error("is supplied only to a schedule with iter_step: true")
     elif num_iters is not None:
         if "num_iters" in given and values.with_numbers(written) != num_iters:
-            place.at("num_iters").warn(f"{shown(written)} is replaced by the run's {num_iters}")
+            place.at("num_iters").warn(f"{shown(written)} is replaced by the run's {num_iters}", "no-effect")
         given["num_iters"] = num_iters
     elif written is None and "num_iters" in schema.parameters:
         required_iters(num_iters, place, "this schedule")

@@ -58,7 +58,7 @@ def from_config(
     """Build the optimizer and the scheduler of a config. Call `scheduler.step()` after every `optimizer.step()`.
 
     Args:
-        config: The path of a file, or a whole file's mapping.
+        config: The path of a file, a whole file's mapping, or the config object that a suite has made of it.
         model: A layer, or a mapping or list of layers, whose keys or indices then start the parameters' names.
         num_iters: The number of updates in an epoch. It is needed only if something counts epochs.
         epochs: The length of the run, in place of the file's.
@@ -79,7 +79,10 @@ def from_config(
 
 
 def loaded(config: Config) -> Mapping[str, Any]:
-    return read_config(config) if isinstance(config, (str, os.PathLike)) else values.mapping(config, Place(("config",)))
+    if isinstance(config, (str, os.PathLike)):
+        return read_config(config)
+    is_paddlesegs = not isinstance(config, Mapping) and hasattr(config, "dic")
+    return values.mapping(vars(config)["dic"] if is_paddlesegs else config, Place(("config",)))
 
 
 def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:

@@ -59,7 +59,7 @@ def _following(curve: curves.Curve, ref: Ref, timeline: Timeline) -> curves.Curv
     place = ref.place.at("delay")
     delay = round(durations.span_with_unit(ref.delay, place, timeline))
     if delay and (length := timeline.updates) is not None and delay >= length:
-        place.warn(f"takes {delay} steps and the run has {round(length)}, so the group never moves")
+        place.warn(f"takes {delay} steps and the run has {round(length)}, so the group never moves", "zero-rate")
     following = curves.scaled(curve, ref.scale, delay)
     if not math.isfinite(following.at(delay)):
         raise ref.place.at("scale").error("with the scales of the groups that it follows, the rate is not finite")

@@ -51,9 +51,9 @@ def table_for(
 ) -> Table:
     factors, exemptions = _layer_factors(section, model, owners), section.exemptions
     for part in exemptions.name_parts:
-        if not any(part in name for name in model.parameters):
+        if not exemptions.are_implied and not any(part in name for name in model.parameters):
             problem = f"{shown(part)} is in no parameter's name; the model has {shown(list(model.parameters))}"
-            exemptions.place.warn(problem)
+            exemptions.place.warn(problem, "other")
 
     @cache
     def shared(group: str, factor: float, is_exempt: bool) -> Settings:
@@ -77,6 +77,6 @@ def _layer_factors(section: Section, model: ModelIndex, owners: Mapping[str, Gro
     for group in section.groups.values():
         if (names := members[group.name]) and not group.is_frozen:
             if all(model.parameters[name].stop_gradient for name in names):
-                group.place.warn("will not move: all of its parameters have stop_gradient")
+                group.place.warn("will not move: all of its parameters have stop_gradient", "other")
             factors.update(zip(names, depths.factors(group.layer_decay, names)))
     return factors

@@ -2,51 +2,69 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
-import warnings
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from ..builders.optimizer import check_optimizer
-from ..builders.section import checked_plan, schedule_of, whole_section
 from ..config.errors import ConfigError, Finding
 from ..config.loading import INCLUDE_KEYS, read_config
 from ..config.nodes import MAX_BYTES, BrokenFile
-from ..config.timeline import UnknownEpochLength, UnknownRunLength
-from ..schedules.lint import LongWarmup
-from ..suites.plans import SECTIONS, is_whole, one_by_one
-from .configs import Preview, given_run, require_files
-from .output import collected, counted, identity, report
+from ..suites.dialects import SECTIONS, is_trainer_arguments, is_whole
+from ..suites.plans import one_by_one
+from ..suites.unsupported import unsupported_form
+from .configs import require_files
+from .findings import findings_of
+from .output import collected, counted, identity, report, severity
 from .overrides import overridden
+from .silencing import Silencer
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _MENTION = re.compile(rf"^\W*({'|'.join((*SECTIONS, *INCLUDE_KEYS))})\W*:".encode(), re.MULTILINE)
-# Without --iters-per-epoch, a finding must hold for each of these under which the config makes sense.
-_GUESSES = (1000, 10**6, 2, 30)
-_ANY_EPOCHS = Fraction(1000)
+_FRAGMENT = "fragments or without an optimizer"
+_ARGUMENTS = "trainers' argument files (--trainer-args reads them)"
 
 
 def run(args: Namespace) -> int:
     require_files(args.files, or_folders=True)
-    seen: set[Any] = set()
-    files = skipped = errors = 0
+    silencer, checked = Silencer(args.ignore), 0
+    found: dict[Any, Finding] = {}
+    skipped: Counter[str] = Counter()
     for file, may_skip in _files(args).items():
-        findings = _findings(file, may_skip, args)
-        files, skipped = files + (findings is not None), skipped + (findings is None)
-        for finding in sorted(findings or (), key=lambda own: (own.file or "", own.line or 0)):
-            if identity(finding) not in seen:  # Many files may include the one at fault.
-                seen.add(identity(finding))
-                errors += isinstance(finding, ConfigError)
-                report(finding, sys.stdout)
-    summary = f"{counted(files, 'file')} checked: {counted(errors, 'error')}, {counted(len(seen) - errors, 'warning')}"
-    print(summary + (f"; {skipped:,} skipped, as fragments or without an optimizer" if skipped else ""))
-    return int(bool(errors or (seen and args.strict)))
+        if isinstance(findings := _findings(file, may_skip, args), str):
+            skipped[findings] += 1
+            continue
+        checked += 1
+        for finding in sorted(silencer.left(findings), key=lambda own: (own.file or "", own.line or 0)):
+            if identity(finding) not in found:  # Many files may include the one at fault.
+                found[identity(finding)] = finding
+                if args.format == "text":
+                    report(finding, sys.stdout, with_code=True)
+    errors = sum(isinstance(finding, ConfigError) for finding in found.values())
+    if args.format == "json":
+        print(json.dumps(list(map(_as_json, found.values())), indent=2))
+    summary = _summary(checked, errors, len(found) - errors, skipped, silencer.silenced_errors)
+    print(summary, file=sys.stderr if args.format == "json" else sys.stdout)
+    return int(bool(errors or (found and args.strict)))
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    place = {"file": finding.file, "line": finding.line, "key": finding.key_path}
+    return {"code": finding.code, "severity": severity(finding), **place, "message": finding.problem}
+
+
+def _summary(checked: int, errors: int, warnings: int, skipped: Mapping[str, int], silenced_errors: int) -> str:
+    parts = [f"{counted(checked, 'file')} checked: {counted(errors, 'error')}, {counted(warnings, 'warning')}"]
+    if not checked:
+        parts = ["Nothing was checked" + ": there is no .yaml, .yml or .json file" * (not skipped)]
+    if silenced_errors:
+        parts.append(f"{counted(silenced_errors, 'silenced error')}, after which the rest was not checked")
+    return "; ".join([*parts, *(f"{count:,} skipped, as {reason}" for reason, count in skipped.items())])
 
 
 def _files(args: Namespace) -> dict[str, bool]:
@@ -70,17 +88,27 @@ def _files_in(folder: str) -> Iterator[str]:
         yield from (path for path in paths if path.lower().endswith(_SUFFIXES) and os.path.isfile(path))
 
 
-def _findings(file: str, may_skip: bool, args: Namespace) -> list[Finding] | None:
-    """None for a file that is skipped."""
+def _findings(file: str, may_skip: bool, args: Namespace) -> list[Finding] | str:
+    """For a file that is skipped, the reason."""
     configs = None
     with collected(file) as findings:
         config = read_config(file)
-        if may_skip and (not is_whole(config) or Path(file).parent.name in INCLUDE_KEYS):
-            return None
+        if may_skip and (reason := _reason_to_skip(file, config, args)):
+            return reason
         configs = one_by_one(overridden(config, args.overrides))
     if configs is None:
-        return None if may_skip and _is_something_else(file, findings[-1]) else findings
-    return findings + [finding for config in configs for finding in _of_one_optimizer(config, file, args)]
+        return _FRAGMENT if may_skip and _is_something_else(file, findings[-1]) else findings
+    return findings + [finding for config in configs for finding in findings_of(config, file, args)]
+
+
+def _reason_to_skip(file: str, config: Mapping[str, Any], args: Namespace) -> str | None:
+    if Path(file).parent.name in INCLUDE_KEYS:
+        return _FRAGMENT
+    if is_trainer_arguments(config):
+        return None if args.trainer_args else _ARGUMENTS
+    if is_whole(config):
+        return None
+    return f"not supported ({form.name})" if (form := unsupported_form(config)) else _FRAGMENT
 
 
 def _is_something_else(file: str, error: Finding) -> bool:
@@ -89,58 +117,3 @@ def _is_something_else(file: str, error: Finding) -> bool:
         return False
     with open(file, "rb") as stream:
         return not any(map(_MENTION.match, stream.read(MAX_BYTES).splitlines()))
-
-
-def _of_one_optimizer(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
-    findings = _at(args.iters_per_epoch, config, file, args)
-    if not any(isinstance(own, UnknownEpochLength) for own in findings):
-        return findings
-    runs = {_GUESSES[0]: _at(_GUESSES[0], config, file, args)}
-    if not runs[_GUESSES[0]]:
-        return []
-    runs |= {guess: _at(guess, config, file, args) for guess in _GUESSES[1:]}
-    sensible = {
-        guess: findings
-        for guess, findings in runs.items()
-        if not any(isinstance(own, (ConfigError, LongWarmup)) for own in findings)
-    }
-    guess, findings = next(iter((sensible or runs).items()))
-    others = [_problems(found) for found in (sensible or runs).values()]
-    if sensible:
-        findings = [own for own in findings if all(_kind(own) in problems for problems in others)]
-    for own in findings:
-        if any(own.problem not in problems[_kind(own)] for problems in others if _kind(own) in problems):
-            own.problem += f" (at {guess:,} updates an epoch)"
-    return findings
-
-
-def _problems(findings: list[Finding]) -> dict[tuple[Any, ...], set[str]]:
-    problems: dict[tuple[Any, ...], set[str]] = {}
-    for finding in findings:
-        problems.setdefault(_kind(finding), set()).add(finding.problem)
-    return problems
-
-
-def _kind(finding: Finding) -> tuple[Any, ...]:
-    return type(finding), finding.file, finding.line, finding.key_path
-
-
-def _at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
-    with collected(file) as findings:
-        plan = checked_plan(config, replace(given_run(args), num_iters=num_iters))
-        timeline, place = plan.timeline, plan.section.place
-        if timeline.epochs:
-            timeline.updates_per_epoch(place)  # The review needs it.
-        batch_size = args.global_batch_size or 1  # No finding depends on a common factor.
-        try:
-            scheduler = schedule_of(plan, batch_size)
-        except UnknownRunLength as error:  # A trainer may supply it.
-            warnings.warn(error.as_warning(), stacklevel=1)
-            scheduler = schedule_of(plan._replace(timeline=replace(timeline, epochs=_ANY_EPOCHS)), batch_size)
-        if timeline.has_length:
-            Preview.of("", plan, scheduler).review()
-        if whole_section(plan).names_optimizer:
-            check_optimizer(plan.section, scheduler)
-        else:
-            place.warn("names no optimizer, so only its schedule can be built; add a `name`, such as AdamW")
-    return findings

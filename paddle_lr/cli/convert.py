@@ -38,6 +38,8 @@ class _Dumper(yaml.SafeDumper):
             return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_flat)
         if isinstance(data, str) and (not data.isprintable() or number_in(data) is not None):
             return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        if isinstance(data, str):
+            return self.represent_str(str(data))
         return self.represent_dict(data) if isinstance(data, Mapping) else super().represent_data(data)
 
 

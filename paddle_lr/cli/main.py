@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from ..config.errors import ConfigError, printable, shown
+from ..config.codes import CODES
+from ..config.errors import ConfigError, printable, shown, unknown
 from .output import UsageError, report
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -43,6 +44,13 @@ def _override(text: str) -> tuple[str, str]:
     if not equals or not all(key.strip().split(".")):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, such as Global.epochs=10; got {shown(text)}")
     return key.strip(), value
+
+
+def _codes(text: str) -> list[str]:
+    codes = text.lower().replace(",", " ").split()
+    for code in set(codes).difference(CODES):
+        raise argparse.ArgumentTypeError(unknown("code", code, CODES))
+    return codes
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,6 +87,16 @@ def _parser() -> argparse.ArgumentParser:
     add("files", nargs="+", metavar="FILE_OR_FOLDER")
     add("--strict", action="store_true", help="exit with 1 on warnings too")
     add("--skip-fragments", action="store_true", help="skip named files that would be skipped in a folder")
+    add("--trainer-args", action="store_true", help="in a folder, also read the argument files of PaddleNLP's Trainer")
+    add(
+        "--ignore",
+        type=_codes,
+        action="extend",
+        default=[],
+        metavar="CODE",
+        help="silence these; commas separate several",
+    )
+    add("--format", type=str.lower, choices=("text", "json"), default="text", help="by default, text")
     add = command("show", "draw a schedule in the terminal, or list its rates", run, choice)
     add("files", nargs=1, metavar="FILE")
     add("--format", type=str.lower, choices=("chart", "csv", "json"), default="chart", help="by default, chart")
@@ -89,6 +107,9 @@ def _parser() -> argparse.ArgumentParser:
     add("files", nargs=1, metavar="FILE")
     add = command("list", "list the schedulers, or explain one")
     add("name", nargs="?", metavar="NAME")
+    add = command("run", "run the training script of a Paddle suite with our optimizer and scheduler")
+    add("script", metavar="SCRIPT", help="such as tools/train.py")
+    add("arguments", nargs="*", metavar="ARGS", help="the script's own arguments")
     return parser
 
 
@@ -122,7 +143,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    args = _parser().parse_args(_with_one_override_each(sys.argv[1:] if argv is None else argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"]:  # The other words are the script's, and so are its errors.
+        return import_module(".run", __package__).run(_parser().parse_args(words[:2]), words[2:])
+    args = _parser().parse_args(_with_one_override_each(words))
     try:
         return _run(args)
     except UsageError as error:

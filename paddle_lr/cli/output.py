@@ -27,11 +27,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def report(finding: Finding, stream: TextIO) -> None:
-    kind, style = ("error", RED) if isinstance(finding, ConfigError) else ("warning", YELLOW)
+def severity(finding: Finding) -> str:
+    return "error" if isinstance(finding, ConfigError) else "warning"
+
+
+def report(finding: Finding, stream: TextIO, *, with_code: bool = False) -> None:
+    kind = styled(severity(finding), RED if isinstance(finding, ConfigError) else YELLOW, stream)
     position = ":".join(str(part) for part in (finding.file or "paddle-lr", finding.line) if part)
     text = ": ".join(filter(None, (finding.key_path, finding.problem)))
-    print(f"{printable(position)}: {styled(kind, style, stream)}: {printable(text)}", file=stream)
+    code = styled(f" [{finding.code}]", FAINT, stream) if with_code else ""
+    print(f"{printable(position)}: {kind}: {printable(text)}{code}", file=stream)
 
 
 @contextmanager

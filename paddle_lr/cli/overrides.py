@@ -10,7 +10,7 @@ from ..config.errors import Place, nearest, shown
 from ..config.loading import can_merge, merged
 from ..config.placed import PlacedDict, place_of
 from ..config.reader import read_value
-from ..suites.plans import RUN_KEYS, SECTIONS, suite_of
+from ..suites.dialects import RUN_KEYS, SECTIONS, suite_of
 
 
 def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> dict[Any, Any]:

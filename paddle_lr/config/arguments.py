@@ -55,7 +55,7 @@ class Schema:
         valid = {*self.parameters, *(key for key in given if self.is_open and isinstance(key, str))}
         for key in sorted(valid.difference(self.parameters, extra, ["num_iters"])):
             if hint := nearest(key, self.parameters, cutoff=0.8):
-                place.at(key).warn(f"goes to **kwargs unchecked{hint}")
+                place.at(key).warn(f"goes to **kwargs unchecked{hint}", "misspelt-key")
         required = [key for key in self.required if key not in supplied]
         check_keys(given, valid.difference(supplied).union(extra), required, place)
 

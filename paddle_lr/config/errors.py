@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from .codes import Code
+
 KeyPath = tuple[Hashable, ...]
 
 # What other libraries call things, where the spelling gives no hint.
@@ -59,8 +61,18 @@ def _located(problem: str, key_path: str, file: str | None, line: int | None) ->
 class Finding(Exception):
     """Reads as `file:line: key.path: problem`, without the parts that are unknown."""
 
-    def __init__(self, problem: str, key_path: str = "", file: str | None = None, line: int | None = None) -> None:
+    code: Code = "other"
+
+    def __init__(
+        self,
+        problem: str,
+        key_path: str = "",
+        file: str | None = None,
+        line: int | None = None,
+        code: Code | None = None,
+    ) -> None:
         super().__init__(_located(problem, key_path, file, line))
+        self.code = code or self.code
         self.problem = problem
         self.key_path = key_path
         self.file = file
@@ -70,8 +82,16 @@ class Finding(Exception):
 class ConfigError(Finding, ValueError):
     """A mistake in a config."""
 
+    code: Code = "invalid"
+
     def as_warning(self, preface: str = "") -> ConfigWarning:
-        return ConfigWarning(preface + self.problem, self.key_path, self.file, self.line)
+        return ConfigWarning(preface + self.problem, self.key_path, self.file, self.line, self.code)
+
+
+class NotSupported(ConfigError):
+    """The config may be right for its own suite, but we have no translation of it."""
+
+    code: Code = "not-supported"
 
 
 class ConfigWarning(Finding, UserWarning):
@@ -82,6 +102,7 @@ class ConfigWarning(Finding, UserWarning):
         key_path: The key, such as `OPTIMIZER.weight_decay`.
         file: The config's file, if it has one.
         line: The key's line in that file.
+        code: The kind of finding, such as `no-effect`, as `paddle-lr check` prints it.
 
     Example:
         >>> import warnings, paddle_lr
@@ -125,8 +146,8 @@ class Place:
     def error(self, problem: str, line: int | None = None, *, kind: type[ConfigError] = ConfigError) -> ConfigError:
         return kind(problem, self.key_path, self.file, line or self.line)
 
-    def warn(self, problem: str, *, kind: type[ConfigWarning] = ConfigWarning) -> None:
-        warnings.warn(kind(problem, self.key_path, self.file, self.line), stacklevel=2)
+    def warn(self, problem: str, code: Code) -> None:
+        warnings.warn(ConfigWarning(problem, self.key_path, self.file, self.line, code), stacklevel=2)
 
 
 def _path_part(key: Hashable) -> str:

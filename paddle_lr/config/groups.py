@@ -33,11 +33,13 @@ class Ref:
 
 @dataclass(frozen=True)
 class LayerDecay:
-    """Without `layers`, the layers are found by the numbers in the parameters' names."""
+    """`layers` are classes, and `numbered` the words before the layers' numbers. Without either, those are searched."""
 
     rate: float
-    layers: tuple[str, ...]
     place: Place
+    layers: tuple[str, ...] = ()
+    numbered: tuple[str, ...] = ()
+    count: int | None = None
 
 
 @dataclass(frozen=True)
@@ -107,9 +109,9 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
     )
     for key in _TRAINING_KEYS:
         if group.is_frozen and cfg.get(key) is not None:
-            place.at(key).warn("has no effect in a frozen group")
+            place.at(key).warn("has no effect in a frozen group", "no-effect")
     if group.freeze_statistics and not group.is_frozen:
-        place.at("freeze_statistics").warn("has no effect without `frozen: true`")
+        place.at("freeze_statistics").warn("has no effect without `frozen: true`", "no-effect")
     return group
 
 
@@ -142,14 +144,25 @@ def _check_target(name: str, ref: Ref, groups: Mapping[str, Group]) -> None:
 def _read_layer_decay(cfg: Any, place: Place) -> LayerDecay | None:
     if cfg is None:
         return None
-    rate, rate_place, layers = cfg, place, tuple[str, ...]()
-    if isinstance(cfg, Mapping):
-        check_keys(cfg, ("rate", "layers"), ["rate"], place)
-        if "layers" not in cfg:
-            raise place.at("layers").error("this key is missing; name the class of the blocks, such as BasicBlock")
-        rate, rate_place = cfg["rate"], place.at("rate")
-        layers = _texts(cfg, "layers", place, "class names of layers, such as TransformerEncoderLayer")
-    return LayerDecay(values.share(values.positive(rate, rate_place), rate_place), layers, place)
+    if not isinstance(cfg, Mapping):
+        return LayerDecay(_layer_rate(cfg, place), place)
+    check_keys(cfg, ("rate", "layers", "numbered", "count"), ["rate"], place)
+    if "layers" not in cfg and "numbered" not in cfg:
+        raise place.at("layers").error("this key is missing; name the class of the blocks, such as BasicBlock")
+    for key in ("numbered", "count"):
+        if key in cfg and "layers" in cfg:
+            raise place.at(key).error("cannot stand beside `layers`, which counts the layers by their class")
+    return LayerDecay(
+        _layer_rate(cfg["rate"], place.at("rate")),
+        place,
+        _texts(cfg, "layers", place, "class names of layers, such as TransformerEncoderLayer"),
+        _texts(cfg, "numbered", place, "the word before a layer's number in a name, such as blocks"),
+        values.whole(1)(cfg["count"], place.at("count")) if "count" in cfg else None,
+    )
+
+
+def _layer_rate(value: Any, place: Place) -> float:
+    return values.share(values.positive(value, place), place)
 
 
 def _read_optimizer(cfg: Any, owner: str, place: Place) -> OptimizerChoice | None:

@@ -24,6 +24,8 @@ _LOOKALIKES = {
 class BrokenFile(ConfigError):
     """The bytes are not YAML."""
 
+    code = "not-yaml"
+
 
 @dataclass(eq=False)
 class Node:

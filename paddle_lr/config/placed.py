@@ -34,6 +34,10 @@ def allow_dumping() -> None:
         dumper.add_representer(PlacedDict, dumper.represent_dict)
 
 
+class Implied(str):
+    """Parts of names from a trainer's code. The user did not write them, so one that is not found is no typo."""
+
+
 class Located(NamedTuple):
     value: Any
     place: Place

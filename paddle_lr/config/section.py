@@ -12,7 +12,7 @@ from . import values
 from .arguments import check_keys
 from .errors import Place, shown
 from .groups import Group, Ref, read_groups
-from .placed import Located
+from .placed import Implied, Located
 from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, Scheduled, is_scheduled, read_arguments, read_decay
 
 _BY_NAME, _BY_RANK = "no_weight_decay_name", "one_dim_param_no_weight_decay"
@@ -35,6 +35,7 @@ class Exemptions:
     name_parts: tuple[str, ...]
     one_dim: bool
     place: Place
+    are_implied: bool
 
     def covers(self, name: str, rank: int) -> bool:
         return (self.one_dim and rank <= 1) or any(part in name for part in self.name_parts)
@@ -92,7 +93,7 @@ class Section:
         if not all(isinstance(text, str) for text in texts):
             raise place.error(f"expected parts of names, separated by spaces; got {shown(cfg)}")
         one_dim = values.flag(self.written.get(_BY_RANK, False), self.place.at(_BY_RANK))
-        return Exemptions(tuple(" ".join(texts).replace(",", " ").split()), one_dim, place)
+        return Exemptions(tuple(" ".join(texts).replace(",", " ").split()), one_dim, place, isinstance(cfg, Implied))
 
     @cached_property
     def clip(self) -> Clip | None:
@@ -107,7 +108,7 @@ class Section:
         name = values.one_of(_CLIPS, cfg["name"], place.at("name"), "gradient clip")
         per_group = values.flag(cfg.get("per_group", False), place.at("per_group"))
         if per_group and not self.groups:
-            place.at("per_group").warn("has no effect without groups")
+            place.at("per_group").warn("has no effect without groups", "no-effect")
         return Clip(name, float(values.positive(cfg["value"], place.at("value"))), per_group, place)
 
     @cached_property

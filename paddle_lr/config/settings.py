@@ -83,5 +83,7 @@ def _scheduled(cfg: Mapping[str, Any], name: SettingName, place: Place) -> Sched
         raise place.at("phases", 0, "from").error(f"this key is missing; it is the {name.key} at the first step")
     for index, phase in enumerate(phases):
         if name.key != DECAY and phase.get("shape") in ("linear", "cosine", "polynomial", "sqrt") and "to" not in phase:
-            place.at("phases", index).warn(f"has no `to`, so {name.key} falls to 0; write where it should end")
+            place.at("phases", index).warn(
+                f"has no `to`, so {name.key} falls to 0; write where it should end", "zero-rate"
+            )
     return Scheduled(name, cfg, place)

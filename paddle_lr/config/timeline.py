@@ -13,9 +13,13 @@ from .errors import ConfigError, Place
 class UnknownRunLength(ConfigError):
     """The config may be right, if its caller knows the length."""
 
+    code = "no-length"
+
 
 class UnknownEpochLength(ConfigError):
     """The config may be right, if its caller knows `num_iters`."""
+
+    code = "no-length"
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ class Timeline:
         """Half a step is nothing, but half an epoch deserves a word."""
         if ticks.denominator != 1 and not self.iter_step:
             place.warn(
-                f"this schedule counts whole epochs, so {float(ticks):g} becomes {round(ticks)}; set iter_step: true"
+                f"this schedule counts whole epochs, so {float(ticks):g} becomes {round(ticks)}; set iter_step: true",
+                "units",
             )
         return round(ticks)
 

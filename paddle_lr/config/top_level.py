@@ -24,7 +24,9 @@ def with_written_length(timeline: Timeline, config: Mapping[str, Any], root: Pla
     with suppress(ConfigError):  # Scripts have this key for their own use, often as -1.
         max_steps = values.whole(1)(config.get("max_steps"), root)
     if epochs and max_steps:
-        root.at("max_steps").warn("has no effect beside `epochs`, which gives the length of the run; keep one of them")
+        root.at("max_steps").warn(
+            "has no effect beside `epochs`, which gives the length of the run; keep one of them", "no-effect"
+        )
     return replace(timeline, epochs=epochs, max_steps=None if epochs else max_steps)
 
 
@@ -34,7 +36,8 @@ def warn_of_false_indents(config: Mapping[str, Any], root: Place) -> None:
         if isinstance(key, str) and key[:1].isspace() and key[0] != " ":
             root.at(key).warn(
                 f"is indented with {_SPACES.get(key[0], 'an unusual space')}, so it stands beside {SECTION} and has "
-                "no effect; indent it with plain spaces"
+                "no effect; indent it with plain spaces",
+                "stray-key",
             )
 
 
@@ -45,7 +48,9 @@ def warn_of_unindented(
     for before, key in zip((None, *config), config):
         has_other_use = key in _COMMON_KEYS or (key == "groups" and not isinstance(config[key], Mapping))
         if not has_other_use and (key in missing_keys or (key in inner_keys and before == SECTION)):
-            root.at(key).warn(f"stands beside {SECTION}, where it has no effect; indent it to put it in the section")
+            root.at(key).warn(
+                f"stands beside {SECTION}, where it has no effect; indent it to put it in the section", "stray-key"
+            )
 
 
 def keys_beside(section: Place) -> dict[Any, Any]:

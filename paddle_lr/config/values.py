@@ -116,6 +116,14 @@ def mapping(value: Any, place: Place) -> Mapping[Any, Any]:
     return value
 
 
+def setting(config: Mapping[str, Any], path: str) -> Any:
+    """The value at a path such as `Global.epochs`, or None."""
+    value: Any = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
 def list_of(check_item: Check) -> Check:
     def check(value: Any, place: Place) -> list[Any]:
         if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable):

@@ -34,7 +34,7 @@ from ._paddlevideo import (
     CustomWarmupPiecewiseDecay,
 )
 from ._phases import InverseSqrt, Phases, WarmupCosine, WarmupLinear, WarmupStableDecay
-from ._suites import CosineFixmatch, TwoStepCosine, WarmupCosinePlateau, WarmupOverlay
+from ._suites import CosineFixmatch, TwoStepCosine, WarmupCosinePlateau, WarmupOverlay, YOLOv5LRDecay
 
 __all__ = [
     "ConstScheduleWithWarmup",
@@ -75,6 +75,7 @@ __all__ = [
     "WarmupLinear",
     "WarmupOverlay",
     "WarmupStableDecay",
+    "YOLOv5LRDecay",
     "clr",
     "composite",
     "cosine",

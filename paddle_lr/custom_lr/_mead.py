@@ -20,7 +20,7 @@ class _CountsUpdates(Scheduler):
 
 def _base_rate(lr: Optional[float], eta: Optional[float]) -> float:
     if lr is not None and eta not in (None, lr):
-        argument("eta").warn("has no effect beside lr")
+        argument("eta").warn("has no effect beside lr", "no-effect")
     return next(rate for rate in (lr, eta, 1.0) if rate is not None)
 
 

@@ -25,7 +25,9 @@ def piecewise_curve(boundaries: Sequence[float], values: Sequence[float]) -> cur
 
 def warn_if_rising(start: float, end: float, end_key: str) -> None:
     if end > start:
-        argument(end_key).warn(f"the rate rises from {start:g} to {end:g}; set {end_key} lower for a decay")
+        argument(end_key).warn(
+            f"the rate rises from {start:g} to {end:g}; set {end_key} lower for a decay", "rising-rate"
+        )
 
 
 @checked_arguments

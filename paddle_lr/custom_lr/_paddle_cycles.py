@@ -104,10 +104,10 @@ class CyclicLR(Scheduler, lr.CyclicLR):
         else:
             height = curves.Exponential(1.0, exp_gamma) if mode == "exp_range" else curves.Constant(1.0)
         if scale_fn is not None and mode != "triangular":
-            argument("mode").warn("has no effect beside scale_fn")
+            argument("mode").warn("has no effect beside scale_fn", "no-effect")
         if scale_fn is None and scale_mode == "iterations" and mode != "exp_range":
-            argument("scale_mode").warn("has no effect without scale_fn")
+            argument("scale_mode").warn("has no effect without scale_fn", "no-effect")
         if exp_gamma != 1 and mode != "exp_range":
-            argument("exp_gamma").warn("has no effect unless mode is exp_range")
+            argument("exp_gamma").warn("has no effect unless mode is exp_range", "no-effect")
         curve = curves.Triangles(base_learning_rate, max_learning_rate, step_size_up, down, height)
         super().__init__(curve, base_learning_rate, last_epoch, verbose)

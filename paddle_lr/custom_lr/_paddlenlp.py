@@ -13,9 +13,9 @@ from ._paddle import LambdaDecay, warn_if_rising
 
 def _warn_of_odd_warmup(key: str, steps: float, total_steps: Optional[float]) -> None:
     if 0 < steps < 1:
-        argument(key).warn(f"counts steps, so {steps} is less than one step and not a share of the run")
+        argument(key).warn(f"counts steps, so {steps} is less than one step and not a share of the run", "units")
     elif total_steps is not None and steps >= total_steps:
-        argument(key).warn(f"a warm-up of {steps} steps leaves nothing of the run's {total_steps}")
+        argument(key).warn(f"a warm-up of {steps} steps leaves nothing of the run's {total_steps}", "long-warmup")
 
 
 def _warmup_steps(warmup: float, total_steps: Optional[float]) -> int:
@@ -102,6 +102,7 @@ class CosineDecayWithWarmup(_WarmupThen):
     """A warm-up, then `num_cycles` full waves: by default one, with 0 midway and the peak at the end.
 
     `num_cycles: 0.5` is the usual decay. With hard restarts there are `num_cycles` decays, by default 0.5, and then 0.
+    `min_lr` takes the place of 0 after the warm-up.
     """
 
     def __init__(
@@ -113,17 +114,21 @@ class CosineDecayWithWarmup(_WarmupThen):
         num_cycles: Optional[Positive] = None,
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
+        min_lr: Rate = 0.0,
     ) -> None:
+        warn_if_rising(learning_rate, min_lr, "min_lr")
         warmup_steps = _warmup_steps(warmup, total_steps)
         span = max(1, total_steps - warmup_steps)
         rest: curves.Curve
         if with_hard_restarts:
             # On a clock this much finer every restart is at a whole tick, where rounding cannot make it late.
             cycles = exact(num_cycles or 0.5)
-            restarts = curves.cosine_restarts(learning_rate, 0.0, span * cycles.denominator, 1)
-            rest = curves.chain(curves.Stride(restarts, cycles.numerator), curves.Piece(span, curves.Constant(0.0), 0))
+            restarts = curves.cosine_restarts(learning_rate, min_lr, span * cycles.denominator, 1)
+            rest = curves.chain(
+                curves.Stride(restarts, cycles.numerator), curves.Piece(span, curves.Constant(min_lr), 0)
+            )
         else:
-            rest = curves.Cosine(learning_rate, 0.0, span / (2 * (num_cycles or 1)), waves=True)
+            rest = curves.Cosine(learning_rate, min_lr, span / (2 * (num_cycles or 1)), waves=True)
         super().__init__(learning_rate, warmup_steps, rest, last_epoch, verbose)
 
 

@@ -66,11 +66,11 @@ class CustomWarmupPiecewiseDecay(_CountsEpochs):
         if len(lrs) < len(steps):
             raise argument("lrs").error(f"{len(steps)} steps need {len(steps)} lrs, but there are {len(lrs)}")
         if len(lrs) > len(steps):
-            argument("lrs").warn(f"only the first {len(steps)} are used, one for each of steps")
+            argument("lrs").warn(f"only the first {len(steps)} are used, one for each of steps", "extra-values")
         if gamma is not None:
-            argument("gamma").warn("has no effect; lrs holds the factors")
+            argument("gamma").warn("has no effect; lrs holds the factors", "no-effect")
         if max_epoch is not None and steps[-1] >= max_epoch:
-            argument("steps").warn(f"epoch {steps[-1]} is not reached before max_epoch, {max_epoch}")
+            argument("steps").warn(f"epoch {steps[-1]} is not reached before max_epoch, {max_epoch}", "late-boundary")
         self._set_clock(num_iters)
         decay = curves.Piecewise(tuple(map(self._ticks, steps[1:])), tuple(step_base_lr * factor for factor in lrs))
         # PaddleVideo's first tick is at warmup_start_lr even without a warm-up.
@@ -92,7 +92,9 @@ class CustomPiecewiseDecay(PiecewiseDecay, _CountsEpochs):
     ) -> None:
         Scheduler.__init__(self, piecewise_curve(boundaries, values), values[0], last_epoch, verbose)
         if num_iters is None:
-            argument("boundaries").warn("count epochs here; set iter_step: true to count updates as PaddleVideo does")
+            argument("boundaries").warn(
+                "count epochs here; set iter_step: true to count updates as PaddleVideo does", "units"
+            )
         self._set_clock(num_iters)
 
 

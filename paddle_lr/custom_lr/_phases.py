@@ -67,7 +67,9 @@ class Phases(_Phased):
         if has_shapes and learning_rate is None:
             raise argument("learning_rate").error("this key is missing; `from` and `to` are fractions of it")
         if not has_shapes and learning_rate is not None:
-            argument("learning_rate").warn("has no effect: every phase is a schedule, with rates of its own")
+            argument("learning_rate").warn(
+                "has no effect: every phase is a schedule, with rates of its own", "no-effect"
+            )
         base, timeline = learning_rate or 0.0, current_construction().timeline
         read = [_phase(phase, base, last_epoch, place.at(index), timeline) for index, phase in enumerate(phases)]
         self._lay_out(base, read, last_epoch, verbose, cycles=_turns(repeat, argument("repeat")), place=place)

@@ -3,8 +3,8 @@
 import math
 from typing import Optional
 
-from ..config.durations import Length, WarmupLength
-from ..config.values import LastEpoch, Positive, Rate, Share
+from ..config.durations import Epochs, Length, WarmupLength
+from ..config.values import LastEpoch, Positive, PositiveCount, Rate, Share
 from ..schedules import curves
 from ..schedules.adapters import Schedule, nested_argument
 from ..schedules.scheduler import Scheduler, checked_arguments
@@ -66,6 +66,49 @@ class WarmupCosinePlateau(Scheduler):
             curves.Piece(warmup_steps, decay, warmup_steps),
             curves.Piece(max(warmup_steps, total_steps - plateau_steps), curves.Constant(last), 0),
         )
+        super().__init__(curve, learning_rate, last_epoch, verbose)
+
+
+@checked_arguments
+class YOLOv5LRDecay(Scheduler):
+    """The ramp of `WarmupOverlay`, then learning_rate * ((1 - e / max_epochs) * (1 - min_lr_ratio) + min_lr_ratio).
+
+    As in PaddleYOLO, e is the number of finished epochs less one, except that 2 becomes 3. The last epoch's rate holds.
+
+    Args:
+        learning_rate: The peak of the warm-up.
+        max_epochs: The length of the decay, with the warm-up.
+        min_lr_ratio: The share of `learning_rate` that the decay heads for.
+        warmup_steps: The length of the warm-up. `start_factor` and `power` are its shape.
+        num_iters: The updates in an epoch. A builder supplies it.
+
+    Example:
+        >>> from paddle_lr.custom_lr import YOLOv5LRDecay
+        >>> YOLOv5LRDecay(1.0, max_epochs=8, min_lr_ratio=0, num_iters=10).lr_at(55)
+        0.5
+    """
+
+    iter_step = True
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        max_epochs: Epochs,
+        min_lr_ratio: Share = 0.01,
+        warmup_steps: WarmupLength = 0,
+        start_factor: Share = 0.0,
+        power: Positive = 1.0,
+        num_iters: Optional[PositiveCount] = None,
+        last_epoch: LastEpoch = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.num_iters, floor, epochs = num_iters, learning_rate * min_lr_ratio, float(max_epochs)
+        line = curves.Linear(learning_rate + (learning_rate - floor) / epochs, floor, epochs + 1)
+        levels = [curves.Piece(3, curves.Constant(line.at(4)), 0), curves.Piece(4, line, 0)]
+        last = curves.Constant(curves.chain(line, *levels).at(math.ceil(epochs) - 1))
+        stairs = curves.Staircase(curves.chain(line, *levels, curves.Piece(epochs, last, 0)), num_iters or 1)
+        ramp = curves.Power(learning_rate * start_factor, learning_rate, warmup_steps, power)
+        curve = curves.chain(ramp, curves.Piece(math.floor(warmup_steps) + 1, stairs, 0))
         super().__init__(curve, learning_rate, last_epoch, verbose)
 
 

@@ -71,7 +71,7 @@ def _build(trainer: Any, config: Mapping[str, Any], monitor: str, num_training_s
     batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
     scheduler, section = schedule_of(plan, batch_size), whole_section(plan)
     if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
-        section.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
+        section.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy", "other")
     check_direction(scheduler, monitor)
     master_weights = needs_master_weights(args.fp16 or args.bf16, args.fp16_opt_level)
     trainer.optimizer, trainer.lr_scheduler = optimizer_of(section, scheduler, trainer.model, master_weights), scheduler
@@ -106,7 +106,10 @@ def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
         place = section.place if suite else place_of(config, Place()).at("epochs" if written.epochs else "max_steps")
         subject = "the length of the run in this file has" if suite else "has"
         epochs = (run.max_steps or 0) / run.updates_per_epoch(place)
-        place.warn(f"{subject} no effect: the trainer runs for {epochs:g} epochs, which are {run.max_steps} updates")
+        place.warn(
+            f"{subject} no effect: the trainer runs for {epochs:g} epochs, which are {run.max_steps} updates",
+            "no-effect",
+        )
 
 
 def _report_ignored_arguments(trainer: Any, section: Section) -> None:
@@ -129,7 +132,8 @@ def _report_ignored_arguments(trainer: Any, section: Section) -> None:
     if "grad_clip" not in section.written and args.max_grad_norm and "max_grad_norm" not in ignored:
         section.place.warn(
             f"has no grad_clip, so the trainer's usual clipping at {args.max_grad_norm} is off; "
-            "write a grad_clip, or `grad_clip: null` to confirm"
+            "write a grad_clip, or `grad_clip: null` to confirm",
+            "other",
         )
 
 

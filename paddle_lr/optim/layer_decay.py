@@ -30,13 +30,17 @@ class Depths:
         """For a group's parameters, given in the model's order."""
         if decay is None:
             return [1.0] * len(names)
+        if decay.numbered:
+            return [decay.rate**depth for depth in _by_word(decay, names)]
         if not decay.layers:
             return [decay.rate**depth for depth in self._by_number(decay, names)]
         if decay.layers not in self._by_classes:
             self._by_classes[decay.layers] = self._by_class(decay)
         depths = [self._by_classes[decay.layers].get(name, 0) for name in names]
         if not any(depths):
-            decay.place.warn("has no effect: all parameters of the group come after the last of these layers")
+            decay.place.warn(
+                "has no effect: all parameters of the group come after the last of these layers", "no-effect"
+            )
         return [decay.rate**depth for depth in depths]
 
     def _by_class(self, decay: LayerDecay) -> Mapping[str, int]:
@@ -53,7 +57,9 @@ class Depths:
         if not count:
             raise place.error("names the class of the whole model; name the class of its blocks")
         if count == 1 and _blocks_in(only := self._layers[(prefix or "").removesuffix(".")]):
-            place.warn(f"counts one {type(only).__name__}, and not its blocks; {self._other_form(decay, [*paths])}")
+            place.warn(
+                f"counts one {type(only).__name__}, and not its blocks; {self._other_form(decay, [*paths])}", "other"
+            )
         return {
             name: count + 1 - begun if is_inside or begun < count else 0
             for name, (begun, is_inside) in positions.items()
@@ -68,12 +74,14 @@ class Depths:
         if any(_blocks_in(self._layers[path]) for path in paths if path in self._layers):
             decay.place.warn(
                 f"counts the {len(numbers)} stages {shown(stack + 'N')}, and not the blocks inside them; "
-                f"to count blocks, {self._other_form(decay, paths)}"
+                f"to count blocks, {self._other_form(decay, paths)}",
+                "other",
             )
         elif len(numbers) < (total := len(self._numbers[pattern][stack])):
             decay.place.warn(
                 f"counts only the group's {len(numbers)} of the {total} layers {shown(stack + 'N')}; "
-                f"to count all of them, {self._other_form(decay, paths)}"
+                f"to count all of them, {self._other_form(decay, paths)}",
+                "other",
             )
         depths = {number: len(numbers) - index for index, number in enumerate(numbers)}
         first = next(index for index, match in enumerate(found) if match)
@@ -122,6 +130,20 @@ class Depths:
             for match in filter(None, map(pattern.match, self._model.parameters)):
                 stacks[match[1]].add(int(match[2]))
         return numbers
+
+
+def _by_word(decay: LayerDecay, names: Sequence[str]) -> list[int]:
+    """A parameter without a number counts as before the first layer, wherever it is in the model."""
+    patterns = [re.compile(rf"{re.escape(word)}\.([0-9]+)\.") for word in decay.numbered]
+    matches = [next(filter(None, (pattern.search(name) for pattern in patterns)), None) for name in names]
+    numbers = [int(match[1]) if match else -1 for match in matches]
+    if (needed := max(numbers) + 1) == 0:
+        problem = f"no parameter of the group has {shown(decay.numbered[0] + '.0.')} in its name; it has {shown(names)}"
+        raise decay.place.at("numbered").error(problem)
+    if decay.count not in (None, needed):
+        problem = f"is {decay.count}, but the names in the model have the numbers of {needed} layers"
+        decay.place.at("count").warn(problem, "other")
+    return [(decay.count or needed) - number for number in numbers]
 
 
 def _blocks_in(layer: paddle.nn.Layer) -> list[paddle.nn.Layer]:

@@ -25,10 +25,13 @@ def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
         if group.is_frozen and moving:
             group.place.warn(
                 f"does not freeze {shown(moving)}: the earlier group {shown(owners[moving[0]].name)} matches too, and "
-                "the first match wins; put the frozen group first"
+                "the first match wins; put the frozen group first",
+                "other",
             )
         elif matches and lost == matches:
-            group.place.warn("gets no parameter: earlier groups take all that it matches, and the first match wins")
+            group.place.warn(
+                "gets no parameter: earlier groups take all that it matches, and the first match wins", "other"
+            )
         owners.update(dict.fromkeys(matches - lost, group))
         taken_by_type |= by_type - lost
     return owners
@@ -62,7 +65,7 @@ def _matched_by_name(group: Group, names: _Names) -> Iterator[str]:
     for index, pattern in enumerate(group.patterns):
         # The suites share one list of patterns between models, so this is no error.
         if not (matches := list(filter(pattern.search, names.all))):
-            group.place.at("regex", index).warn(f"{shown(pattern.pattern)} is found in no parameter's name")
+            group.place.at("regex", index).warn(f"{shown(pattern.pattern)} is found in no parameter's name", "other")
         yield from matches
 
 

@@ -20,7 +20,8 @@ def settle_statistics(model: ModelIndex, owners: Mapping[str, Group]) -> None:
     for group, paths in moving.values():
         group.place.at("frozen").warn(
             f"the BatchNorm statistics of {shown(paths)} still change in training; write `freeze_statistics: true` "
-            "to hold them, or `freeze_statistics: false` to confirm"
+            "to hold them, or `freeze_statistics: false` to confirm",
+            "other",
         )
     wishes = {norm.path: group.freeze_statistics for norm, group in norms}
     for path, layer, _ in model.layers:

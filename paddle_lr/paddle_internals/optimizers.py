@@ -115,6 +115,18 @@ def rate_for(parameter: paddle.Tensor, rate: float) -> float:
     return own.item() if isinstance(own, paddle.Tensor) else rate * float(own)
 
 
+def hold_momentum(optimizer: Any) -> None:
+    """Undo any write to `_momentum` before each update. PaddleYOLO's trainer makes one, whatever the config says."""
+    if (momentum := vars(optimizer).get("_momentum")) is not None:
+        update = optimizer._apply_optimize
+
+        def update_with_own_momentum(*args: Any, **kwargs: Any) -> Any:
+            optimizer._momentum = momentum
+            return update(*args, **kwargs)
+
+        optimizer._apply_optimize = update_with_own_momentum
+
+
 class WholeStepOptimizer(paddle.optimizer.Optimizer):
     """An optimizer that sees all gradients at once. Paddle's hooks for subclasses see one at a time.
 

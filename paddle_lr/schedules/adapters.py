@@ -121,7 +121,9 @@ def nested(value: Any, place: Place, last_epoch: int, first: float, length: Opti
 
 def check_start(inner: Scheduler, outer_start: int, place: Place) -> None:
     if inner._start not in (0, outer_start):
-        place.at("last_epoch").warn("has no effect in a nested schedule or a group; set it on the outermost one")
+        place.at("last_epoch").warn(
+            "has no effect in a nested schedule or a group; set it on the outermost one", "no-effect"
+        )
 
 
 def nested_argument(outer: Scheduler, key: str, last_epoch: int, first: float) -> Scheduler:

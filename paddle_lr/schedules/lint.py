@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from ..config.errors import ConfigWarning, Place
+from ..config.errors import Place
 from ..config.placed import place_of
 from . import analysis, curves
 from .analysis import Segment
@@ -22,26 +22,6 @@ _BOUNDARY_KEYS = ("boundaries", "milestones", "steps", "step_size")
 _LENGTH_KEYS = ("T_max", "decay_steps", "total_steps", "max_steps", "max_epoch", "decay_step", "total")
 _UNFINISHED = 0.2
 _ALMOST_ZERO = 1e-12
-
-
-class LongWarmup(ConfigWarning):
-    """The warm-up lasts to the end of the run."""
-
-
-class LateBoundary(ConfigWarning):
-    """A boundary is never reached."""
-
-
-class RisingRate(ConfigWarning):
-    """The rate climbs after its decay."""
-
-
-class UnfinishedDecay(ConfigWarning):
-    """The run ends well before the decay does."""
-
-
-class ZeroRate(ConfigWarning):
-    """The rate stays at 0."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +59,7 @@ class Review:
                 self._at(*_WARMUP_KEYS).warn(
                     f"the warm-up lasts until {self._when(stop)} and the run ends at {self._when(self._end)}, "
                     "so the rate never reaches its peak; shorten the warm-up",
-                    kind=LongWarmup,
+                    "long-warmup",
                 )
                 return True
         return False
@@ -97,7 +77,7 @@ class Review:
             self._at(*_BOUNDARY_KEYS).warn(
                 f"the boundary at {self._when(late[0])}{self._since(segment)} is never reached, as the "
                 f"{'run' if stop == self._end else 'phase'} ends at {self._when(stop)}; move it earlier, or remove it",
-                kind=LateBoundary,
+                "late-boundary",
             )
         moves = [change for change in changes if change[0] < stop and change[1] != change[2]]
         rises = [later for (_, high, low), later in zip(moves, moves[1:]) if low < high and later[1] < later[2]]
@@ -106,7 +86,7 @@ class Review:
             self._at("values", "lrs").warn(
                 f"the rate climbs after its decay, from {before:g} to {after:g} at {self._when(step)}; "
                 "check the order and the exponents of the rates",
-                kind=RisingRate,
+                "rising-rate",
             )
 
     def _warn_of_slope(self, segment: Segment, segments: list[Segment]) -> None:
@@ -125,7 +105,7 @@ class Review:
                 self._at(*_LENGTH_KEYS).warn(
                     f"the rate climbs after its decay, which ends at {self._when(finish)} while the run goes on to "
                     f"{self._when(self._end)}; {'write num_cycles: 0.5' if has_waves else 'lengthen the decay'}",
-                    kind=RisingRate,
+                    "rising-rate",
                 )
         elif segment.stop >= self._end and finish > self._end:
             left = (shape.at(segment.own(self._end)) - shape.end) / (shape.start - shape.end)
@@ -133,7 +113,7 @@ class Review:
                 self._at(*_LENGTH_KEYS).warn(
                     f"the decay lasts until {self._when(finish)} and the run ends at {self._when(self._end)}, with "
                     f"{left:.0%} of the fall still to come; shorten the decay, or lengthen the run",
-                    kind=UnfinishedDecay,
+                    "unfinished-decay",
                 )
 
     def _warn_of_zero(self, has_cycles: bool) -> None:
@@ -165,7 +145,7 @@ class Review:
             place, remedy = self._at("plateau_steps", *_LENGTH_KEYS, "values"), "end the decay with the run, or above 0"
         else:
             place, remedy = self._at("values"), "keep it above 0"
-        place.warn(f"the rate sits at 0 from {self._when(start)} to {self._when(stop)}; {remedy}", kind=ZeroRate)
+        place.warn(f"the rate sits at 0 from {self._when(start)} to {self._when(stop)}; {remedy}", "zero-rate")
 
     def _when(self, step: float) -> str:
         return f"epoch {step / self.num_iters:.4g}" if self.counts_epochs else f"step {math.ceil(step)}"

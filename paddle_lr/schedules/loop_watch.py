@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from . import analysis, curves
@@ -53,6 +54,7 @@ class LoopWatch:
         self._updates: dict[int, _Updates] = {}
         self._batches_before, self._is_fed = replace(BATCHES), False
         self._warned: set[str] = set()
+        self.report: Callable[[str], None] | None = None  # In place of Python's warnings.
 
     def saw_jump(self) -> None:
         self._origin = None
@@ -128,7 +130,7 @@ class LoopWatch:
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            warnings.warn(message, stacklevel=2)
+            (self.report or partial(warnings.warn, stacklevel=2))(message)
 
 
 def _changes(curve: curves.Curve) -> bool:

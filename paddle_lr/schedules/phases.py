@@ -144,7 +144,7 @@ def _shaped(shape: Shape, entry: _Level, length: float, place: Place | None) -> 
     if place and shape.name in ("exponential", "inverse_sqrt") and 0 in (level.at(0), shape.end):
         raise place.error(f"the shape {shape.name} can neither start nor end at 0; set `from` and `to` above it")
     if place and shape.start is None and length and level.at(0) == shape.end == 0:
-        place.warn("stays at 0, where the phase before ended; give it a `from` or a `to`")
+        place.warn("stays at 0, where the phase before ended; give it a `from` or a `to`", "zero-rate")
     curve = shape.curve(level.factor, length) if level.source is None else _Continued(level, shape, length)
     return curve, level.times(shape.curve(1.0, length).at(length)) if shape.end is None else _Level(shape.end)
 

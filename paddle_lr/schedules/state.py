@@ -71,7 +71,8 @@ def warn_if_clock_is_doubtful(state: Mapping[str, Any], clock: TickSize, rate: f
     if is_doubtful and not math.isclose(float(state.get("last_lr", rate)), rate, rel_tol=1e-6):
         _STATE.warn(
             f"the state was saved at the rate {state['last_lr']:g}, but step {state['last_epoch']} of this schedule "
-            f"has {rate:g}; unless the config changed, the old scheduler was stepped on another clock"
+            f"has {rate:g}; unless the config changed, the old scheduler was stepped on another clock",
+            "other",
         )
 
 
@@ -97,7 +98,9 @@ def _position_on(clock: TickSize, state: Mapping[str, Any], keeps_step: bool) ->
     if old is None or new is None or old == new:
         return position
     converted = position * new // old
-    _STATE.warn(f"saved with {saved} and loaded with {clock}: epoch {position / old:g} continues at step {converted}")
+    _STATE.warn(
+        f"saved with {saved} and loaded with {clock}: epoch {position / old:g} continues at step {converted}", "other"
+    )
     return converted
 
 
@@ -105,7 +108,8 @@ def _plateau_states(saved: Any, count: int) -> list[PlateauState]:
     entries = values.list_of(values.mapping)(saved, _STATE.at("plateaus"))
     if len(entries) != count:
         _STATE.warn(
-            f"the state has {len(entries)} plateau histories and the schedule needs {count}, so none is restored"
+            f"the state has {len(entries)} plateau histories and the schedule needs {count}, so none is restored",
+            "other",
         )
         return [PlateauState()] * count
     return [

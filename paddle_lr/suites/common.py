@@ -9,11 +9,13 @@ from typing import Any
 
 from ..config import values
 from ..config.errors import Place
-from ..config.placed import Located, PlacedDict, assembled
+from ..config.placed import Implied, Located, PlacedDict, assembled
 from ..config.section import SECTION_KEYS
 from ..config.timeline import Timeline, required_iters
 from .source import Entries, Source, in_epochs, optional, plain_number
 
+# The `no_weight_decay()` of every model that PaddleClas and PaddleSeg ship with the `get_num_layers()` of `AdamWDL`.
+VIT_EMBEDDINGS = ("pos_embed", "cls_token")
 OUR_KEYS = tuple(key for key in SECTION_KEYS if key != "weight_decay")
 
 
@@ -61,7 +63,9 @@ def piecewise(boundaries: Located, rates: Located) -> Entries:
     """Of too many rates, Paddle takes the first ones and the last."""
     listed, count = values.list_of(values.rate)(*rates), len(boundaries.value)
     if len(listed) > count + 1:
-        rates.place.warn(f"gives {len(listed)} rates for {count} boundaries, so Paddle skips some; give {count + 1}")
+        rates.place.warn(
+            f"gives {len(listed)} rates for {count} boundaries, so Paddle skips some; give {count + 1}", "extra-values"
+        )
         listed = [*listed[:count], listed[-1]]
     return {"name": "PiecewiseDecay", "boundaries": boundaries, "values": Located(listed, rates.place)}
 
@@ -121,13 +125,27 @@ def group(patterns: Located, factor: float, weight_decay: float | None) -> Entri
     return {"regex": patterns, **rate, **({} if weight_decay is None else {"weight_decay": weight_decay})}
 
 
+def layer_decayed(rate: Located, numbered: list[str], embeddings: str, count: Located | None = None) -> Entries:
+    """The groups of `AdamWDL`. `embeddings` matches what counts as before the first layer; the rest keeps its rate."""
+    decay = assembled(rate.place, {"rate": rate, "numbered": numbered, **({"count": count} if count else {})})
+    pattern = rf"({'|'.join(numbered)})\.[0-9]+\.|{embeddings}"
+    return {
+        "groups": assembled(rate.place, {"layers": assembled(rate.place, {"regex": pattern, "layer_decay": decay})})
+    }
+
+
+def without_decay(*name_parts: str) -> Entries:
+    """What `AdamWDL` exempts."""
+    return {"one_dim_param_no_weight_decay": True, "no_weight_decay_name": Implied(" ".join((".bias", *name_parts)))}
+
+
 def with_groups(entries: Entries, groups: list[PlacedDict], place: Place) -> Entries:
     """The suites use Paddle's parameter groups, and those are clipped one by one."""
     if not groups:
         return entries
     named: Entries = {}
     for number, own in enumerate(groups, 1):
-        word = own["regex"][0] if len(own["regex"]) == 1 else ""
+        word = own["regex"][0].strip("^\\.") if len(own["regex"]) == 1 else ""
         named[word if word.isidentifier() and word not in (*named, "default") else f"group {number}"] = own
     if entries.get("grad_clip", {}).get("name") == "ClipGradByGlobalNorm":
         entries["grad_clip"]["per_group"] = True

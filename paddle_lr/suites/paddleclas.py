@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..config import values
-from ..config.errors import Place
+from ..config.errors import ConfigError, Place
 from ..config.placed import Located, PlacedDict, assembled, place_of
 from ..config.timeline import Timeline, required_iters
 from . import common
@@ -23,9 +23,14 @@ _ARGUMENTS = {
     "Momentum": ("momentum", "use_nesterov", "multi_precision"),
     "Adam": (*_ADAM, "lazy_mode"),
     "AdamW": _ADAM,
+    "AdamWDL": _ADAM,
+    "Lamb": ("beta1", "beta2", "epsilon"),
     "RMSProp": ("momentum", "rho", "epsilon"),
 }
-_DEFAULTS: dict[str, Entries] = {"Momentum": {"multi_precision": True}, "AdamW": {"weight_decay": 0.0}}
+_DEFAULTS: dict[str, Entries] = {
+    "Momentum": {"multi_precision": True},
+    **{name: {"weight_decay": 0.0} for name in ("AdamW", "AdamWDL", "Lamb")},
+}
 _SCHEDULES = (
     *("Constant", "ConstLR", "Cosine", "Linear", "Piecewise", "Step", "MultiStepDecay"),
     *("Cyclic", "OneCycleLR", "ReduceOnPlateau", "CosineFixmatch"),
@@ -46,11 +51,15 @@ def one_by_one(config: Mapping[str, Any]) -> list[PlacedDict]:
 
 def translate(config: Source, given: Timeline) -> Translation:
     settings = config.child("Global")
-    timeline = replace(with_length(settings, "epochs", given), num_iters=_updates_per_epoch(settings, given.num_iters))
+    timeline = run_of(settings, given)
     units = EpochUnits.of(timeline, settings.place)
     optimizer, name = _the_optimizer(config)
     schedule = _schedule(optimizer.child("lr"), units)
     return Translation(schedule, partial(_optimizer, optimizer, name), timeline)
+
+
+def run_of(settings: Source, given: Timeline) -> Timeline:
+    return replace(with_length(settings, "epochs", given), num_iters=_updates_per_epoch(settings, given.num_iters))
 
 
 def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:
@@ -59,7 +68,7 @@ def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:
     updates = batches // settings.get("update_freq", values.whole(1), 1) or batches
     if num_iters not in (None, updates):
         problem = f"sets an epoch to {updates} updates, in place of the {num_iters} given; make the two agree"
-        settings.place.at("iter_per_epoch").warn(problem)
+        settings.place.at("iter_per_epoch").warn(problem, "units")
     return updates
 
 
@@ -106,14 +115,14 @@ def _warmed(name: str, lr: Source, units: EpochUnits) -> Any:
     length = units.length(warmup)
     if name == "Linear" and units.by_epoch:
         length = round(warmup * required_iters(units.num_iters, place))
-        place.warn(f"with Linear and by_epoch, PaddleClas warms up for {length} epochs; remove by_epoch")
+        place.warn(f"with Linear and by_epoch, PaddleClas warms up for {length} epochs; remove by_epoch", "units")
     return {**common.warmed(lr, decay, Located(length, place), start, peak), **verbose}
 
 
 def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]:
     """What follows the warm-up, and the rate that the warm-up climbs to."""
     if name == "Piecewise":
-        return _piecewise(lr, units)
+        return _piecewise(lr, units, span)
     if name == "Cyclic":
         required = {key: lr.located(key) for key in ("base_learning_rate", "max_learning_rate", "step_size_up")}
         others = lr.given("step_size_down", "mode", "exp_gamma", "scale_fn", "scale_mode")
@@ -137,17 +146,31 @@ def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[An
     return decay if span or name not in ("Cosine", "Linear") else peak, peak
 
 
-def _piecewise(lr: Source, units: EpochUnits) -> tuple[Any, Any]:
+def _piecewise(lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]:
     if not lr.get("learning_rate", values.rate, None):
         return common.levels(lr, units)
     peak = lr.located("learning_rate")
-    if ignored := lr.given("decay_epochs", "values"):
+    if (ignored := lr.given("decay_epochs", "values")) and not _is_a_tenth_every_30_epochs(lr, span):
         peak.place.warn(
             f"with this key, PaddleClas ignores {' and '.join(ignored)}, and divides the rate by 10 every 30 epochs; "
-            "remove it to have them obeyed"
+            "releases 2.4 and 2.5 obeyed them. Remove this key to have them obeyed in every release",
+            "old-release",
         )
     decay = {**common.decay_of("StepDecay", lr), "step_size": units.length(30), "gamma": 0.1}
     return decay if math.ceil(units.epochs) > 30 else peak, peak
+
+
+def _is_a_tenth_every_30_epochs(lr: Source, span: Fraction) -> bool:
+    """Whether `decay_epochs` and `values` say so too, for the `span` that the warm-up leaves of the run."""
+    try:
+        boundaries, rates = (lr.get(key, values.list_of(values.rate)) for key in ("decay_epochs", "values"))
+    except ConfigError:
+        return False
+    peak, tenths = lr.get("learning_rate", values.rate), range(0, min(math.ceil(span), 30 * len(rates) + 1), 30)
+    return len(rates) > len(boundaries) and all(
+        math.isclose(rates[sum(epoch >= own for own in boundaries)], peak * 0.1 ** (epoch // 30))
+        for epoch in (*tenths, *(own for own in boundaries if own < span))
+    )
 
 
 def _fixmatch(lr: Source, units: EpochUnits) -> Entries:
@@ -166,8 +189,6 @@ def _optimizer(source: Source, listed_name: Located | None) -> PlacedDict:
     if not listed_name:
         require_optimizer(source, "name")
     written = listed_name or source.located("name")
-    if written.value in ("AdamWDL", "Lamb"):
-        raise written.place.error(f"PaddleClas's {written.value} cannot be translated; write an OPTIMIZER section")
     name = values.one_of(_ARGUMENTS, *written, kind="PaddleClas optimizer")
     entries = {"name": Located(name, written.place), **_DEFAULTS.get(name, {}), **source.given(*_ARGUMENTS[name])}
     if source.located("regularizer", None).value is not None:
@@ -175,11 +196,32 @@ def _optimizer(source: Source, listed_name: Located | None) -> PlacedDict:
         source.ignore("weight_decay", "beside regularizer")
     else:
         entries |= optional(source.given("weight_decay"))
-    if name in ("Momentum", "AdamW", "RMSProp"):
+    if name == "Momentum" and not source.located("no_weight_decay_name", None).value:
+        if source.get("one_dim_param_no_weight_decay", values.flag, False):
+            source.ignore("one_dim_param_no_weight_decay", "in Momentum, unless there is a no_weight_decay_name too")
+    elif name in ("Momentum", "AdamW", "RMSProp", "Lamb"):
         entries |= common.exemptions(source)
+    elif name == "AdamWDL":
+        entries |= _layer_decayed(source, written.place)
     if source.given("clip_norm"):
         entries |= common.clip("ClipGradByNorm", source.located("clip_norm"))
     if name == "RMSProp":
         source.ignore("multi_precision", "in RMSProp")
-    source.close(ignores_others=name == "AdamW")
+    source.close(ignores_others=name in ("AdamW", "AdamWDL", "Lamb"))
     return assembled(source.place, entries)
+
+
+def _layer_decayed(source: Source, place: Place) -> Entries:
+    if source.located("weight_decay", None).value or source.located("regularizer", None).value:
+        problem = (
+            "PaddleClas's own AdamWDL applies the weight decay twice in each update, and paddle_lr applies it once"
+        )
+        place.warn(problem, "suite-differs")
+    if source.given("clip_norm"):
+        source.place.at("clip_norm").warn("PaddleClas's own AdamWDL does not clip, and paddle_lr does", "suite-differs")
+    entries: Entries = {"name": Located("AdamW", place)}
+    if source.get("filter_bias_and_bn", values.flag, True):
+        entries |= common.without_decay(*common.VIT_EMBEDDINGS)
+    if source.get("layerwise_decay", values.rate, None):
+        entries |= common.layer_decayed(source.located("layerwise_decay"), ["blocks"], "embed|token|conv1|ln_pre")
+    return entries

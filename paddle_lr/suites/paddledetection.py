@@ -1,13 +1,14 @@
-"""PaddleDetection: `LearningRate`, `OptimizerBuilder` and `epoch`."""
+"""PaddleDetection and its fork PaddleYOLO: `LearningRate`, `OptimizerBuilder` and `epoch`."""
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any
 
 from ..config import values
 from ..config.placed import Located, PlacedDict, assembled
-from ..config.timeline import Timeline
+from ..config.timeline import Timeline, required_iters
 from . import common
 from .common import EpochUnits
 from .source import Entries, Source, Translation, in_epochs, product, with_length
@@ -15,13 +16,17 @@ from .source import Entries, Source, Translation, in_epochs, product, with_lengt
 _SCHEDULERS = [{"name": "PiecewiseDecay"}, {"name": "LinearWarmup"}]
 _OPTIMIZER = {"type": "Momentum", "momentum": 0.9}
 _REGULARIZER = {"type": "L2", "factor": 1e-4}
+# For these, PaddleYOLO's trainer overwrites the optimizer's momentum.
+YOLO_ARCHITECTURES = ("YOLOv5", "YOLOv6", "YOLOv7", "YOLOv8")
+_YOLO_MOMENTUM = {"shape": "linear", "from": 0.8, "to": 0.937, "length": "3 epochs"}
 
 
 def translate(config: Source, given: Timeline) -> Translation:
     timeline, lr = with_length(config, "epoch", given), config.child("LearningRate")
     units = EpochUnits.of(timeline, lr.place)
     base = lr.get("base_lr", values.rate, 0.01)
-    return Translation(_schedule(lr, base, units), partial(_optimizer, config, base), timeline)
+    schedule = _schedule(lr, base, units)
+    return Translation(schedule, partial(_optimizer, config, base, schedule["name"]), timeline)
 
 
 def _schedule(lr: Source, base: float, units: EpochUnits) -> PlacedDict:
@@ -32,18 +37,24 @@ def _schedule(lr: Source, base: float, units: EpochUnits) -> PlacedDict:
         problem = "expected a decay and then a warm-up, or a decay with `use_warmup: false`"
         raise lr.place.at("schedulers").error(problem)
     decay = schedulers[0]
-    name = decay.choice("name", ("PiecewiseDecay", "CosineDecay"), "decay")
-    ramp = _ramp(schedulers[1]) if warms_up else {}
+    name = decay.choice("name", _DECAYS, "decay")
+    ramp = _ramp(schedulers[1], units) if warms_up else {}
     reason = "after the warm-up" if warms_up else "because the decay has `use_warmup: false`"
     for unused in schedulers[1 + warms_up :]:
-        unused.place.warn(f"PaddleDetection ignores this entry {reason}; remove it")
-    schedule = (_piecewise if name == "PiecewiseDecay" else _cosine)(decay, base, ramp, units)
+        unused.place.warn(f"PaddleDetection ignores this entry {reason}; remove it", "ignored-key")
+    schedule = _DECAYS[name](decay, base, ramp, units)
     decay.close(ignores_others=False)
     return common.outermost(decay, schedule)
 
 
-def _ramp(warmup: Source) -> Entries:
-    is_linear = warmup.choice("name", ("LinearWarmup", "ExpWarmup"), "warm-up") == "LinearWarmup"
+def _ramp(warmup: Source, units: EpochUnits) -> Entries:
+    name = warmup.choice("name", ("LinearWarmup", "ExpWarmup", "BurninWarmup"), "warm-up")
+    if name == "BurninWarmup":
+        return _burn_in(warmup, units)
+    if name == "ExpWarmup" and not any(key in warmup for key in ("steps", "epochs", "power")):
+        problem = "lasts for 1000 steps, but in release 2.4 of PaddleDetection for 5; write `steps` to settle it"
+        warmup.place.warn(problem, "old-release")
+    is_linear = name == "LinearWarmup"
     steps, epochs = warmup.get("steps", values.whole(0), 500 if is_linear else 1000), None
     if not is_linear or warmup.get("epochs_first", values.flag, True):
         epochs = warmup.get("epochs", values.non_negative, None)
@@ -58,6 +69,13 @@ def _ramp(warmup: Source) -> Entries:
     ramp = {"warmup_steps": length, key: warmup.located(key, default)}
     warmup.close(ignores_others=False)
     return ramp
+
+
+def _burn_in(warmup: Source, units: EpochUnits) -> Entries:
+    """Of releases 2.3 and 2.4. It ends with the first epoch at the latest."""
+    steps, place = warmup.get("steps", values.whole(1), 1000), warmup.place.at("steps")
+    warmup.close(ignores_others=False)
+    return {"warmup_steps": Located(f"{min(steps, required_iters(units.num_iters, place))} steps", place), "power": 4}
 
 
 def _piecewise(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
@@ -75,7 +93,7 @@ def _piecewise(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> 
     if len(factors) < (count := len(milestones.value)):
         raise gamma.place.error(f"needs a factor for each of the {count} milestones")
     if len(factors) > count:
-        gamma.place.warn(f"is {factors}, so Paddle skips some factors and takes the last; give {count}")
+        gamma.place.warn(f"is {factors}, so Paddle skips some factors and takes the last; give {count}", "extra-values")
         factors = [*factors[: max(0, count - 1)], factors[-1]]
     rates = Located([base, *(product(base, factor) for factor in factors)][-count - 1 :], gamma.place)
     levels = common.piecewise(milestones, rates)
@@ -98,17 +116,72 @@ def _cosine(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Ent
     return {"name": "WarmupCosinePlateau", "learning_rate": base, **ramp, "total_steps": total, **end}
 
 
-def _optimizer(config: Source, base: float) -> PlacedDict:
+def _yolo(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
+    if not ramp:
+        raise decay.place.at("use_warmup").error("PaddleYOLO cannot run YOLOv5LRDecay without a warm-up")
+    ends = {"max_epochs": decay.located("max_epochs", 300), **decay.given("min_lr_ratio")}
+    return {"name": "YOLOv5LRDecay", "learning_rate": base, **ends, **ramp}
+
+
+_DECAYS = {"PiecewiseDecay": _piecewise, "CosineDecay": _cosine, "YOLOv5LRDecay": _yolo}
+
+
+def _optimizer(config: Source, base: float, schedule: str) -> PlacedDict:
     builder = config.child("OptimizerBuilder", {})
     optimizer = builder.child("optimizer", _OPTIMIZER)
     name = optimizer.located("type")
     if name.value == "AdamWDL":
-        raise optimizer.refusal("type", "it reads the model's layers; write an OPTIMIZER section with layer_decay")
-    entries = {"name": name, **_decay(builder, optimizer, name.value)}
-    groups = [_group(group, base) for group in optimizer.children("param_groups", None) or []]
-    entries = {"name": name, **optimizer.passed_on(common.OUR_KEYS), **entries, **_clip(builder)}
+        entries = _layer_decayed(builder, optimizer)
+    else:
+        decay = _decay(builder, optimizer, name.value)
+        groups = [_group(group, base) for group in optimizer.children("param_groups", None) or []]
+        groups += _exempt_by_name(optimizer, schedule)
+        entries = {"name": name, **optimizer.passed_on(common.OUR_KEYS), **decay, **_clip(builder)}
+        entries = common.with_groups(entries | _momentum(config, optimizer), groups, optimizer.place.at("param_groups"))
     builder.close(ignores_others=False)
-    return assembled(optimizer.place, common.with_groups(entries, groups, optimizer.place.at("param_groups")))
+    return assembled(optimizer.place, entries)
+
+
+def _layer_decayed(builder: Source, optimizer: Source) -> Entries:
+    betas, place = optimizer.get("betas", values.list_of(Located), [0.9, 0.999]), optimizer.place.at("betas")
+    if len(betas) != 2:
+        raise place.error("expected two numbers, such as [0.9, 0.999]")
+    optimizer.choice("set_param_lr_func", ["layerwise_lr_decay"], "function", "layerwise_lr_decay")
+    _decay(builder, optimizer, "AdamW")
+    entries: Entries = {"name": Located("AdamW", optimizer.place.at("type")), "beta1": betas[0], "beta2": betas[1]}
+    entries |= {"weight_decay": optimizer.located("weight_decay", 0.05), **_clip(builder)}
+    if "grad_clip" in entries:
+        problem = "PaddleDetection's own AdamWDL does not clip, and paddle_lr does; remove this key to train as it did"
+        entries["grad_clip"].place.warn(problem, "suite-differs")
+    if optimizer.get("filter_bias_and_bn", values.flag, True):
+        entries |= common.without_decay(*optimizer.get("skip_decay_names", values.list_of(values.text), None) or [])
+    else:
+        optimizer.ignore("skip_decay_names", "because filter_bias_and_bn is false")
+    rate, count = optimizer.located("layer_decay", 0.65), optimizer.located("num_layers")
+    optimizer.close(ignores_others=False)
+    return entries | common.layer_decayed(rate, ["blocks", "layers"], "cls_token|patch_embed|pos_embed", count)
+
+
+def _exempt_by_name(optimizer: Source, schedule: str) -> list[PlacedDict]:
+    """Of release 2.3."""
+    parts = optimizer.get("without_weight_decay_params", values.list_of(values.text), None)
+    patterns = Located(list(map(re.escape, parts or ())), optimizer.place.at("without_weight_decay_params"))
+    if parts and schedule == "WarmupCosinePlateau":
+        patterns.place.warn(
+            "is a key of release 2.3, whose CosineDecay ran during the warm-up; here it starts after the warm-up, as "
+            "since 2.4. Write param_groups to confirm that",
+            "old-release",
+        )
+    return [assembled(patterns.place, common.group(patterns, 1, 0.0))] if parts else []
+
+
+def _momentum(config: Source, optimizer: Source) -> Entries:
+    architecture = config.located("architecture", None).value
+    if architecture not in YOLO_ARCHITECTURES or optimizer.located("type").value not in ("Momentum", "RMSProp"):
+        return {}
+    if optimizer.get("momentum", values.share, None) not in (None, _YOLO_MOMENTUM["to"]):
+        optimizer.ignore("momentum", f"for {architecture}, whose momentum goes from 0.8 to 0.937 in three epochs")
+    return {"momentum": {"phases": [_YOLO_MOMENTUM, {"shape": "constant"}]}}
 
 
 def _decay(builder: Source, optimizer: Source, name: Any) -> Entries:
@@ -141,7 +214,8 @@ def _group(group: Source, base: float) -> PlacedDict:
     if 0 < factor <= min(base, 1e-3):
         group.place.at("learning_rate").warn(
             f"Paddle takes this as a factor of base_lr, so the rate is {factor * base:g}; "
-            f"for a rate of {factor:g}, write {factor / base:g}"
+            f"for a rate of {factor:g}, write {factor / base:g}",
+            "units",
         )
     entries = common.group(patterns, factor, group.get("weight_decay", values.rate, None))
     for key in group.unread():

@@ -25,6 +25,7 @@ _SCHEDULES = (
     *("Const", "Cosine", "Linear", "LinearWarmupCosine", "Piecewise", "Step", "MultiStepDecay"),
     *("DecayLearningRate", "OneCycle", "CyclicalCosine", "TwoStepCosine"),
 )
+_REGULARIZERS = ("L1", "L2", "L1Decay", "L2Decay", "CosineL2", "CosineL2Decay")
 _FIRST_COSINE = "200 epochs"
 
 
@@ -89,6 +90,16 @@ def _polynomial(lr: Source, length: str, end: Any, power: Located) -> Entries:
     return {**common.decay_of("PolynomialDecay", lr), "decay_steps": length, "end_lr": end, "power": power}
 
 
+def _regularizer(source: Source) -> Any:
+    if not source.choice("name", _REGULARIZERS, "regularizer").startswith("Cosine"):
+        return common.regularizer(source, "name", "factor")
+    start, warmup = source.located("factor", 5e-5), source.get("warmup_epoch", values.non_negative, 0)
+    held = {"shape": "constant", "from": start, "length": Located(in_epochs(warmup), source.place.at("warmup_epoch"))}
+    fall = {"shape": "cosine", "from": start, "to": source.located("end_factor", 0.0)}
+    source.close(ignores_others=False)
+    return assembled(source.place, {"phases": [assembled(source.place, own) for own in [held] * bool(warmup) + [fall]]})
+
+
 def _optimizer(source: Source) -> PlacedDict:
     require_optimizer(source, "name")
     name = source.choice("name", _ARGUMENTS, "optimizer")
@@ -103,7 +114,7 @@ def _optimizer(source: Source) -> PlacedDict:
     if source.located("regularizer", None).value is not None:
         if "weight_decay" in source:
             raise decay.place.error("PaddleOCR refuses this key beside regularizer; keep one of them")
-        entries["weight_decay"] = common.regularizer(source.child("regularizer"), "name", "factor")
+        entries["weight_decay"] = _regularizer(source.child("regularizer"))
     elif decay.value is not None:
         entries["weight_decay"] = decay
     if name == "AdamW":

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ..config import values
 from ..config.loading import INHERITED
@@ -14,19 +16,39 @@ from . import common
 from .source import Entries, Source, Translation, product, require_optimizer
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
-_ARGUMENTS = {"SGD": (), "Momentum": ("momentum", "use_nesterov"), "Adam": _ADAM, "AdamW": _ADAM}
+_ARGUMENTS = {
+    "SGD": (),
+    "Momentum": ("momentum", "use_nesterov"),
+    "Adam": _ADAM,
+    "AdamW": _ADAM,
+    "AdamWDL_CAE": ("beta1", "beta2", "lazy_mode"),
+}
+_OLD_POLYNOMIAL = {"power": 0.9, "end_lr": 0.0}
 
 
 def translate(config: Source, given: Timeline) -> Translation:
-    """PaddleSeg has no epochs: its `iters` is our `max_steps`."""
-    timeline = given if given.has_length else replace(given, max_steps=config.get("iters", values.whole(1)))
+    timeline = run_of(config, given)
     if timeline.updates is None:
         raise timeline.missing_length("the schedule", config.place.at("lr_scheduler"))
-    schedule = _schedule(config.child("lr_scheduler"), max(1, round(timeline.updates)))
-    return Translation(schedule, partial(_optimizer, config), timeline)
+    is_old = _is_up_to_2_7(config.located("optimizer", None).value)
+    schedule = _schedule(config.child("lr_scheduler"), max(1, round(timeline.updates)), is_old)
+    return Translation(schedule, partial(_optimizer, config, is_old), timeline)
 
 
-def _schedule(lr: Source, iters: int) -> PlacedDict:
+def run_of(config: Source, given: Timeline) -> Timeline:
+    """PaddleSeg has no epochs: its `iters` is our `max_steps`."""
+    return given if given.has_length else replace(given, max_steps=config.get("iters", values.whole(1)))
+
+
+def _is_up_to_2_7(optimizer: Any) -> bool | None:
+    """None if the file has no key that tells."""
+    keys = optimizer if isinstance(optimizer, Mapping) else {}
+    if "custom_cfg" in keys or "grad_clip_cfg" in keys or keys.get("type") == "AdamWDL_CAE":
+        return False
+    return "backbone_lr_mult" in keys or None
+
+
+def _schedule(lr: Source, iters: int, is_old: bool | None) -> PlacedDict:
     lr.given(INHERITED)
     name, warmup, start = lr.located("type"), lr.get("warmup_iters", values.whole(0), None), lr.given("last_epoch")
     if warmup is None and "warmup_start_lr" in lr:
@@ -35,6 +57,15 @@ def _schedule(lr: Source, iters: int) -> PlacedDict:
     schedule = {"name": name, **lr.passed_on(["name", "iter_step"])}
     if str(name.value).lower() == "polynomialdecay":
         schedule.setdefault("decay_steps", max(1, iters - (warmup or 0)))
+        old = {key: value for key, value in _OLD_POLYNOMIAL.items() if key not in schedule}
+        if is_old:
+            schedule |= old
+        elif old and is_old is None:
+            lr.place.warn(
+                f"up to release 2.7, PaddleSeg took {' and '.join(f'`{key}: {old[key]:g}`' for key in old)} here, and "
+                f"now it takes Paddle's default, as we do; write {' and '.join(old)} to settle it",
+                "old-release",
+            )
     if warmup is not None:
         for key in start:
             raise lr.refusal(key, "it would move the decay and not the warm-up; remove one of them")
@@ -43,22 +74,55 @@ def _schedule(lr: Source, iters: int) -> PlacedDict:
     return common.outermost(lr, {**schedule, **start})
 
 
-def _optimizer(config: Source) -> PlacedDict:
+def _optimizer(config: Source, is_old: bool | None) -> PlacedDict:
     source = config.child("optimizer", {})
     source.given(INHERITED)
     require_optimizer(source, "type")
-    if str(source.located("type").value).startswith("AdamWDL"):
-        raise source.refusal("type", "it reads the model's layers; write an OPTIMIZER section with layer_decay")
-    name = source.choice("type", _ARGUMENTS, "optimizer")
-    name = "Momentum" if name == "SGD" and "momentum" in source else name
+    if source.located("type").value == "AdamWDL":
+        raise source.refusal("type", "PaddleSeg itself cannot train with it; write AdamWDL_CAE")
+    name, momentum = source.choice("type", _ARGUMENTS, "optimizer"), _old_momentum(source, is_old)
+    name = "Momentum" if name == "SGD" and ("momentum" in source or momentum) else name
     decay = source.get("weight_decay", values.rate, None)
-    decay = 0.01 if decay is None and name == "AdamW" else decay
-    entries = {"name": name, **source.given(*_ARGUMENTS[name]), **({} if decay is None else {"weight_decay": decay})}
+    decay = 0.01 if decay is None and name.startswith("AdamW") else decay
+    entries = {"name": name, **momentum, **source.given(*_ARGUMENTS[name])}
+    entries |= {} if decay is None else {"weight_decay": decay}
     if source.located("grad_clip_cfg", None).value is not None:
         entries |= _clip(source.child("grad_clip_cfg"))
     groups = [_group(group, decay) for group in source.children("custom_cfg", None) or []]
+    if name == "AdamWDL_CAE":
+        if groups:
+            raise source.place.at("custom_cfg").error("PaddleSeg cannot combine this with AdamWDL_CAE; remove it")
+        entries |= _layer_decayed(source, decay)
+    elif "backbone_lr_mult" in source:
+        backbone = Located([r"^backbone\."], source.place.at("backbone_lr_mult"))
+        groups.append(
+            assembled(backbone.place, common.group(backbone, source.get("backbone_lr_mult", values.rate), None))
+        )
     source.close(ignores_others=False)
     return assembled(source.place, common.with_groups(entries, groups, source.place.at("custom_cfg")))
+
+
+def _old_momentum(source: Source, is_old: bool | None) -> Entries:
+    if source.located("type").value != "sgd" or "momentum" in source:
+        return {}
+    if is_old is None:
+        source.place.at("type").warn(
+            "up to release 2.7, PaddleSeg gave `sgd` a momentum of 0.9, and now it gives none, as we do; write "
+            "`momentum` to settle it",
+            "old-release",
+        )
+    return {"momentum": 0.9} if is_old else {}
+
+
+def _layer_decayed(source: Source, decay: float | None) -> Entries:
+    if decay:
+        problem = "PaddleSeg's own AdamWDL_CAE decays pos_embed and cls_token by mistake, and paddle_lr does not"
+        source.place.at("weight_decay").warn(problem, "suite-differs")
+    if source.located("grad_clip_cfg", None).value is not None:
+        problem = "PaddleSeg's own AdamWDL_CAE does not clip, and paddle_lr does"
+        source.place.at("grad_clip_cfg").warn(problem, "suite-differs")
+    groups = common.layer_decayed(source.located("layerwise_decay", 0.65), ["blocks"], "embed")
+    return {"name": "AdamW", **common.without_decay(*common.VIT_EMBEDDINGS), **groups}
 
 
 def _clip(source: Source) -> Entries:

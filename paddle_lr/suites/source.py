@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..config import values
 from ..config.arguments import require_key
-from ..config.errors import ConfigError, Place, nearest, shown, unknown
+from ..config.errors import ConfigError, NotSupported, Place, nearest, shown, unknown
 from ..config.placed import Located, PlacedDict, place_of
 from ..config.timeline import Timeline
 
@@ -44,8 +45,14 @@ class Source:
         """The value unchecked, for a key that our section has too."""
         if default is _REQUIRED:
             require_key([other for other in self._mapping if other == key or other not in self._asked], key, self.place)
-        if key not in self._asked and (line := getattr(self._mapping, "shadowed", {}).get(key)):
-            self.place.at(key).warn(f"duplicate key: {self.suite} ignores the one on line {line}; remove one of them")
+        if (
+            key not in self._asked
+            and isinstance(self._mapping, PlacedDict)
+            and (line := self._mapping.shadowed.get(key))
+        ):
+            self.place.at(key).warn(
+                f"duplicate key: {self.suite} ignores the one on line {line}; remove one of them", "duplicate-key"
+            )
         self._asked.add(key)
         return Located(values.with_numbers(self._mapping.get(key, default)), self.place.at(key))
 
@@ -57,7 +64,7 @@ class Source:
         return Source(*self.located(key, default), self.suite)
 
     def children(self, key: str, default: Any = _REQUIRED) -> list[Source]:
-        return self.get(key, values.list_of(lambda item, place: Source(item, place, self.suite)), default)
+        return self.get(key, values.list_of(lambda item, place: Source(_as_written(item), place, self.suite)), default)
 
     def choice(self, key: str, names: Iterable[str], kind: str, default: Any = _REQUIRED) -> str:
         return values.one_of(names, *self.located(key, default), kind=f"{self.suite} {kind}")
@@ -73,7 +80,7 @@ class Source:
 
     def ignore(self, key: str, reason: str) -> None:
         if self.given(key):
-            self.place.at(key).warn(f"{self.suite} ignores this key {reason}; remove it")
+            self.place.at(key).warn(f"{self.suite} ignores this key {reason}; remove it", "ignored-key")
 
     def close(self, *, ignores_others: bool) -> None:
         """Treat the keys that nobody asked for as the suite does."""
@@ -81,10 +88,23 @@ class Source:
             if not ignores_others:
                 raise self.place.at(key).error(unknown("key", key, self._asked))
             hint = nearest(key, self._asked.difference(self._mapping), cutoff=0.7)
-            self.place.at(key).warn(f"{self.suite} ignores this key here{hint}; {'correct or ' * bool(hint)}remove it")
+            self.place.at(key).warn(
+                f"{self.suite} ignores this key here{hint}; {'correct or ' * bool(hint)}remove it", "ignored-key"
+            )
 
     def refusal(self, key: str, reason: str) -> ConfigError:
-        return self.place.at(key).error(f"{shown(self._mapping[key])} cannot be translated: {reason}")
+        return self.place.at(key).error(
+            f"{shown(self._mapping[key])} cannot be translated: {reason}", kind=NotSupported
+        )
+
+
+def _as_written(item: Any) -> Any:
+    """PaddleDetection makes an object of a tagged mapping, with its constructor's defaults filled in."""
+    if isinstance(item, Mapping) or not hasattr(item, "__dict__"):
+        return item
+    defaults = {key: own.default for key, own in inspect.signature(type(item)).parameters.items()}
+    written = {key: value for key, value in vars(item).items() if key in defaults and value != defaults[key]}
+    return {"name": type(item).__name__, **written}
 
 
 class NoOptimizer(ConfigError):

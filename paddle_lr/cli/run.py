@@ -1,0 +1,32 @@
+"""`paddle-lr run`. The script runs in this process, as under `python SCRIPT`."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from ..config.errors import ConfigError
+from ..integrations.suite_scripts import guard
+from ..integrations.suite_scripts.configure import configure_suite
+from .output import report
+
+
+def run(args: Namespace, arguments: Sequence[str]) -> int:
+    if not os.path.isfile(args.script):
+        args.parser.error(f"there is no script {args.script}; write `paddle-lr run tools/train.py -c config.yml`")
+    sys.argv, sys.path[0] = [args.script, *arguments], os.path.dirname(os.path.realpath(args.script))
+    configure_suite()
+    try:
+        runpy.run_path(os.path.abspath(args.script), run_name="__main__")
+    except ConfigError as error:
+        report(error, sys.stderr)
+        return 1
+    except SystemExit as stop:
+        if stop.code or not {"-h", "--help"}.isdisjoint(arguments):
+            raise
+    if not guard.BUILT:
+        report(ConfigError(guard.NEVER_BUILT), sys.stderr)
+    return int(not guard.BUILT)

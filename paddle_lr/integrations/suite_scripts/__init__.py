@@ -1,0 +1,1 @@
+"""The training scripts of Paddle's vision suites: a short adapter for each, on shared parts."""

@@ -1,0 +1,49 @@
+"""`configure_suite`. It imports neither Paddle nor a suite, as a script sets their flags before it imports them."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from importlib import import_module
+from types import ModuleType
+
+import wrapt
+
+# Once a suite's module is imported, it goes to a function of its adapter.
+_HOOKS = {
+    "ppcls.engine.engine": ("paddleclas", "take_over"),
+    "ppdet.optimizer": ("paddledetection", "take_over"),
+    "ppdet.utils.checkpoint": ("paddledetection", "follow_resume"),
+    "paddleseg.cvlibs.builder": ("paddleseg", "take_over"),
+    "paddleseg.utils.utils": ("paddleseg", "follow_resume"),
+    "ppocr.optimizer": ("paddleocr", "take_over"),
+    "ppocr.utils.save_load": ("paddleocr", "follow_resume"),
+    "paddlevideo.tasks.train": ("paddlevideo", "take_over"),
+}
+
+
+def configure_suite() -> None:
+    """Make a suite's training script build its optimizer and scheduler with paddle_lr. It takes no arguments.
+
+    It is for PaddleClas, PaddleDetection, PaddleYOLO, PaddleSeg, PaddleOCR and PaddleVideo. Call it anywhere before the
+    script builds its optimizer. If the script then updates weights with another one, that is a `RuntimeError`.
+    `paddle-lr run SCRIPT` does the same for a script that you do not want to change.
+
+    Example:
+        In `tools/train.py`, below the imports::
+
+            import paddle_lr
+
+            paddle_lr.configure_suite()
+    """
+    _register_hooks()
+
+
+@cache
+def _register_hooks() -> None:
+    wrapt.register_post_import_hook(partial(_adapt, "guard", "arm"), "paddle")
+    for module, adapter in _HOOKS.items():
+        wrapt.register_post_import_hook(partial(_adapt, *adapter), module)
+
+
+def _adapt(adapter: str, function: str, module: ModuleType) -> None:
+    getattr(import_module(f".{adapter}", __package__), function)(module)

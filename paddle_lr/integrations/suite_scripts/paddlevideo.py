@@ -1,0 +1,75 @@
+"""PaddleVideo steps what `build_lr` gave it after each batch or each epoch, whatever its accumulation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ...builders.optimizer import needs_master_weights
+from ...config.placed import SECTION
+from ...config.values import setting
+from ...schedules.scheduler import Scheduler
+from .script import config_around
+from .takeover import Takeover, following, run_of
+
+
+class _Batches:
+    """What the script steps. It passes on a step for each `window` of batches; an epoch's last few make no update."""
+
+    scheduler: Scheduler
+
+    def __init__(self, _: Any, num_iters: int) -> None:
+        self.per_epoch, self.window, self._done = num_iters, 1, 0
+
+    def step(self) -> None:
+        self._done = self._done % self.per_epoch + 1
+        if self._done % self.window == 0:
+            self.scheduler.step()
+
+
+class _AfterEachBatch(dict[str, Any]):
+    """The script asks its config when to step. This answers "after each batch", and keeps the keys as written."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return key == "iter_step" or super().get(key, default)
+
+
+def take_over(training: Any) -> None:
+    training.build_lr, training.build_optimizer = _Batches, partial(_build, training.get_logger)
+
+
+def _build(
+    get_logger: Any, section: Any, batches: _Batches, model: Any, use_amp: bool = False, amp_level: Any = None
+) -> Any:
+    config, rate = config_around(SECTION, section), section["learning_rate"]
+    accumulate = setting(config, "GRADIENT_ACCUMULATION.num_iters") or 1
+    counts_batches = accumulate > 1 and _is_the_suites_own(rate)
+    batches.window = 1 if counts_batches else accumulate
+    run = run_of(batches.per_epoch // batches.window, config["epochs"])
+    takeover = Takeover(
+        config, run, (setting(config, "DATASET.batch_size") or 8) * accumulate, get_logger("paddlevideo")
+    )
+    batches.scheduler = takeover.scheduler
+    if counts_batches:
+        takeover.scheduler._watch = None
+        takeover.warn(f"as in PaddleVideo, a step of {rate['name']} is a batch, and an update has {accumulate} of them")
+    optimizer = takeover.build(model, master_weights=needs_master_weights(use_amp, amp_level))
+    constant = {"name": "ConstScheduleWithWarmup", "learning_rate": rate, "warmup": 0}
+    section["learning_rate"] = _AfterEachBatch(rate if isinstance(rate, Mapping) else constant)
+
+    def restore(state: Mapping[str, Any]) -> None:
+        """The script has no function that resumes, and calls only this."""
+        del optimizer.set_state_dict
+        following(lambda: optimizer.set_state_dict(state), lambda _: config["resume_epoch"])()
+
+    if config.get("resume_epoch"):
+        optimizer.set_state_dict = restore
+    return optimizer
+
+
+def _is_the_suites_own(rate: Any) -> bool:
+    """With `iter_step`, PaddleVideo can build only its `Custom...` classes, and their files count batches."""
+    return (
+        isinstance(rate, Mapping) and str(rate.get("name")).startswith("Custom") and bool(dict(rate).get("iter_step"))
+    )

@@ -1,0 +1,113 @@
+"""One optimizer and its scheduler inside a suite's script: built, reported in its log, and resumed at its step."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import paddle
+
+from ...builders.optimizer import optimizer_of
+from ...builders.section import checked_plan, schedule_of, whole_section
+from ...config.errors import Finding
+from ...config.timeline import Timeline
+from ...optim.description import describe
+from ...optim.named_state import SCHEDULER
+from ...optim.names import Model
+from ...paddle_internals.optimizers import replaced
+from ...schedules.adapters import has_plateau
+from .guard import BUILT
+
+
+class Takeover:
+    """`run` is the script's own, and `batch_size` the samples that one rank puts into an update. `log` is a logger."""
+
+    optimizer: Any
+
+    def __init__(self, config: Mapping[str, Any], run: Timeline, batch_size: int | None, log: Any) -> None:
+        self._log, self._run = log, run
+        self._saved: Mapping[str, Any] | None = None
+        with self.logged():
+            self._plan = checked_plan(config, Timeline(run.num_iters))._replace(timeline=run)
+            self.section = whole_section(self._plan)
+            self.scheduler = schedule_of(self._plan, batch_size and batch_size * paddle.distributed.get_world_size())
+        if watch := self.scheduler._watch:
+            watch.report = self.warn
+
+    def build(self, model: Model, *, master_weights: bool = False, gets_metrics: bool = False) -> Any:
+        BUILT.append(self)
+        with self.logged():
+            self.optimizer = optimizer_of(self.section, self.scheduler, model, master_weights)
+        if has_plateau(self.scheduler) and not gets_metrics:
+            self.warn("ReduceOnPlateau gets no metric in this run, so it never lowers the rate")
+        length = f"{math.ceil(self._run.updates or 0)} steps" + f", {self._run.num_iters} an epoch" * bool(
+            self._run.num_iters
+        )
+        self._log.info(f"paddle_lr: built the optimizer for {length}. The first update:\n{describe(self.optimizer)}")
+        return self.optimizer
+
+    def warn(self, message: object) -> None:
+        code = f" [{message.code}]" if isinstance(message, Finding) else ""
+        self._log.warning(f"paddle_lr: {message}{code}")
+
+    @contextmanager
+    def logged(self) -> Iterator[None]:
+        """Most suites turn Python's warnings off."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                yield
+            finally:
+                for message in {str(own.message): own.message for own in caught}.values():
+                    self.warn(message)
+
+    @contextmanager
+    def keeping_position(self) -> Iterator[None]:
+        """For the suite's `set_state_dict`. What it saved of a scheduler may count epochs, or be missing."""
+        restore = self.optimizer.set_state_dict
+
+        def restore_tensors(state: Mapping[str, Any]) -> None:
+            restore({**state, SCHEDULER: self.scheduler.state_dict()})
+            self._saved = state.get(SCHEDULER, {})
+
+        with replaced(self.optimizer, {"set_state_dict": restore_tensors}):
+            yield
+
+    def resume_after(self, done: int) -> None:
+        """The script goes on after `done` epochs, or updates if it has no epochs. Only plateaus come from the state."""
+        saved, self._saved, scheduler = self._saved, None, self.scheduler
+        if saved is None and not done:
+            return
+        saved, step = saved or {}, done * (self._run.num_iters or 1)
+        own = {key: value for key, value in scheduler.state_dict().items() if key in ("iter_step", "num_iters")}
+        with self.logged():
+            scheduler._staged({**saved.get("LinearWarmup_LR", saved), **own, "last_epoch": scheduler._start + step})()
+        self._log.info(f"paddle_lr: resumed at step {step}, with the learning rate {scheduler.last_lr:g}")
+        if not math.isclose(rate := float(saved.get("last_lr", scheduler.last_lr)), scheduler.last_lr, rel_tol=1e-6):
+            self.warn(f"the checkpoint was saved at the rate {rate:g}, but today's config has another at step {step}")
+
+
+def following(load: Callable[..., Any], done_by: Callable[[Any], int]) -> Callable[..., Any]:
+    """A suite's function that resumes. `done_by` reads from its result how far the run has come."""
+
+    @functools.wraps(load)
+    def load_and_follow(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for takeover in BUILT:
+                stack.enter_context(takeover.keeping_position())
+            result = load(*args, **kwargs)
+        for takeover in BUILT:
+            takeover.resume_after(done_by(result))
+        return result
+
+    return load_and_follow
+
+
+def run_of(num_iters: int, epochs: Any) -> Timeline:
+    if num_iters < 1:
+        raise ValueError("an epoch has no update: the training data is smaller than one batch")
+    return Timeline.given(num_iters, epochs)

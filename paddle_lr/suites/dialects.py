@@ -1,0 +1,90 @@
+"""Whose file a config is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..config.errors import Place, nearest
+from ..config.placed import SECTION, place_of
+from . import trainer_arguments
+
+TRAINER = "Trainer"
+_TRAINER_MARKS = ("lr_scheduler_type", "warmup_ratio", "per_device_train_batch_size", "ppt_learning_rate")
+_MARKS_BESIDE_A_RATE = (
+    *("num_train_epochs", "warmup_steps", "max_grad_norm", "gradient_accumulation_steps", "output_dir"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "model_name_or_path"),
+)
+# The top-level keys that hold a schedule and an optimizer, and the keys that set the run.
+SECTIONS = (SECTION, "Optimizer", "LearningRate", "OptimizerBuilder", "lr_scheduler", "optimizer")
+RUN_KEYS: Mapping[str | None, tuple[str, ...]] = {
+    None: ("epochs", "max_steps"),
+    "PaddleClas": ("Global.epochs", "Global.iter_per_epoch", "Global.update_freq"),
+    "PaddleOCR": ("Global.epoch_num",),
+    "PaddleDetection": ("epoch",),
+    "PaddleSeg": ("iters",),
+    TRAINER: tuple(trainer_arguments.DEFAULTS),
+}
+# These suites split a config over files. A whole one has a schedule and the length of its run.
+_PARTS = {"PaddleDetection": ("LearningRate", "epoch"), "PaddleSeg": ("lr_scheduler", "iters")}
+
+
+def suite_of(config: Mapping[str, Any]) -> str | None:
+    """None for our own section, which is PaddleVideo's too, and for a file without an optimizer."""
+    if SECTION in config:
+        return None
+    if is_trainer_arguments(config):
+        return TRAINER
+    found = [suite for suite, (schedule, _) in _PARTS.items() if schedule in config] + _with_global(config)
+    if len(found) > 1:
+        raise place_of(config, Place()).error(f"has the keys of both {' and '.join(found)}; remove those of one")
+    # Without its schedule, a file is still known by the rest, so that the error is in its suite's words.
+    found += [suite for suite, (schedule, length) in _PARTS.items() if length in config and _has_own(config, schedule)]
+    if found:
+        return found[0]
+    if "OptimizerBuilder" in config:
+        return "PaddleDetection"
+    return "PaddleSeg" if {"optimizer", "iters"} <= config.keys() else None
+
+
+def _with_global(config: Mapping[str, Any]) -> list[str]:
+    """PaddleClas and PaddleOCR share their sections' names."""
+    optimizer, settings = config.get("Optimizer"), config.get("Global")
+    has_lr = isinstance(optimizer, Mapping) and isinstance(optimizer.get("lr"), Mapping)
+    if not has_lr and not {"Optimizer", "Global"} <= config.keys():
+        return []
+    for keys, marks in ((config, ("Arch", "Architecture")), (settings, ("epochs", "epoch_num"))):
+        if isinstance(keys, Mapping) and any(mark in keys for mark in marks):
+            return [suite for suite, mark in zip(("PaddleClas", "PaddleOCR"), marks) if mark in keys]
+    return ["PaddleClas"]
+
+
+def _has_own(config: Mapping[str, Any], section: str) -> bool:
+    """Under a misspelt name. Other tools' files have a plain `learning_rate` beside an `epoch`."""
+    return _has_about({key: value for key, value in config.items() if isinstance(value, Mapping)}, [section])
+
+
+def _has_about(config: Mapping[str, Any], keys: Iterable[str]) -> bool:
+    """A typo counts, so that it is reported."""
+    return all(key in config or nearest(key, config, cutoff=0.85) for key in keys)
+
+
+def is_whole(config: Mapping[str, Any]) -> bool:
+    """Whether it has an optimizer, and is not just a part that a suite's other files include."""
+    if suite := suite_of(config):
+        return _has_about(config, _PARTS.get(suite, ()))
+    return SECTION in config or _has_misspelt_section(config)
+
+
+def _has_misspelt_section(config: Mapping[str, Any]) -> bool:
+    near_misses = (value for key, value in config.items() if nearest(key, [SECTION], cutoff=0.85))
+    return any(isinstance(own, Mapping) and "learning_rate" in own for own in near_misses)
+
+
+def is_trainer_arguments(config: Mapping[str, Any]) -> bool:
+    """Such a file is flat where the optimizer is concerned. A `name` shows a section that has lost its header."""
+    is_nested = any(isinstance(config.get(key), (Mapping, list)) for key in (*SECTIONS, "learning_rate"))
+    if is_nested or SECTION in config or "OptimizerBuilder" in config or _has_misspelt_section(config):
+        return False
+    has_rate = "learning_rate" in config and "name" not in config
+    return any(key in config for key in (*_TRAINER_MARKS, *_MARKS_BESIDE_A_RATE * has_rate))

@@ -1,0 +1,69 @@
+"""Our section inside a suite's file. It replaces the suite's optimizer keys, and takes the length of its run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..config import values
+from ..config.errors import ConfigError, Place
+from ..config.placed import SECTION
+from ..config.timeline import Timeline
+from ..config.top_level import with_written_length
+from . import paddleclas, paddleseg
+from .source import Source, with_length
+
+
+class _Host(NamedTuple):
+    """A file is the suite's if it has the key `length`, and one of `optimizer_keys` or `marks`."""
+
+    suite: str
+    length: str
+    optimizer_keys: tuple[str, ...]
+    marks: tuple[str, ...]
+
+
+_HOSTS = (
+    _Host("PaddleClas", "Global.epochs", ("Optimizer",), ("Arch",)),
+    _Host("PaddleOCR", "Global.epoch_num", ("Optimizer",), ("Architecture",)),
+    _Host("PaddleDetection", "epoch", ("LearningRate", "OptimizerBuilder"), ("architecture",)),
+    _Host("PaddleSeg", "iters", ("optimizer", "lr_scheduler"), ("train_dataset",)),
+)
+
+
+def _host_of(config: Mapping[str, Any]) -> _Host | None:
+    for host in _HOSTS:
+        if values.setting(config, host.length) and any(key in config for key in (*host.optimizer_keys, *host.marks)):
+            return host
+    return None
+
+
+def hosted_run(config: Mapping[str, Any], root: Place, given: Timeline) -> Timeline:
+    """The caller's length comes first, then an `epochs` or `max_steps` beside the section, then the suite's."""
+    timeline = with_written_length(given, config, root)
+    if (host := _host_of(config)) is None:
+        return timeline
+    if replaced := [key for key in host.optimizer_keys if key in config]:
+        problem = f"replaces {host.suite}'s {' and '.join(replaced)}, but only under `paddle-lr run` or our builders"
+        root.at(SECTION).warn(problem, "replaced")
+    with suppress(
+        ConfigError
+    ):  # The section is whole without the suite's keys, so a fault there is the suite's to find.
+        suites = _suites_run(host, Source(config, root, host.suite), given)
+        if not timeline.has_length:
+            return suites
+        if (timeline.epochs, timeline.max_steps) != (suites.epochs, suites.max_steps):
+            problem = f"differs from {host.length}, which {host.suite}'s script follows; remove it"
+            root.at("epochs" if timeline.epochs else "max_steps").warn(problem, "suite-differs")
+    return timeline
+
+
+def _suites_run(host: _Host, config: Source, given: Timeline) -> Timeline:
+    if host.suite == "PaddleClas":
+        return paddleclas.run_of(config.child("Global"), given)
+    if host.suite == "PaddleSeg":
+        return paddleseg.run_of(config, given)
+    if host.suite == "PaddleOCR":
+        return with_length(config.child("Global"), "epoch_num", given)
+    return with_length(config, "epoch", given)
