@@ -78,6 +78,7 @@ _SUITES = {
     "WarmupOverlay": {"learning_rate": 0.5, "warmup_steps": 6, "start_factor": 0.1, "power": 2},
     "WarmupCosinePlateau": {"learning_rate": 0.5, "total_steps": 30, "warmup_steps": 4, "plateau_steps": 5},
     "CosineFixmatch": {"learning_rate": 0.5, "total_steps": 30, "warmup_steps": 4},
+    "YOLOv5LRDecay": {"learning_rate": 0.5, "max_epochs": 8, "warmup_steps": 3},
     "TwoStepCosine": {"learning_rate": 0.5, "T_max1": 20, "T_max2": 40},
 }
 ARGUMENTS = {

@@ -141,14 +141,13 @@ def test_ignored_keys_warn(config, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (clas(name="AdamWDL"), "AdamWDL cannot be translated"),
         (clas(name="Momentum", nesterov=True), r"Optimizer\.nesterov: unknown key"),
         (ocr(name="Adam", group_lr=True, training_step="LF_2"), "'LF_2' cannot be translated"),
-        (ocr(name="Adam", regularizer={"name": "CosineL2Decay"}), "CosineL2Decay"),
+        (ocr(name="Adam", regularizer={"name": "L3"}), "L3"),
         (detection(optimizer={"type": "Mine"}), r"optimizer\.type: unknown optimizer 'Mine'"),
         (detection(optimizer={"type": "SGD", "param_groups": [{"params": ["("]}]}), "not a regular expression"),
         (detection(optimizer={"type": "Adam", "param_groups": [{"params": ["."], "beta1": 0.5}]}), "beta1: 0.5 cannot"),
-        (seg(type="AdamWDL_CAE"), "'AdamWDL_CAE' cannot be translated"),
+        (seg(type="AdamWDL"), "'AdamWDL' cannot be translated"),
         (seg(type="SGD", grad_clip_cfg={"name": "ClipGradByValue", "max": 1, "min": 0}), "min: 0 cannot"),
     ],
 )

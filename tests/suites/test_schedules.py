@@ -71,7 +71,7 @@ SCHEDULES = [
         ),
         {10: 0.25, 50: 0.6, 80: 0.2},
     ),
-    (seg(type="PolynomialDecay", **ONE), {50: 0.50005}),
+    (seg(type="PolynomialDecay", power=1, end_lr=1e-4, **ONE), {50: 0.50005}),
     (seg(type="MultiStepDecay", milestones=[30], warmup_iters=10, warmup_start_lr=0, **ONE), {5: 0.5, 39: 1, 40: 0.1}),
 ]
 

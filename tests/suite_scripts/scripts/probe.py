@@ -1,0 +1,29 @@
+"""A model whose every gradient is 1, so that under SGD a weight falls by its rate. It saves its weights at exit."""
+
+import atexit
+import json
+import os
+from pathlib import Path
+
+import paddle
+
+
+class Probe(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        one = paddle.nn.initializer.Constant(1)
+        self.body, self.head = (paddle.nn.Linear(1, 1, one, bias_attr=False) for _ in range(2))
+        self._history = []
+        atexit.register(self._save)
+
+    def _note(self):
+        if (now := [self.body.weight.item(), self.head.weight.item()]) not in self._history[-1:]:
+            self._history.append(now)
+
+    def _save(self):
+        self._note()
+        Path(f"weights{os.environ.get('PADDLE_TRAINER_ID', 0)}.json").write_text(json.dumps(self._history))
+
+    def loss(self):
+        self._note()
+        return self.body.weight.sum() + self.head.weight.sum()

@@ -1,0 +1,53 @@
+"""The real trainer of paddledet: CONFIG EPOCHS_DONE."""
+
+import sys
+
+import numpy as np
+from ppdet.core.workspace import load_config, register
+from ppdet.engine import Trainer
+from probe import Probe
+
+
+@register
+class Images:
+    def set_epoch(self, epoch):
+        pass
+
+
+@register
+class TrainDataset(Images):
+    pass
+
+
+class Batches(list):
+    dataset = Images()
+
+
+@register
+class Net(Probe):
+    def load_meanstd(self, transforms):
+        pass
+
+    def forward(self, data):
+        return {"loss": self.loss()}
+
+
+# PaddleYOLO's trainer does this to the optimizer before each batch.
+class YOLOv5(Net):
+    def forward(self, data):
+        trainer.optimizer._momentum = trainer.optimizer._default_dict["momentum"] = 0.5
+        return super().forward(data)
+
+
+register(YOLOv5)
+config, done = load_config(sys.argv[1]), int(sys.argv[2])
+config.update(worker_num=0, metric="none", save_dir="out", snapshot_epoch=2, log_iter=1, use_gpu=False)
+config.update(TestReader={"sample_transforms": []}, EvalDataset=None)
+config.setdefault("architecture", "Net")
+config["TrainReader"].update(batch_size=1)
+sys.modules["ppdet.data.reader"].TrainReader.__call__ = lambda *_: Batches({"x": np.zeros(1)} for _ in range(4))
+trainer = Trainer(config)
+if done:
+    trainer.resume_weights(f"out/config/{done - 1}")
+    print("EMA step", trainer.use_ema and trainer.ema.step)
+trainer.train()

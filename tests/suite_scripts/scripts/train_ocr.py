@@ -1,0 +1,33 @@
+"""CONFIG EPOCHS_DONE [--one-line]. It makes the calls that PaddleOCR's script makes."""
+
+import json
+import sys
+from pathlib import Path
+
+import paddle
+from ppocr.optimizer import IS_OLD, build_optimizer
+from ppocr.utils.save_load import load_model
+from probe import Probe
+
+if "--one-line" in sys.argv:
+    import paddle_lr
+
+    paddle_lr.configure_suite()
+
+
+def main(config):
+    epochs, model = config["Global"]["epoch_num"], Probe()
+    built = build_optimizer(config["Optimizer"], epochs=epochs, step_each_epoch=4, model=model)
+    optimizer, scheduler, _ = (*built, None) if IS_OLD else built
+    config["Global"]["checkpoints"] = int(sys.argv[2])
+    for epoch in range(load_model(config, model, optimizer).get("start_epoch", 1), epochs + 1):
+        for _ in range(4):
+            model.loss().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            if not isinstance(scheduler, float) and "--never-step" not in sys.argv:
+                scheduler.step()
+        paddle.save((model.state_dict(), optimizer.state_dict()), f"epoch_{epoch}")
+
+
+main(json.loads(Path(sys.argv[1]).read_text()))
