@@ -1,80 +1,147 @@
-"""`configure_trainer`, for PaddleNLP's `Trainer` and `PromptTrainer`."""
+"""`configure_trainer`, for the trainers of PaddleNLP and PaddleFormers."""
 
 from __future__ import annotations
 
-import dataclasses
+import importlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-import paddle
 
 from ..builders.optimizer import needs_master_weights, optimizer_of
 from ..builders.section import Config, checked_plan, loaded, schedule_of, whole_section
-from ..config.errors import ConfigWarning, Place, unknown
+from ..config.errors import ConfigWarning, Place, shown, unknown
 from ..config.placed import place_of
 from ..config.section import Section
 from ..config.timeline import Timeline
 from ..distributed.ranks import from_every_rank
-from ..optim import named_state
 from ..optim.names import named_parameters
-from ..paddle_internals.trainer import restore_optimizer_with
+from ..paddle_internals.dtypes import is_half
+from ..paddle_internals.optimizers import global_norm_limit, innermost, replaced, scheduler_of
+from ..paddle_internals.trainer import around_wrapping
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from .monitoring import check_direction
-
-_REPLACED_ARGUMENTS = (
-    *("optim", "learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("lr_scheduler_type", "warmup_ratio", "warmup_steps", "decay_steps", "num_cycles", "lr_end", "power"),
-    *("ppt_learning_rate", "ppt_weight_decay", "ppt_adam_beta1", "ppt_adam_beta2", "ppt_adam_epsilon"),
-)
+from .trainer_arguments import LIBRARIES, library_of, refuse_conflicts, replaced_arguments, replaced_methods
+from .trainer_checkpoints import check_state_can_be_kept, keep_state_in_checkpoints
 
 
 def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss") -> None:
     """Make `trainer.train()` build its optimizer and scheduler from a config, for the trainer's own run.
 
-    Arguments of the trainer that the section replaces are reported. Plateaus follow the metric `monitor`.
+    `trainer` is one of PaddleNLP or PaddleFormers. Its arguments that the section replaces are reported. Plateaus
+    follow the metric `monitor`.
     """
-    from paddlenlp.trainer import TrainerCallback
-
-    class SchedulerKeeper(TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            _follow(trainer.lr_scheduler, trainer.state.global_step)
-
-        on_step_end = on_train_begin
-
-        def on_evaluate(self, *_: Any, metrics: Mapping[str, float], **__: Any) -> None:
-            _feed_plateaus(trainer, monitor, metrics)
-
+    callback_class = _callback_class(trainer)
     config = loaded(config)
     plan = _as_written(config, 1)
     if "create_optimizer_and_scheduler" in vars(trainer):
         raise ValueError("this trainer already has a config")
     if trainer.optimizer is not None or trainer.lr_scheduler is not None:
         raise ValueError("this trainer already has an optimizer or a scheduler; leave out its `optimizers` argument")
+    refuse_conflicts(trainer.args)
     _report_ignored_arguments(trainer, whole_section(plan))
-    # Built at train(), since a resumed PromptTrainer first replaces its template, parameters and all.
-    trainer.create_optimizer_and_scheduler = partial(_build, trainer, config, monitor)
-    restore_optimizer_with(trainer, partial(_restorer, trainer))
+    training = _Training(trainer, config, monitor)
+
+    class SchedulerKeeper(callback_class):  # type: ignore[misc, valid-type]
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            _follow(trainer.lr_scheduler, trainer.state.global_step)
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            training.keep_scheduler()
+
+        # Other callbacks may have run since the last update.
+        on_optimizer_begin = on_step_end
+
+        def on_evaluate(self, *_: Any, metrics: Mapping[str, float], **__: Any) -> None:
+            _feed_plateaus(trainer, monitor, metrics)
+
+    trainer.create_optimizer_and_scheduler = training.build
+    around_wrapping(trainer, training.wrapping)
+    keep_state_in_checkpoints(trainer)
     trainer.add_callback(SchedulerKeeper())
 
 
-def _build(trainer: Any, config: Mapping[str, Any], monitor: str, num_training_steps: int) -> None:
-    args = trainer.args
-    # To the trainer, a stream without a length is one epoch.
-    timeline = Timeline(_updates_per_epoch(trainer) or num_training_steps, max_steps=num_training_steps)
-    plan = checked_plan(config, timeline)
-    _report_other_run(config, timeline)
-    batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
-    scheduler, section = schedule_of(plan, batch_size), whole_section(plan)
-    if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
-        section.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
-    check_direction(scheduler, monitor)
-    master_weights = needs_master_weights(args.fp16 or args.bf16, args.fp16_opt_level)
-    trainer.optimizer, trainer.lr_scheduler = optimizer_of(section, scheduler, trainer.model, master_weights), scheduler
+def _callback_class(trainer: Any) -> type:
+    """That of the trainer's own library. Either may be the only one installed."""
+    for cls in type(trainer).__mro__:
+        if cls.__name__ == "Trainer" and library_of(cls) in LIBRARIES:
+            return importlib.import_module(f"{library_of(cls)}.trainer").TrainerCallback
+    raise TypeError(f"trainer must be a Trainer of PaddleNLP or PaddleFormers; got {shown(trainer)}")
+
+
+class _Training:
+    """What the section gives a trainer. Each `train()` builds it anew."""
+
+    _scheduler: Scheduler
+    _new_optimizer: Callable[[], Any]
+
+    def __init__(self, trainer: Any, config: Mapping[str, Any], monitor: str) -> None:
+        self._trainer, self._config, self._monitor = trainer, config, monitor
+        self._parameters: list[Any] = []
+        self._is_new = self._has_warned = False
+
+    def build(self, num_training_steps: int) -> None:
+        trainer, args = self._trainer, self._trainer.args
+        # To the trainer, a stream without a length is one epoch.
+        timeline = Timeline(_updates_per_epoch(trainer) or num_training_steps, max_steps=num_training_steps)
+        plan = checked_plan(self._config, timeline)
+        _report_other_run(self._config, timeline)
+        batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
+        scheduler, section = schedule_of(plan, batch_size), whole_section(plan)
+        if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
+            section.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy")
+        check_direction(scheduler, self._monitor)
+        # At the level O2, the trainer also keeps master weights for a model that was loaded in half precision.
+        uses_half = args.fp16 or args.bf16 or any(map(is_half, trainer.model.parameters()))
+        master_weights = needs_master_weights(uses_half, args.fp16_opt_level)
+        self._new_optimizer = partial(optimizer_of, section, scheduler, trainer.model, master_weights)
+        self._build_optimizer()
+        trainer.lr_scheduler = self._scheduler = scheduler
+        self._is_new = True
+
+    def _build_optimizer(self) -> None:
+        optimizer = self._new_optimizer()
+        check_state_can_be_kept(self._trainer, optimizer)
+        self._trainer.optimizer, self._parameters = optimizer, self._present_parameters()
+
+    def _present_parameters(self) -> list[Any]:
+        return list(named_parameters(self._trainer.model).values())
+
+    @contextmanager
+    def wrapping(self) -> Iterator[None]:
+        args = self._trainer.args
+        is_new, self._is_new = self._is_new, False
+        if not is_new:  # The trainer also comes here to evaluate.
+            yield
+            return
+        # A resumed PromptTrainer replaces its template, parameters and all. PaddleNLP 3 does that after `build`.
+        if list(map(id, self._parameters)) != list(map(id, self._present_parameters())):
+            self._build_optimizer()
+        # Unless `max_grad_norm` is 0, PaddleFormers patches fleet's clip to log the norm. That needs such a clip and
+        # master gradients, and under `train_mtp_only` it would keep the ranks from adding up their norms.
+        can_log = args.amp_master_grad and not getattr(args, "train_mtp_only", False)
+        limit = global_norm_limit(self._trainer.optimizer) if can_log else None
+        with replaced(args, {"max_grad_norm": limit or 0.0}):
+            yield
+
+    def keep_scheduler(self) -> None:
+        trainer, scheduler = self._trainer, self._scheduler
+        if trainer.lr_scheduler is not scheduler or scheduler_of(innermost(trainer.optimizer)) is not scheduler:
+            raise RuntimeError(
+                "the optimizer or the scheduler of the OPTIMIZER section was replaced during training, "
+                "perhaps by a callback; write that change in the section"
+            )
+        if scheduler.last_epoch > scheduler._start + trainer.state.global_step and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "something besides the trainer steps the scheduler, perhaps a callback; that has no effect, "
+                "as the scheduler stays at the trainer's global_step",
+                stacklevel=1,
+            )
+        _follow(scheduler, trainer.state.global_step)
 
 
 def _updates_per_epoch(trainer: Any) -> int | None:
@@ -110,22 +177,14 @@ def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
 
 
 def _report_ignored_arguments(trainer: Any, section: Section) -> None:
-    args = trainer.args
-    defaults = {field.name: field.default for field in dataclasses.fields(args)}
-    given = {name: getattr(args, name) for name in _REPLACED_ARGUMENTS if name in defaults}
-    # Enums stand for the text that is their default.
-    ignored = {
-        name: plain for name, value in given.items() if (plain := getattr(value, "value", value)) != defaults[name]
-    }
-    if ignored.get("max_grad_norm") == 0 and not section.written.get("grad_clip"):
-        del ignored["max_grad_norm"]
-    if trainer.optimizer_grouped_parameters is not None:
-        ignored["optimizer_grouped_parameters"] = "..."
-    if getattr(args, "freeze_plm", False) and not all(p.stop_gradient for p in trainer.pretrained_model.parameters()):
-        ignored["freeze_plm"] = "True (give it to the model, or write a frozen group)"
+    args, ignored = trainer.args, replaced_arguments(trainer, section)
     if ignored:
         listed = ", ".join(f"{name}={value}" for name, value in ignored.items())
         warnings.warn(f"the OPTIMIZER section replaces these arguments of the trainer: {listed}", stacklevel=3)
+    if methods := replaced_methods(trainer):
+        warnings.warn(
+            f"the OPTIMIZER section replaces these methods of the trainer: {', '.join(methods)}", stacklevel=3
+        )
     if "grad_clip" not in section.written and args.max_grad_norm and "max_grad_norm" not in ignored:
         section.place.warn(
             f"has no grad_clip, so the trainer's usual clipping at {args.max_grad_norm} is off; "
@@ -146,21 +205,3 @@ def _feed_plateaus(trainer: Any, monitor: str, metrics: Mapping[str, float]) -> 
 def _prefixes(trainer: Any, metrics: Mapping[str, float]) -> tuple[str, ...]:
     """Those of the other evaluation sets."""
     return tuple(f"eval_{name}_" for name in trainer.eval_dataset if f"eval_{name}_runtime" not in metrics)
-
-
-def _restorer(trainer: Any, optimizer: Any, checkpoint: str) -> Callable[[Mapping[str, Any]], None] | None:
-    """The saved state is keyed by generated names, which a rebuilt template changes. The saved weights explain them."""
-    weights = Path(checkpoint, "model_state.pdparams")
-    is_reader = paddle.distributed.get_rank() == 0 and weights.is_file() and not trainer.args.sharding
-    saved = paddle.load(str(weights), return_numpy=True, keep_name_table=True) if is_reader else {}
-    generated_names = from_every_rank(saved.get(named_state.NAME_TABLE))[0]
-    if generated_names is None:
-        return None
-
-    def restore(state_dict: Mapping[str, Any]) -> None:
-        """The trainer restores the scheduler from a file of its own."""
-        named = named_parameters(trainer.model)
-        state = named_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
-        named_state.staged(optimizer, named, state)()
-
-    return restore

@@ -11,6 +11,10 @@ def dtype_of(value: Any) -> str:
     return str(value.dtype).removeprefix("paddle.").replace("uint16", "bfloat16")
 
 
+def is_half(value: Any) -> bool:
+    return dtype_of(value) in ("float16", "bfloat16")
+
+
 def numbers_of(tensor: paddle.Tensor) -> np.ndarray:
     """bfloat16 becomes float32, where `numpy()` would give its bits."""
     return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()

@@ -79,6 +79,15 @@ def global_norm_limit(optimizer: Any) -> float | None:
     return optimizer._grad_clip.clip_norm if isinstance(optimizer._grad_clip, paddle.nn.ClipGradByGlobalNorm) else None
 
 
+def has_amsgrad(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_amsgrad", False))
+
+
+def is_plain_adamw(optimizer: Any) -> bool:
+    """Whether its state is just AdamW's two moments and their powers."""
+    return isinstance(optimizer, paddle.optimizer.AdamW) and not has_amsgrad(optimizer)
+
+
 def report_overflow(scaler: Any) -> None:
     """After `unscale_`, make the scaler skip this update whatever it has found itself."""
     scaler._found_inf = paddle.ones([1], "bool")

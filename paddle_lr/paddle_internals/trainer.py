@@ -1,23 +1,53 @@
-"""PaddleNLP's `Trainer` has no public way to change how it restores an optimizer."""
+"""The `Trainer` of PaddleNLP and PaddleFormers has no public hook where it wraps, saves or restores an optimizer.
+
+Each hook here is an attribute of one trainer, which hides the method of its class.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from .optimizers import unwrapped
+Context = AbstractContextManager[Any]
 
 
-def restore_optimizer_with(trainer: Any, restorer_for: Callable[[Any, str], Callable[[Any], None] | None]) -> None:
-    """While the trainer resumes, `restorer_for(optimizer, checkpoint)` stands in for `optimizer.set_state_dict`."""
+def around_wrapping(trainer: Any, context: Callable[[], Context]) -> None:
+    """Wrapping gives the model and the optimizer to AMP and fleet. By then, a resumed model has its parameters."""
+    _around(trainer, "_wrap_model", lambda *_, **__: context())
 
-    def load(checkpoint: str | None) -> None:
-        optimizer = unwrapped(trainer.optimizer)
-        if checkpoint is not None and (restore := restorer_for(optimizer, checkpoint)):
-            optimizer.set_state_dict = restore
-        try:
-            type(trainer)._load_optimizer_and_scheduler(trainer, checkpoint)
-        finally:
-            vars(optimizer).pop("set_state_dict", None)
 
-    trainer._load_optimizer_and_scheduler = load
+def around_saving(trainer: Any, context: Callable[[], Context]) -> None:
+    _around(trainer, "_save_checkpoint", lambda *_, **__: context())
+
+
+def around_restoring(trainer: Any, context: Callable[[str | None], Context]) -> None:
+    """`context` gets the checkpoint's folder. Meanwhile the trainer calls the optimizer's `set_state_dict`."""
+    _around(trainer, "_load_optimizer_and_scheduler", context)
+
+
+def around_restoring_flex(trainer: Any, context: Callable[[str], Context]) -> None:
+    """`context` gets the checkpoint's folder. Meanwhile the trainer fills what `sharded_state_dict` gives it."""
+    if hasattr(trainer, "_load_flex_checkpoint"):
+        _around(trainer, "_load_flex_checkpoint", context)
+
+
+def _around(trainer: Any, name: str, context: Callable[..., Context]) -> None:
+    method = getattr(trainer, name)
+
+    def within_context(*args: Any, **kwargs: Any) -> Any:
+        with context(*args, **kwargs):
+            return method(*args, **kwargs)
+
+    setattr(trainer, name, within_context)
+
+
+@contextmanager
+def standing_in(optimizer: Any, **attributes: Any) -> Iterator[None]:
+    """For one optimizer, and for the wrappers that pass calls on to it."""
+    vars(optimizer).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(optimizer)[name]

@@ -1,0 +1,68 @@
+"""What a trainer was told about optimizing, and will not do under a section."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..config.section import Section
+
+LIBRARIES = ("paddleformers", "paddlenlp")
+# Some belong to the subclasses of `TrainingArguments` that the libraries' own scripts use.
+_REPLACED = (
+    *("optim", "learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("lr_scheduler_type", "warmup_ratio", "warmup_steps", "decay_steps", "num_cycles", "lr_end", "power"),
+    *("min_lr", "min_learning_rate", "lr_scheduler", "decay_function", "moe_gate_lr_ratio", "use_lowprecision_moment"),
+)
+_REPLACED_FAMILIES = ("ppt_learning_rate", "ppt_weight_decay", "ppt_adam_", "muon_", "lorapro", "use_lorapro")
+_BUILDERS = ("create_optimizer_and_scheduler", "create_optimizer", "create_scheduler")
+_REFUSED = {
+    "freeze_training": "the trainer would make no update",
+    "tensorwise_offload_optimizer": "it works only with an optimizer that the trainer builds",
+}
+
+
+def refuse_conflicts(args: Any) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, False):
+            raise ValueError(f"turn off the trainer's {name} to use an OPTIMIZER section: {reason}")
+
+
+def replaced_arguments(trainer: Any, section: Section) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    args, changed = trainer.args, {}
+    defaults = {field.name: _default(field) for field in dataclasses.fields(args)}
+    for name in (*_REPLACED, *(name for name in defaults if name.startswith(_REPLACED_FAMILIES))):
+        if name in defaults and (value := _plain(getattr(args, name))) != _plain(defaults[name]):
+            changed[name] = value
+    if changed.get("max_grad_norm") == 0 and not section.written.get("grad_clip"):
+        del changed["max_grad_norm"]
+    if trainer.optimizer_grouped_parameters is not None:
+        changed["optimizer_grouped_parameters"] = "..."
+    if getattr(args, "freeze_plm", False) and not all(p.stop_gradient for p in trainer.pretrained_model.parameters()):
+        changed["freeze_plm"] = "True (give it to the model, or write a frozen group)"
+    return changed
+
+
+def replaced_methods(trainer: Any) -> list[str]:
+    """A subclass's own ways to build. What `Trainer` and `PromptTrainer` build follows from their arguments."""
+    return [
+        f"{cls.__name__}.{name}"
+        for cls in type(trainer).__mro__
+        if cls.__name__ not in ("Trainer", "PromptTrainer") or library_of(cls) not in LIBRARIES
+        for name in _BUILDERS
+        if name in vars(cls)
+    ]
+
+
+def library_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _plain(value: Any) -> Any:
+    """An enum stands for the text that is its default."""
+    return getattr(value, "value", value)

@@ -1,0 +1,217 @@
+"""The state of any optimizer in a trainer's own checkpoints. The unified and flex formats know only that of AdamW."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ..config.errors import shown
+from ..distributed.ranks import from_every_rank
+from ..optim import named_state
+from ..optim.combined import CombinedOptimizer
+from ..optim.names import named_parameters
+from ..optim.table import table_of, trained_by
+from ..paddle_internals import flex
+from ..paddle_internals.accumulators import parameters_of
+from ..paddle_internals.dtypes import is_half
+from ..paddle_internals.fleet import splits_the_model
+from ..paddle_internals.optimizers import (
+    WholeStepOptimizer,
+    has_amsgrad,
+    innermost,
+    is_plain_adamw,
+    replaced,
+    unwrapped,
+)
+from ..paddle_internals.trainer import around_restoring, around_restoring_flex, around_saving, standing_in
+
+_UNIFIED, _FLEX = "unified_checkpoint", "flex_checkpoint"
+# One process cannot load a unified checkpoint without any state, as that of SGD would be.
+_PLACEHOLDER = "no_state"
+_FLEX_MASTER = "w"
+_FLEX_SLOTS_OF_ADAMW = {"moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc", _FLEX_MASTER}
+# These reach into the optimizer for AdamW's moments and master weights. `O0` means no quantization.
+_ONLY_FOR_ADAMW = (
+    "enable_zero_cost_checkpoint",
+    "zcc_save_ema_coef",
+    "sharded_model_from_ema",
+    "offload_optim",
+    "ckpt_quant_stage",
+)
+
+
+def keep_state_in_checkpoints(trainer: Any) -> None:
+    around_saving(trainer, partial(_saving, trainer))
+    around_restoring(trainer, partial(_restoring, trainer))
+    around_restoring_flex(trainer, partial(_restoring_flex, trainer))
+
+
+def check_state_can_be_kept(trainer: Any, optimizer: Any) -> None:
+    """Before the first update. The trainer would fail only when it saves or resumes, or leave some state out."""
+    args = trainer.args
+    if not is_plain_adamw(optimizer):
+        for name in _ONLY_FOR_ADAMW:
+            if getattr(args, name, None) not in (None, False, "O0"):
+                raise ValueError(f"the trainer's {name} works only with one AdamW without amsgrad; leave it out")
+    if args.save_strategy.value == "no" or args.ignore_save_lr_and_optim:
+        return
+    if (save_format := _save_format(args)) in (_FLEX, "sharding_io") and not is_plain_adamw(optimizer):
+        _require_whole_state(args, save_format)
+    is_combined = isinstance(optimizer, CombinedOptimizer)
+    if is_combined and _slices_parameters(args):
+        warnings.warn("under split_param, a section with several optimizers cannot resume; turn it off", stacklevel=1)
+    always_merges = save_format == _UNIFIED and not hasattr(trainer, "unified_checkpoint_handler")
+    if always_merges and args.world_size > 1 and (is_combined or _has_frozen(optimizer)):
+        warnings.warn(
+            "on several ranks, PaddleNLP 2 cannot resume a section with a frozen group or several optimizers "
+            "from a unified checkpoint; turn off unified_checkpoint",
+            stacklevel=1,
+        )
+
+
+def _slices_parameters(args: Any) -> bool:
+    is_asked = getattr(args, "split_param", False) or "split_param" in (args.sharding_parallel_config or "")
+    return bool(args.sharding and is_asked)
+
+
+def _has_frozen(optimizer: Any) -> bool:
+    return (table := table_of(optimizer)) is not None and table.has_frozen
+
+
+def _require_whole_state(args: Any, checkpoint_format: str | None) -> None:
+    if splits_the_model() or args.enable_auto_parallel:
+        raise ValueError(
+            f"when ranks divide the model or the optimizer, {checkpoint_format} holds only the state of one AdamW "
+            f"without amsgrad; set save_checkpoint_format and load_checkpoint_format to {_UNIFIED}"
+        )
+
+
+def _save_format(args: Any) -> str | None:
+    """PaddleNLP has only the flag."""
+    return getattr(args, "save_checkpoint_format", _UNIFIED if args.unified_checkpoint else None)
+
+
+@contextmanager
+def _saving(trainer: Any) -> Iterator[None]:
+    args, optimizer = trainer.args, innermost(trainer.optimizer)
+    save_format = None if args.ignore_save_lr_and_optim else _save_format(args)
+    with ExitStack() as stack:
+        if save_format == _FLEX and not is_plain_adamw(optimizer):
+            _require_whole_state(args, _FLEX)
+            stack.enter_context(flex.offering(optimizer, partial(_for_flex, optimizer, trainer.model)))
+        if save_format == _UNIFIED and not is_plain_adamw(optimizer):
+            marked = partial(_for_unified, optimizer, optimizer.state_dict)
+            stack.enter_context(standing_in(optimizer, state_dict=marked))
+        if save_format == _UNIFIED and args.world_size > 1 and not _can_be_merged(optimizer):
+            options = [*args.unified_checkpoint_config, "ignore_merge_optimizer"]
+            stack.enter_context(replaced(args, {"unified_checkpoint_config": options}))
+        yield
+
+
+def _can_be_merged(optimizer: Any) -> bool:
+    """Several ranks load a merged state only if all parameters without `stop_gradient` have the same, known slots."""
+    known = (paddle.optimizer.Adam, paddle.optimizer.AdamW, paddle.optimizer.Lamb, paddle.optimizer.Momentum)
+    return isinstance(optimizer, known) and not has_amsgrad(optimizer) and not _has_frozen(optimizer)
+
+
+def _for_unified(optimizer: Any, own_state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The trainer splits any key at `_fp32_master_0_`, which it does not store. Other keys must be ones it knows."""
+    state_dict = own_state_dict()
+    state = named_state.by_parameter(state_dict, {p.name: p.name for p in parameters_of(optimizer)})
+    if paddle.distributed.get_world_size() == 1 and all(slots.keys() == {"master"} for slots in state.values()):
+        state = {parameter.name: {_PLACEHOLDER: paddle.zeros([1])} for parameter in trained_by(optimizer)[:1]}
+    marked = {
+        f"{name}_fp32_master_0_{slot}_0": tensor
+        for name, slots in state.items()
+        for slot, tensor in slots.items()
+        if slot != "master"
+    }
+    return marked | {key: state_dict[key] for key in (named_state.MASTERS, named_state.SCHEDULER) if key in state_dict}
+
+
+def _for_flex(optimizer: Any, model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
+    # As for AdamW, a tied weight has the name that sorts first.
+    names = {name: own.local_tensor.name for name, own in sorted(model.sharded_state_dict().items())}
+    return {
+        f"{name}.{_FLEX_MASTER if slot == 'master' else slot}_0": tensor
+        for name, slots in named_state.by_parameter(optimizer.state_dict(), names).items()
+        for slot, tensor in slots.items()
+    }
+
+
+def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[None]:
+    """The trainer restores the scheduler from a file of its own."""
+    if checkpoint is None:
+        return nullcontext()
+    optimizer, named = unwrapped(trainer.optimizer), named_parameters(trainer.model)
+    generated_names = _saved_names(trainer.args, checkpoint)
+    if generated_names is None:
+        if not isinstance(optimizer, WholeStepOptimizer):
+            return nullcontext()
+        generated_names = {name: parameter.name for name, parameter in named.items()}
+
+    def restore(state_dict: Mapping[str, Any]) -> None:
+        state = named_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
+        named_state.staged(optimizer, named, _without_extras(state, optimizer, named))()
+
+    # On the wrapper, since that of sharding would drop what it does not expect.
+    return standing_in(trainer.optimizer, set_state_dict=restore)
+
+
+def _saved_names(args: Any, checkpoint: str) -> Mapping[str, str] | None:
+    """The saved state is keyed by generated names, which a rebuilt template changes. The saved weights explain them."""
+    weights = Path(checkpoint, "model_state.pdparams")
+    is_reader = paddle.distributed.get_rank() == 0 and weights.is_file() and not args.sharding
+    saved = paddle.load(str(weights), return_numpy=True, keep_name_table=True) if is_reader else {}
+    return from_every_rank(saved.get(named_state.NAME_TABLE))[0]
+
+
+def _without_extras(state: named_state.State, optimizer: Any, named: Mapping[str, paddle.Tensor]) -> named_state.State:
+    """A unified checkpoint also counts float32 weights, and weights that do not train, as master weights."""
+    with_master = set(filter(is_half, trained_by(optimizer)))
+    for name, slots in state.items():
+        slots.pop(_PLACEHOLDER, None)
+        if named[name] not in with_master:
+            slots.pop("master", None)
+    return {name: slots for name, slots in state.items() if slots}
+
+
+@contextmanager
+def _restoring_flex(trainer: Any, checkpoint: str) -> Iterator[None]:
+    args, optimizer = trainer.args, innermost(trainer.optimizer)
+    takes_state = not args.ignore_load_lr_and_optim
+    folders = ("optimizer_state", "master_weight") if takes_state else ()
+    saved = {key: own for folder in folders for key, own in flex.saved_tensors(Path(checkpoint, folder)).items()}
+    if is_plain_adamw(optimizer):
+        # The trainer would pass over the keys that it does not know, and start AdamW anew.
+        if foreign := sorted({_name_and_slot(key)[1] for key in saved} - _FLEX_SLOTS_OF_ADAMW):
+            raise ValueError(f"{checkpoint} is of another optimizer than AdamW: it has the state {shown(foreign)}")
+        with flex.without_wrapper(trainer.optimizer):
+            yield
+        return
+    if takes_state:
+        _require_whole_state(args, _FLEX)
+    tensors = {key: paddle.zeros(shape, dtype) for key, (shape, dtype) in saved.items()}
+    with flex.offering(optimizer, lambda: tensors), flex.without_wrapper(trainer.optimizer):
+        yield
+    by_generated_name = {p.name: p for p in trainer.model.parameters()}
+    named = {
+        name: by_generated_name.get(own.local_tensor.name) for name, own in trainer.model.sharded_state_dict().items()
+    }
+    state: named_state.State = defaultdict(dict)
+    for key, tensor in tensors.items():
+        name, slot = _name_and_slot(key)
+        state[name]["master" if slot == _FLEX_MASTER else slot] = tensor
+    named_state.staged(optimizer, named, state)()
+
+
+def _name_and_slot(flex_key: str) -> tuple[str, str]:
+    name, _, slot = flex_key.rpartition(".")
+    return name, slot.removesuffix("_0")
