@@ -5,12 +5,12 @@ MAIN := .venv/main/bin
 OLDEST := .venv/oldest/bin
 NEWEST := .venv/newest/bin
 
-.PHONY: demo test lint test-main test-oldest test-newest test-gpu-build benchmark docs clean
+.PHONY: demo test lint test-main test-oldest test-newest test-formers test-nlp3 test-gpu-build benchmark docs clean
 
 demo: .venv/main/ready
 	$(MAIN)/python examples/prompt_tuning/train.py $(ARGS)
 
-test: lint test-main test-oldest test-newest
+test: lint test-main test-oldest test-newest test-formers test-nlp3
 
 lint: .venv/main/ready
 	$(MAIN)/ruff check .
@@ -25,6 +25,12 @@ test-oldest: .venv/oldest/ready
 
 test-newest: .venv/newest/ready
 	$(NEWEST)/pytest -q -m "not nlp and not packaging"
+
+test-formers: .venv/formers/ready
+	.venv/formers/bin/pytest -q -m trainers tests/integrations
+
+test-nlp3: .venv/nlp3/ready
+	.venv/nlp3/bin/pytest -q -m nlp tests/integrations
 
 # Opt-in: it downloads over 1 GB. With a GPU it runs LARS there; without one it checks what it can.
 test-gpu-build: .venv/gpu/ready
@@ -58,6 +64,18 @@ $(UV):
 .venv/newest/ready: setup.py | $(UV)
 	$(UV) venv --quiet --clear --python ">=3.11,<3.13" .venv/newest
 	$(UV) pip install --quiet --python $(NEWEST)/python --editable ".[cpu,fused]" paddlepaddle==3.3.1 "numpy>=2.4" hypothesis pytest
+	touch $@
+
+.venv/formers/ready: setup.py | $(UV)
+	$(UV) venv --quiet --clear --python ">=3.10,<3.13" .venv/formers
+	$(UV) pip install --quiet --python .venv/formers/bin/python --editable ".[cpu,formers]" paddlepaddle==3.3.1 hypothesis pytest
+	touch $@
+
+# PaddleNLP 3.0 needs the same bounds as the release in the extra nlp.
+.venv/nlp3/ready: setup.py | $(UV)
+	$(UV) venv --quiet --clear --python ">=3.10,<3.13" .venv/nlp3
+	$(UV) pip install --quiet --python .venv/nlp3/bin/python --editable ".[cpu]" paddlepaddle==3.3.1 paddlenlp==3.0.0b4 \
+		"huggingface_hub<1" "aistudio_sdk<0.3" "pyarrow<26" "datasets>=3" "numpy<2" pip hypothesis pytest
 	touch $@
 
 # Paddle 2.6.2's GradScaler fails with the newest NumPy.

@@ -32,6 +32,8 @@ setup(
             "setuptools",
             "pip",
         ],
+        # PaddleFormers needs a newer aistudio_sdk than PaddleNLP takes, so the two cannot share an environment.
+        "formers": ["paddleformers==1.2.0", "pyarrow<26", "setuptools", "pip"],
         "plot": ["matplotlib>=3.6"],
         "fused": ["numba"],
         # CuPy 14 deprecates ExternalStream.
