@@ -173,7 +173,10 @@ def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
         place = section.place if suite else place_of(config, Place()).at("epochs" if written.epochs else "max_steps")
         subject = "the length of the run in this file has" if suite else "has"
         epochs = (run.max_steps or 0) / run.updates_per_epoch(place)
-        place.warn(f"{subject} no effect: the trainer runs for {epochs:g} epochs, which are {run.max_steps} updates", "no-effect")
+        place.warn(
+            f"{subject} no effect: the trainer runs for {epochs:g} epochs, which are {run.max_steps} updates",
+            "no-effect",
+        )
 
 
 def _report_ignored_arguments(trainer: Any, section: Section) -> None:
@@ -188,7 +191,8 @@ def _report_ignored_arguments(trainer: Any, section: Section) -> None:
     if "grad_clip" not in section.written and args.max_grad_norm and "max_grad_norm" not in ignored:
         section.place.warn(
             f"has no grad_clip, so the trainer's usual clipping at {args.max_grad_norm} is off; "
-            "write a grad_clip, or `grad_clip: null` to confirm", "other"
+            "write a grad_clip, or `grad_clip: null` to confirm",
+            "other",
         )
 
 

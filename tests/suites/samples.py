@@ -56,7 +56,7 @@ lr_scheduler:
   type: PolynomialDecay
   learning_rate: 0.1
   end_lr: 0
-  power: 0.9
+  power: 1.0
   warmup_iters: 20
   warmup_start_lr: 0.01
 """,
