@@ -77,7 +77,9 @@ def test_the_finder_suggests(script):
 
 def test_the_commands_run(script):
     lines = [line for page in PAGES for text in snippets(page, "sh") for line in text.splitlines()]
-    commands = [shlex.split(line.replace("examples/", f"{ROOT}/examples/")) for line in lines if "paddle-lr" in line]
+    # A suite's script needs the suite; see tests/suite_scripts.
+    lines = [line for line in lines if "paddle-lr" in line and "tools/train.py" not in line]
+    commands = [shlex.split(line.replace("examples/", f"{ROOT}/examples/")) for line in lines]
     assert {main(words[1:]) for words in commands} == {0}
 
 

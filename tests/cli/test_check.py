@@ -127,7 +127,7 @@ def test_a_list_of_optimizers_is_checked_one_by_one(command, write):
 def test_a_folder(command, write, tmp_path):
     for name in ("_base_", ".hidden"):
         (tmp_path / name).mkdir()
-        write(WHOLE_FILES["PaddleSeg"].replace("end_lr", "end_l"), f"{name}/base.yml")
+        write(WHOLE_FILES["PaddleSeg"].replace("end_lr: 0", "end_lr: x"), f"{name}/base.yml")
     for name, text in WHOLE_FILES.items():
         write(text, f"{name}.YML")
     for name in "ab":

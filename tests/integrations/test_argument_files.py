@@ -12,6 +12,7 @@ from .trainers import IS_FORMERS, arguments, assert_same, library, llama, new_tr
 
 pytestmark = pytest.mark.nlp
 COMMON = {"learning_rate": 0.02, "weight_decay": 0.1, "adam_beta2": 0.9, "max_grad_norm": 0.01, "max_steps": 8}
+COMMON["adam_epsilon"] = 1e-6  # The gradient of a key's bias is only rounding noise.
 PROMPT = {"ppt_learning_rate": 0.05, "ppt_weight_decay": 0.3, "ppt_adam_beta1": 0.5, "ppt_adam_epsilon": 1e-3}
 FILES = [
     {"lr_scheduler_type": "linear", "warmup_ratio": 0.3},
@@ -43,8 +44,12 @@ def test_every_type_of_schedule_is_covered():
 @pytest.mark.parametrize(
     "keys", [*FILES, pytest.param({"lr_scheduler_type": "cosine", "min_lr": 0.005}, marks=only_formers)]
 )
+@pytest.mark.filterwarnings("ignore:.*'bias' is in no parameter's name")
 def test_the_trainer(tmp_path, converted, keys):
-    stock = trained(llama, arguments(tmp_path, save_strategy="no", **COMMON | keys))
+    given = COMMON | keys
+    decay_steps, args = given.pop("decay_steps", 0), arguments(tmp_path, save_strategy="no", **given)
+    args.decay_steps = decay_steps  # PaddleNLP's trainer reads it, but only a script's subclass has the field.
+    stock = trained(llama, args)
     trainer = new_trainer(llama, arguments(tmp_path, save_strategy="no", max_steps=8))
     configure_trainer(trainer, converted(COMMON | keys))
     trainer.train()

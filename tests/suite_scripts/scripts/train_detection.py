@@ -8,15 +8,9 @@ from ppdet.engine import Trainer
 from probe import Probe
 
 
-@register
 class Images:
     def set_epoch(self, epoch):
         pass
-
-
-@register
-class TrainDataset(Images):
-    pass
 
 
 class Batches(list):
@@ -42,7 +36,7 @@ class YOLOv5(Net):
 register(YOLOv5)
 config, done = load_config(sys.argv[1]), int(sys.argv[2])
 config.update(worker_num=0, metric="none", save_dir="out", snapshot_epoch=2, log_iter=1, use_gpu=False)
-config.update(TestReader={"sample_transforms": []}, EvalDataset=None)
+config.update(TestReader={"sample_transforms": []}, EvalDataset=None, TrainDataset=Images)
 config.setdefault("architecture", "Net")
 config["TrainReader"].update(batch_size=1)
 sys.modules["ppdet.data.reader"].TrainReader.__call__ = lambda *_: Batches({"x": np.zeros(1)} for _ in range(4))

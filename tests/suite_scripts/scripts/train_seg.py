@@ -20,12 +20,12 @@ class Images(paddle.io.Dataset):
         return 8
 
     def __getitem__(self, index):
-        return {"img": np.zeros(1, "float32"), "label": np.zeros(1, "int64")}
+        return {"img": np.zeros((1, 1, 1), "float32"), "label": np.zeros(1, "int64")}
 
 
 def rising(logits, labels):
     """Its value rises as the weights fall, and its gradient stays 1."""
-    return logits - 2 * logits.detach()
+    return (logits - 2 * logits.detach()).reshape([1])
 
 
 config, done = Config(sys.argv[1], batch_size=1, checker=ConfigChecker([])), 4 * int(sys.argv[2])

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import sys
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,7 +13,8 @@ from probe import Probe
 sys.path.append(importlib.util.find_spec("ppvideo").submodule_search_locations[0])
 # It asks for a GPU, and for names that Python and Paddle have dropped.
 paddle.set_device, inspect.getargspec = lambda _: paddle.CPUPlace(), inspect.getfullargspec
-paddle.fluid = sys.modules["paddle.fluid"] = paddle.base
+for name in ("", ".framework", ".dygraph", ".layer_helper", ".data_feeder"):
+    sys.modules[f"paddle.fluid{name}"] = paddle.fluid = mock.MagicMock()
 
 from paddlevideo.loader.registry import DATASETS  # noqa: E402
 from paddlevideo.modeling.registry import RECOGNIZERS  # noqa: E402
