@@ -11,12 +11,15 @@ from ..config.loading import can_merge, merged
 from ..config.placed import PlacedDict, place_of
 from ..config.reader import read_value
 from ..suites.dialects import RUN_KEYS, SECTIONS, suite_of
+from ..suites.hosted import replaced_keys
 
 
 def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> dict[Any, Any]:
     for path, text in overrides:
         suite, words = suite_of(config), path.split(".")
         container, place = config, place_of(config, Place())
+        if words[0] in replaced_keys(config):
+            raise place.at(words[0]).error(f"-o {shown(path)} would have no effect, as OPTIMIZER replaces this key")
         for depth, word in enumerate(words, 1):
             key = _key_in(container, word, place, path)
             is_new, place = isinstance(container, dict) and key not in container, place.at(key)

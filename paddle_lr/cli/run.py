@@ -15,7 +15,7 @@ from .output import report
 
 
 def run(args: Namespace, arguments: Sequence[str]) -> int:
-    if not os.path.isfile(args.script):
+    if not os.path.isfile(args.script) or args.script.lower().endswith((".json", ".yml", ".yaml")):
         args.parser.error(f"there is no script {args.script}; write `paddle-lr run tools/train.py -c config.yml`")
     sys.argv, sys.path[0] = [args.script, *arguments], os.path.dirname(os.path.realpath(args.script))
     configure_suite()

@@ -14,7 +14,10 @@ from ..config.errors import ConfigError, ConfigWarning, Finding, unknown
 from ..config.nodes import MAX_BYTES
 from .output import identity
 
-_COMMENT = re.compile(r"#\s*noqa\b\s*(?::\s*([\w-]+(?:\s*,\s*[\w-]+)*))?", re.IGNORECASE)
+_COMMENT = re.compile(
+    r"#\s*noqa\b\s*(?:$|(?=#)|[:\N{FULLWIDTH COLON}]?\s*([a-z-]+(?:\s*[,\N{FULLWIDTH COMMA}]\s*[a-z-]+)*))",
+    re.IGNORECASE,
+)
 
 
 class Silencer:

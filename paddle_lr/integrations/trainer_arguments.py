@@ -6,15 +6,15 @@ import dataclasses
 from typing import Any
 
 from ..config.section import Section
+from ..suites.trainer_arguments import SCRIPTS_KEYS, UNTRANSLATED_SWITCHES
 
 LIBRARIES = ("paddleformers", "paddlenlp")
-# Some belong to the subclasses of `TrainingArguments` that the libraries' own scripts use.
 _REPLACED = (
     *("optim", "learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("lr_scheduler_type", "warmup_ratio", "warmup_steps", "decay_steps", "num_cycles", "lr_end", "power"),
-    *("min_lr", "min_learning_rate", "lr_scheduler", "decay_function", "moe_gate_lr_ratio", "use_lowprecision_moment"),
+    *("min_lr", *SCRIPTS_KEYS, *UNTRANSLATED_SWITCHES),
 )
-_REPLACED_FAMILIES = ("ppt_learning_rate", "ppt_weight_decay", "ppt_adam_", "muon_", "lorapro", "use_lorapro")
+_REPLACED_FAMILIES = ("ppt_learning_rate", "ppt_weight_decay", "ppt_adam_", "muon_", "lorapro")
 _BUILDERS = ("create_optimizer_and_scheduler", "create_optimizer", "create_scheduler")
 _REFUSED = {
     "freeze_training": "the trainer would make no update",

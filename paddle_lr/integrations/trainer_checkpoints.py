@@ -30,7 +30,7 @@ from ..paddle_internals.optimizers import (
     replaced,
     unwrapped,
 )
-from ..paddle_internals.trainer import around_restoring, around_restoring_flex, around_saving, standing_in
+from ..paddle_internals.trainer import around_restoring, around_restoring_flex, around_saving
 
 _UNIFIED, _FLEX = "unified_checkpoint", "flex_checkpoint"
 # One process cannot load a unified checkpoint without any state, as that of SGD would be.
@@ -108,7 +108,7 @@ def _saving(trainer: Any) -> Iterator[None]:
             stack.enter_context(flex.offering(optimizer, partial(_for_flex, optimizer, trainer.model)))
         if save_format == _UNIFIED and not is_plain_adamw(optimizer):
             marked = partial(_for_unified, optimizer, optimizer.state_dict)
-            stack.enter_context(standing_in(optimizer, state_dict=marked))
+            stack.enter_context(replaced(optimizer, {"state_dict": marked}))
         if save_format == _UNIFIED and args.world_size > 1 and not _can_be_merged(optimizer):
             options = [*args.unified_checkpoint_config, "ignore_merge_optimizer"]
             stack.enter_context(replaced(args, {"unified_checkpoint_config": options}))
@@ -162,7 +162,7 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
         named_state.staged(optimizer, named, _without_extras(state, optimizer, named))()
 
     # On the wrapper, since that of sharding would drop what it does not expect.
-    return standing_in(trainer.optimizer, set_state_dict=restore)
+    return replaced(trainer.optimizer, {"set_state_dict": restore})
 
 
 def _saved_names(args: Any, checkpoint: str) -> Mapping[str, str] | None:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
+from typing import Any
 
+import paddle
 from paddle.base import unique_name
 
 
-def before_first_updates(call: Callable[[], None]) -> None:
-    """Run `call` before the first update of any optimizer. The generated names stay as they would be."""
+def before_first_updates(call: Callable[[Any], None]) -> None:
+    """Give each optimizer to `call` before its first update. The generated names stay as they would be."""
 
     class Watching(unique_name.UniqueNameGenerator):
         def __call__(self, key: str) -> str:
             if key == "learning_rate":
-                call()
+                callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+                call(next((own for own in callers if isinstance(own, paddle.optimizer.Optimizer)), None))
             return super().__call__(key)
 
     watching = Watching()

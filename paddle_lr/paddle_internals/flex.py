@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from .trainer import standing_in
+from .optimizers import replaced
 
 
 def saved_tensors(folder: Path) -> dict[str, tuple[list[int], str]]:
@@ -29,9 +29,9 @@ def offering(optimizer: Any, tensors: Callable[[], Mapping[str, paddle.Tensor]])
         return {key: make_replicated_sharded_weight(key, tensor) for key, tensor in tensors().items()}
 
     # Before it loads, the trainer has state made for the parameters that have AdamW's keys.
-    return standing_in(optimizer, sharded_state_dict=sharded_state_dict, _create_accumulators=lambda *_: None)
+    return replaced(optimizer, {"sharded_state_dict": sharded_state_dict, "_create_accumulators": lambda *_: None})
 
 
 def without_wrapper(optimizer: Any) -> AbstractContextManager[None]:
     """To load under bfloat16, PaddleFormers asks what the optimizer wraps, even if it is no wrapper."""
-    return nullcontext() if hasattr(optimizer, "_inner_opt") else standing_in(optimizer, _inner_opt=None)
+    return nullcontext() if hasattr(optimizer, "_inner_opt") else replaced(optimizer, {"_inner_opt": None})

@@ -62,12 +62,16 @@ def has_skipped(scaler: Any) -> bool:
 
 @contextmanager
 def replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
-    before = {name: getattr(holder, name, None) for name in attributes}
-    vars(holder).update(attributes)
+    """For a while, and for this one object."""
+    own = vars(holder)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
     try:
         yield
     finally:
-        vars(holder).update(before)
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
 
 
 def without_clip(optimizer: Any) -> AbstractContextManager[None]:

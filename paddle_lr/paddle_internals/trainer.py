@@ -5,8 +5,8 @@ Each hook here is an attribute of one trainer, which hides the method of its cla
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 Context = AbstractContextManager[Any]
@@ -40,14 +40,3 @@ def _around(trainer: Any, name: str, context: Callable[..., Context]) -> None:
             return method(*args, **kwargs)
 
     setattr(trainer, name, within_context)
-
-
-@contextmanager
-def standing_in(optimizer: Any, **attributes: Any) -> Iterator[None]:
-    """For one optimizer, and for the wrappers that pass calls on to it."""
-    vars(optimizer).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(optimizer)[name]

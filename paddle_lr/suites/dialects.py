@@ -10,9 +10,10 @@ from ..config.placed import SECTION, place_of
 from . import trainer_arguments
 
 TRAINER = "Trainer"
-_TRAINER_MARKS = ("lr_scheduler_type", "warmup_ratio", "per_device_train_batch_size", "ppt_learning_rate")
+_TRAINER_MARKS = ("lr_scheduler_type", "num_train_epochs", "per_device_train_batch_size", "ppt_learning_rate")
+# Other tools' files have these too.
 _MARKS_BESIDE_A_RATE = (
-    *("num_train_epochs", "warmup_steps", "max_grad_norm", "gradient_accumulation_steps", "output_dir"),
+    *("warmup_ratio", "warmup_steps", "max_grad_norm", "gradient_accumulation_steps", "output_dir"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "model_name_or_path"),
 )
 # The top-level keys that hold a schedule and an optimizer, and the keys that set the run.
@@ -73,18 +74,18 @@ def is_whole(config: Mapping[str, Any]) -> bool:
     """Whether it has an optimizer, and is not just a part that a suite's other files include."""
     if suite := suite_of(config):
         return _has_about(config, _PARTS.get(suite, ()))
-    return SECTION in config or _has_misspelt_section(config)
+    return SECTION in config or bool(misspelt_sections(config))
 
 
-def _has_misspelt_section(config: Mapping[str, Any]) -> bool:
-    near_misses = (value for key, value in config.items() if nearest(key, [SECTION], cutoff=0.85))
-    return any(isinstance(own, Mapping) and "learning_rate" in own for own in near_misses)
+def misspelt_sections(config: Mapping[str, Any]) -> list[str]:
+    near_misses = (key for key in config if nearest(key, [SECTION], cutoff=0.85))
+    return [key for key in near_misses if isinstance(config[key], Mapping) and "learning_rate" in config[key]]
 
 
 def is_trainer_arguments(config: Mapping[str, Any]) -> bool:
     """Such a file is flat where the optimizer is concerned. A `name` shows a section that has lost its header."""
     is_nested = any(isinstance(config.get(key), (Mapping, list)) for key in (*SECTIONS, "learning_rate"))
-    if is_nested or SECTION in config or "OptimizerBuilder" in config or _has_misspelt_section(config):
+    if is_nested or SECTION in config or "OptimizerBuilder" in config or misspelt_sections(config):
         return False
-    has_rate = "learning_rate" in config and "name" not in config
+    has_rate = "learning_rate" in config and config.keys().isdisjoint(("name", *trainer_arguments.OTHER_TOOLS_KEYS))
     return any(key in config for key in (*_TRAINER_MARKS, *_MARKS_BESIDE_A_RATE * has_rate))

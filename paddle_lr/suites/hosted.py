@@ -11,7 +11,7 @@ from ..config.errors import ConfigError, Place
 from ..config.placed import SECTION
 from ..config.timeline import Timeline
 from ..config.top_level import with_written_length
-from . import paddleclas, paddleseg
+from . import paddleclas, paddleseg, trainer_arguments
 from .source import Source, with_length
 
 
@@ -29,6 +29,7 @@ _HOSTS = (
     _Host("PaddleOCR", "Global.epoch_num", ("Optimizer",), ("Architecture",)),
     _Host("PaddleDetection", "epoch", ("LearningRate", "OptimizerBuilder"), ("architecture",)),
     _Host("PaddleSeg", "iters", ("optimizer", "lr_scheduler"), ("train_dataset",)),
+    _Host("Trainer", "num_train_epochs", (), ("output_dir", "model_name_or_path", "per_device_train_batch_size")),
 )
 
 
@@ -39,17 +40,21 @@ def _host_of(config: Mapping[str, Any]) -> _Host | None:
     return None
 
 
+def replaced_keys(config: Mapping[str, Any]) -> list[str]:
+    host = _host_of(config) if SECTION in config else None
+    return [key for key in host.optimizer_keys if key in config] if host else []
+
+
 def hosted_run(config: Mapping[str, Any], root: Place, given: Timeline) -> Timeline:
     """The caller's length comes first, then an `epochs` or `max_steps` beside the section, then the suite's."""
     timeline = with_written_length(given, config, root)
     if (host := _host_of(config)) is None:
         return timeline
-    if replaced := [key for key in host.optimizer_keys if key in config]:
+    if replaced := replaced_keys(config):
         problem = f"replaces {host.suite}'s {' and '.join(replaced)}, but only under `paddle-lr run` or our builders"
         root.at(SECTION).warn(problem, "replaced")
-    with suppress(
-        ConfigError
-    ):  # The section is whole without the suite's keys, so a fault there is the suite's to find.
+    # The section is whole without the suite's keys, so a fault there is the suite's to find.
+    with suppress(ConfigError):
         suites = _suites_run(host, Source(config, root, host.suite), given)
         if not timeline.has_length:
             return suites
@@ -64,6 +69,8 @@ def _suites_run(host: _Host, config: Source, given: Timeline) -> Timeline:
         return paddleclas.run_of(config.child("Global"), given)
     if host.suite == "PaddleSeg":
         return paddleseg.run_of(config, given)
+    if host.suite == "Trainer":
+        return trainer_arguments.run_of(config, given)
     if host.suite == "PaddleOCR":
         return with_length(config.child("Global"), "epoch_num", given)
     return with_length(config, "epoch", given)

@@ -75,7 +75,11 @@ def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:
 def _the_optimizer(config: Source) -> tuple[Source, Located | None]:
     """In a list, an optimizer's name is the key above it."""
     if not isinstance(config.located("Optimizer").value, list):
-        return config.child("Optimizer"), None
+        optimizer = config.child("Optimizer")
+        if optimizer.located("scope", "all").value != "all":
+            problem = "only `paddle-lr run` applies it; a builder trains the whole model that it is given"
+            optimizer.place.at("scope").warn(problem, "other")
+        return optimizer, None
     items = config.children("Optimizer")
     if len(items) != 1:
         raise config.place.at("Optimizer").error(

@@ -13,7 +13,7 @@ from ..config.section import Section
 from ..config.timeline import Timeline
 from ..config.top_level import warn_of_false_indents
 from . import paddleclas, paddledetection, paddleocr, paddleseg, trainer_arguments
-from .dialects import TRAINER, suite_of
+from .dialects import TRAINER, misspelt_sections, suite_of
 from .hosted import hosted_run
 from .source import Source
 from .unsupported import refuse_unsupported
@@ -59,12 +59,14 @@ def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
         warn_of_false_indents(config, root)
         section = Section.read(config[SECTION], place_of(config[SECTION], root.at(SECTION)))
         return Plan(section, hosted_run(config, root, given))
-    translation = _TRANSLATORS[suite](Source(config, root, suite), given)
-    refusal = None
+    source, refusal = Source(config, root, suite), None
+    translation = _TRANSLATORS[suite](source, given)
     try:
         optimizer = translation.optimizer()
     except ConfigError as error:
         optimizer, refusal = assembled(root, {}), error
+    for key in set(misspelt_sections(config)).intersection(source.unread()):
+        root.at(key).warn(f"has no effect, so {suite}'s own keys apply (did you mean {SECTION!r}?)", "misspelt-key")
     entries = {key: Located(value, optimizer.place.at(key)) for key, value in optimizer.items()}
     groups = {"groups": entries.pop("groups")} if "groups" in entries else {}
     written = assembled(optimizer.place, {**entries, "learning_rate": translation.learning_rate, **groups})

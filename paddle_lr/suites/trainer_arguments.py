@@ -23,6 +23,10 @@ DEFAULTS: Entries = {
     **{"optim": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, **{f"adam_{key}": _ADAM[key] for key in _ADAM}},
     **{**_PROMPT, "freeze_plm": False, "freeze_dropout": False, "freeze_training": False},
 }
+# Subclasses of `TrainingArguments` in the libraries' own scripts have these, and each script obeys them in its own way.
+SCRIPTS_KEYS = ("min_learning_rate", "lr_scheduler", "decay_function", "moe_gate_lr_ratio")
+UNTRANSLATED_SWITCHES = ("use_lowprecision_moment", "use_lorapro")
+OTHER_TOOLS_KEYS = ("epochs", "epoch", "iters", "lr", "optimizer", "momentum", "scheduler", "warmup", "grad_clip")
 # Our class for each `lr_scheduler_type`, and the keys that it reads.
 _SCHEDULES = {
     "linear": ("LinearDecayWithWarmup", ()),
@@ -63,7 +67,7 @@ def translate(config: Source, given: Timeline) -> Translation:
     _warn_of_unread(config)
     if arguments.get("freeze_training", values.flag):
         raise config.refusal("freeze_training", "it trains nothing; remove it")
-    timeline = given if given.has_length else _with_length(arguments, given)
+    timeline = run_of(config, given)
     return Translation(_schedule(arguments, timeline), partial(_optimizer, arguments), timeline)
 
 
@@ -71,16 +75,19 @@ def _warn_of_unread(config: Source) -> None:
     """The file's other keys are for the model and the data, so only one that looks like ours can be reported."""
     absent = [key for key in DEFAULTS if key not in config]
     for key in config.unread():
-        if key == "min_learning_rate":
-            problem = (
-                "the Trainer ignores this key; a script that reads it builds a schedule of its own, unlike this one"
-            )
-            config.place.at(key).warn(problem, "ignored-key")
+        if key in (*SCRIPTS_KEYS, *OTHER_TOOLS_KEYS):
+            problem = "the Trainer ignores this key, and so do we; a script that reads it has a schedule of its own"
+            config.place.at(key).warn(f"{problem}, or an optimizer of its own", "ignored-key")
+        elif key in UNTRANSLATED_SWITCHES and config.get(key, values.flag, None):
+            config.place.at(key).warn("is not translated, so this is a plain AdamW", "suite-differs")
         elif key not in DEFAULTS and (hint := nearest(key, absent, cutoff=0.9)):
             config.place.at(key).warn(f"the Trainer has no such argument{hint}", "misspelt-key")
 
 
-def _with_length(arguments: _Arguments, given: Timeline) -> Timeline:
+def run_of(config: Source, given: Timeline) -> Timeline:
+    if given.has_length:
+        return given
+    arguments = _Arguments(config)
     if arguments.get("max_steps", values.number) > 0:
         return replace(given, max_steps=arguments.get("max_steps", values.whole(1)))
     epochs = arguments.get("num_train_epochs", values.positive)
@@ -99,6 +106,12 @@ def _schedule(arguments: _Arguments, timeline: Timeline) -> Any:
     if arguments.trains_prompt_only:
         arguments.ignore([*keys, "decay_steps", "learning_rate"], "with freeze_plm")
         rate, shape, length = arguments["ppt_learning_rate"], {key: DEFAULTS[key] for key in shape}, None
+    if "min_lr" in shape and not arguments.trains_prompt_only:
+        problem = "PaddleNLP 2.8 has no such argument and decays to 0; remove this key to train as it does"
+        arguments["min_lr"].place.warn(problem, "old-release")
+    is_one_fall = kind == "cosine" and arguments["num_cycles"].value == _SHAPES["num_cycles"]
+    if is_one_fall and length and 1.01 * length.value < (timeline.updates or 0):
+        length.place.warn("the cosine climbs again after this step; make it as long as the run", "rising-rate")
     if kind == "constant":
         arguments.ignore(["warmup_steps", "warmup_ratio"], "with the lr_scheduler_type constant")
         return rate

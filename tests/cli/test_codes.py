@@ -6,6 +6,7 @@ import pytest
 
 from paddle_lr.config.codes import CODES
 
+from ..suites.samples import WHOLE_FILES
 from ..support import ROOT
 
 CONFIG = """\
@@ -31,6 +32,9 @@ def codes(result):
         ("", (), ["late-boundary", "no-effect"]),
         ("# noqa", (), ["no-effect"]),
         ("# for a longer run  #NOQA:zero-rate , Late-Boundary as planned", (), ["no-effect"]),
+        ("# noqa：no-effect", (), ["late-boundary", "no-effect"]),
+        ("# noqa:", (), ["late-boundary", "no-effect"]),
+        ("# noqa late-boundary", (), ["no-effect"]),
         ("# noqa: no-effect", (), ["late-boundary", "no-effect"]),
         ("# noqa: late-boundry", (), ["late-boundary", "no-effect", "no-effect"]),
         ("", ("--ignore", "no-effect"), ["late-boundary"]),
@@ -85,3 +89,15 @@ def test_what_a_folder_leaves_out_is_named_and_is_no_error(command, write):
     for words in ([".", "--trainer-args"], ["sft.json"]):
         code, out, _ = command("check", *words)
         assert code == 1 and "did you mean 'cosine'" in out
+
+
+@pytest.mark.parametrize("name", ["Optimizer", "OPTIMISER"])
+def test_a_misspelt_section_in_a_suites_file(command, write, name):
+    path = write(WHOLE_FILES["PaddleDetection"] + f"{name}: {{name: SGD, learning_rate: 0.1}}")
+    assert "did you mean 'OPTIMIZER'?) [misspelt-key]" in command("check", path).out
+
+
+def test_an_override_of_a_replaced_key_is_refused(command, write):
+    path = write(WHOLE_FILES["PaddleDetection"] + "OPTIMIZER: {name: SGD, learning_rate: 0.1}")
+    code, out, _ = command("check", path, "-o", "LearningRate.base_lr=0.5")
+    assert code == 1 and "as OPTIMIZER replaces this key" in out

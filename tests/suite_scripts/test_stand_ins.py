@@ -23,7 +23,7 @@ def test_a_checkpoint_that_the_suite_wrote_resumes_at_its_epoch(tmp_path, suite)
 
 def test_a_section_after_a_checkpoint_by_epoch_goes_on_at_its_step_and_tells_of_the_new_rate(tmp_path):
     trained(tmp_path, "clas", CLAS, prefix=())
-    resumed = trained(tmp_path, "clas", {**CLAS, "OPTIMIZER": SECTION}, done=2)
+    resumed = trained(tmp_path, "clas", {**CLAS, "OPTIMIZER": {**SECTION, "name": "Momentum", "momentum": 0}}, done=2)
     assert resumed.moves == about(RATES[8:]) and "saved at the rate 0.005" in resumed.log
     assert "replaces PaddleClas's Optimizer" in resumed.log and "head.weight" in resumed.log
 
@@ -57,6 +57,25 @@ def test_each_optimizer_of_a_list_moves_its_scope(tmp_path):
     optimizers = [{"SGD": {"scope": scope, "lr": {"learning_rate": rate}}} for scope, rate in scopes.items()]
     result = trained(tmp_path, "clas", {**CLAS, "Loss": {}, "Optimizer": optimizers})
     assert result.moves == about([[0.01, 0.02]] * 16) and "centers [0.52]" in result.log
+
+
+def test_one_optimizer_may_have_a_scope_too(tmp_path):
+    optimizer = {"name": "SGD", "scope": "head", "lr": {"learning_rate": 0.02}}
+    assert trained(tmp_path, "clas", {**CLAS, "Optimizer": optimizer}).moves == about([[0, 0.02]] * 16)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "LARS"])
+def test_the_checkpoint_of_another_optimizer_is_refused(tmp_path, name):
+    trained(tmp_path, "ocr", OCR, prefix=())
+    (tmp_path / "config.yml").write_text(json.dumps({**OCR, "OPTIMIZER": {**SECTION, "name": name}}))
+    result = started(tmp_path, *OURS, SCRIPTS / "train_ocr.py", "config.yml", 2)
+    assert result.returncode == 1 and "as pretrained weights" in result.stdout and "Traceback" not in result.stdout
+
+
+def test_an_optimizer_that_takes_the_place_of_ours_is_stopped(tmp_path):
+    (tmp_path / "config.yml").write_text(json.dumps(OCR))
+    result = started(tmp_path, *OURS, SCRIPTS / "train_ocr.py", "config.yml", 0, "--own-optimizer")
+    assert result.returncode == 1 and "with its own SGD" in result.stdout
 
 
 def test_a_section_also_trains_the_parameters_of_the_loss(tmp_path):

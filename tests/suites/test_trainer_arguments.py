@@ -17,7 +17,6 @@ ARGUMENTS = {"model_name_or_path": "bert", "learning_rate": 1.0, "max_steps": 10
         ({"max_steps": 0, "num_train_epochs": 1.28}, 6, 0.5),
         ({"warmup_ratio": 0.29}, 14, 0.5),
         ({"warmup_ratio": 0.1, "decay_steps": 30}, 20, 0.5),
-        ({"lr_scheduler_type": "cosine", "min_lr": 0.2}, 50, 0.6),
         ({"lr_scheduler_type": "Constant_With_Warmup", "warmup_steps": 4}, 2, 0.5),
         ({"lr_scheduler_type": "constant", "power": 1.0, "warmup_steps": 0, "min_lr": None}, 0, 1),
     ],
@@ -34,6 +33,11 @@ def test_rates(keys, step, rate):
         ({"min_lr": 0.1}, "with the lr_scheduler_type linear"),
         ({"warmup_ration": 0.1}, "did you mean 'warmup_ratio'"),
         ({"min_learning_rate": 0.1}, "a schedule of its own"),
+        ({"lr_scheduler": "wsd:20"}, "a schedule of its own"),
+        ({"num_train_epochs": 1, "epochs": 20}, "epochs: the Trainer ignores"),
+        ({"use_lorapro": True}, "a plain AdamW"),
+        ({"lr_scheduler_type": "cosine", "min_lr": 0.2}, "PaddleNLP 2.8 has no such"),
+        ({"lr_scheduler_type": "cosine", "decay_steps": 50}, "climbs again"),
         ({"optim": "adamw_mini"}, "only the schedule is translated"),
     ],
 )
@@ -52,12 +56,20 @@ def test_a_model_need_not_have_the_names_that_the_trainer_exempts():
     [
         {"name": "AdamW", "learning_rate": 0.1, "output_dir": "out"},
         {"learning_rate": 0.1, "max_steps": 9},
+        {"epochs": 100, "optimizer": "sgd", "learning_rate": 0.1, "output_dir": "out"},
+        {"epochs": 100, "lr": 0.1, "warmup_ratio": 0.1},
         {"OPTIMISER": {"learning_rate": 0.1}, "warmup_ratio": 0.1},
     ],
 )
 def test_a_section_with_a_wrong_header_does_not_pass_for_arguments(config):
     with pytest.raises(ConfigError, match="OPTIMIZER"):
         schedule_from_config(config, 10)
+
+
+def test_a_section_beside_arguments_takes_their_length():
+    section = {"learning_rate": {"name": "WarmupLinear", "learning_rate": 1.0}}
+    config = {"output_dir": "out", "num_train_epochs": 2, "max_steps": -1, "OPTIMIZER": section}
+    assert schedule_from_config(config, 10).lr_at(5) == 0.75
 
 
 def test_a_section_beside_arguments_is_what_counts():

@@ -20,6 +20,16 @@ def arm(_paddle: ModuleType) -> None:
     before_first_updates(_require_ours)
 
 
-def _require_ours() -> None:
+def _require_ours(optimizer: Any) -> None:
+    from ...optim.table import table_of
+    from ...paddle_internals.accumulators import parameters_of
+
     if not BUILT:
         raise RuntimeError(NEVER_BUILT)
+    if optimizer is not None and table_of(optimizer) is None:
+        ours = {parameter for own in BUILT for parameter in parameters_of(own.optimizer)}
+        if not ours.isdisjoint(parameters_of(optimizer)):
+            raise RuntimeError(
+                f"the script updates the model with its own {type(optimizer).__name__}, and not with the optimizer "
+                "that paddle_lr built; remove the line that makes it"
+            )

@@ -57,9 +57,9 @@ def _build(log: Any, part: Any, epochs: int, step_each_epoch: int, model_list: S
 
 
 def _scope_of(config: Mapping[str, Any]) -> str:
-    if SECTION in config or not isinstance(config["Optimizer"], list):
-        return "all"
-    (settings,) = config["Optimizer"][0].values()
+    settings = {} if SECTION in config else config["Optimizer"]
+    if isinstance(settings, list):
+        (settings,) = settings[0].values()
     return settings.get("scope", "all")
 
 

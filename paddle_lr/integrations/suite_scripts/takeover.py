@@ -15,9 +15,11 @@ from ...builders.optimizer import optimizer_of
 from ...builders.section import checked_plan, schedule_of, whole_section
 from ...config.errors import Finding
 from ...config.timeline import Timeline
+from ...optim import named_state
 from ...optim.description import describe
 from ...optim.named_state import SCHEDULER
 from ...optim.names import Model
+from ...paddle_internals.accumulators import parameters_of
 from ...paddle_internals.optimizers import replaced
 from ...schedules.adapters import has_plateau
 from .guard import BUILT
@@ -39,9 +41,9 @@ class Takeover:
             watch.report = self.warn
 
     def build(self, model: Model, *, master_weights: bool = False, gets_metrics: bool = False) -> Any:
-        BUILT.append(self)
         with self.logged():
             self.optimizer = optimizer_of(self.section, self.scheduler, model, master_weights)
+        BUILT.append(self)
         if has_plateau(self.scheduler) and not gets_metrics:
             self.warn("ReduceOnPlateau gets no metric in this run, so it never lowers the rate")
         length = f"{math.ceil(self._run.updates or 0)} steps" + f", {self._run.num_iters} an epoch" * bool(
@@ -71,11 +73,27 @@ class Takeover:
         restore = self.optimizer.set_state_dict
 
         def restore_tensors(state: Mapping[str, Any]) -> None:
+            if self._plan.suite is None:  # With its own keys, the suite built the same optimizer.
+                self._check_state(state)
             restore({**state, SCHEDULER: self.scheduler.state_dict()})
             self._saved = state.get(SCHEDULER, {})
 
         with replaced(self.optimizer, {"set_state_dict": restore_tensors}):
             yield
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        """Paddle would fail at the next update, or drop the state of another optimizer in silence."""
+        named = {parameter.name: parameter for parameter in parameters_of(self.optimizer)}
+        try:
+            saved = named_state.by_parameter(state, {name: name for name in named})
+            # The trial must not use up the names under which Paddle looks for the state.
+            with paddle.utils.unique_name.guard():
+                named_state.staged(self.optimizer, named, saved)
+        except ValueError as error:
+            raise self.section.place.error(
+                f"the checkpoint is not of this optimizer: {error}. Resume with the optimizer that wrote it, or load "
+                "it as pretrained weights"
+            ) from None
 
     def resume_after(self, done: int) -> None:
         """The script goes on after `done` epochs, or updates if it has no epochs. Only plateaus come from the state."""
@@ -88,7 +106,10 @@ class Takeover:
             scheduler._staged({**saved.get("LinearWarmup_LR", saved), **own, "last_epoch": scheduler._start + step})()
         self._log.info(f"paddle_lr: resumed at step {step}, with the learning rate {scheduler.last_lr:g}")
         if not math.isclose(rate := float(saved.get("last_lr", scheduler.last_lr)), scheduler.last_lr, rel_tol=1e-6):
-            self.warn(f"the checkpoint was saved at the rate {rate:g}, but today's config has another at step {step}")
+            self.warn(
+                f"the checkpoint was saved at the rate {rate:g}, but the script goes on at step {step}, where the rate "
+                "is another. Either the config has changed, or the checkpoint is from the middle of an epoch"
+            )
 
 
 def following(load: Callable[..., Any], done_by: Callable[[Any], int]) -> Callable[..., Any]:

@@ -19,6 +19,8 @@ def main(config):
     epochs, model = config["Global"]["epoch_num"], Probe()
     built = build_optimizer(config["Optimizer"], epochs=epochs, step_each_epoch=4, model=model)
     optimizer, scheduler, _ = (*built, None) if IS_OLD else built
+    if "--own-optimizer" in sys.argv:
+        optimizer = paddle.optimizer.SGD(0.1, model.parameters())
     config["Global"]["checkpoints"] = int(sys.argv[2])
     for epoch in range(load_model(config, model, optimizer).get("start_epoch", 1), epochs + 1):
         for _ in range(4):
