@@ -107,7 +107,7 @@ def _schedule(arguments: _Arguments, timeline: Timeline) -> Any:
         arguments.ignore([*keys, "decay_steps", "learning_rate"], "with freeze_plm")
         rate, shape, length = arguments["ppt_learning_rate"], {key: DEFAULTS[key] for key in shape}, None
     if "min_lr" in shape and not arguments.trains_prompt_only:
-        problem = "PaddleNLP 2.8 has no such argument and decays to 0; remove this key to train as it does"
+        problem = "only PaddleFormers has this argument; remove it to decay to 0, as PaddleNLP does"
         arguments["min_lr"].place.warn(problem, "old-release")
     is_one_fall = kind == "cosine" and arguments["num_cycles"].value == _SHAPES["num_cycles"]
     if is_one_fall and length and 1.01 * length.value < (timeline.updates or 0):

@@ -36,7 +36,7 @@ def test_rates(keys, step, rate):
         ({"lr_scheduler": "wsd:20"}, "a schedule of its own"),
         ({"num_train_epochs": 1, "epochs": 20}, "epochs: the Trainer ignores"),
         ({"use_lorapro": True}, "a plain AdamW"),
-        ({"lr_scheduler_type": "cosine", "min_lr": 0.2}, "PaddleNLP 2.8 has no such"),
+        ({"lr_scheduler_type": "cosine", "min_lr": 0.2}, "only PaddleFormers has"),
         ({"lr_scheduler_type": "cosine", "decay_steps": 50}, "climbs again"),
         ({"optim": "adamw_mini"}, "only the schedule is translated"),
     ],
