@@ -35,9 +35,9 @@ test-nlp3: .venv/nlp3/ready
 test-suites: .venv/suites/ready
 	.venv/suites/bin/pytest -q tests/suite_scripts/test_real_trainers.py
 
-# Opt-in: it downloads over 1 GB. With a GPU it runs LARS there; without one it checks what it can.
+# Opt-in: it downloads over 1 GB. With a GPU it runs our optimizers there; without one it checks what it can.
 test-gpu-build: .venv/gpu/ready
-	.venv/gpu/bin/pytest -q -rs tests/lars --ignore tests/lars/test_two_ranks.py
+	.venv/gpu/bin/pytest -q -rs tests/engine --ignore tests/engine/test_two_ranks.py
 
 benchmark: .venv/main/ready
 	for script in benchmarks/*.py; do $(MAIN)/python $$script || exit 1; done

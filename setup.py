@@ -13,7 +13,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["paddle_lr", "paddle_lr.*"]),
-    package_data={"paddle_lr": ["py.typed", "optim/kernels/lars.cu"]},
+    package_data={"paddle_lr": ["py.typed", "optim/kernels/*.cu"]},
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
     install_requires=["numpy", "prettytable>=3", "PyYAML>=5.1", "safetensors>=0.4", "tqdm", "wrapt>=1.15", "xxhash>=2"],
@@ -36,7 +36,8 @@ setup(
         "formers": ["paddleformers==1.2.0", "pyarrow<26", "setuptools", "pip"],
         "plot": ["matplotlib>=3.6"],
         "fused": ["numba"],
-        # CuPy 14 deprecates ExternalStream.
+        # One for each version of CUDA that Paddle is built for.
+        **{f"cuda{version}": [f"cupy-cuda{version}x>=13,<15"] for version in (11, 12, 13)},
         "cuda": ["cupy-cuda12x>=13,<15"],
         "dev": ["hypothesis", "matplotlib", "mypy", "pytest", "ruff", "scikit-learn", "scipy", "types-PyYAML", "uv"],
     },

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import yaml
-from lars import median_seconds
+from optimizers import median_seconds
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

@@ -23,9 +23,15 @@ if TYPE_CHECKING:
     from .integrations.fit import FitCallback
     from .integrations.paddlenlp import configure_trainer
     from .integrations.suite_scripts.configure import configure_suite
+    from .optim.averaging.ema import EMA
+    from .optim.averaging.weights import averaged_weights
     from .optim.description import describe, group_lrs
-    from .optim.lars.optimizer import LARS
-    from .optim.lars.rule import multi_lars
+    from .optim.rules.adamw import AdamW
+    from .optim.rules.lamb import Lamb
+    from .optim.rules.lars import LARS, multi_lars
+    from .optim.rules.lion import Lion
+    from .optim.rules.muon import Muon
+    from .optim.rules.schedule_free import ScheduleFreeAdamW
     from .optim.update import apply_update
     from .run.output_folder import check_args
     from .run.run import Run
@@ -35,14 +41,21 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "EMA",
     "LARS",
+    "AdamW",
     "ConfigError",
     "ConfigWarning",
     "FitCallback",
+    "Lamb",
+    "Lion",
+    "Muon",
     "Run",
+    "ScheduleFreeAdamW",
     "Scheduler",
     "ShardedBatchSampler",
     "apply_update",
+    "averaged_weights",
     "build_lr",
     "build_optimizer",
     "check_args",
@@ -69,7 +82,14 @@ __all__ = [
 
 # Names resolve on first use: Paddle takes seconds to import, and reading a config does not need it.
 _MODULES = {
-    "LARS": "optim.lars.optimizer",
+    "AdamW": "optim.rules.adamw",
+    "Lamb": "optim.rules.lamb",
+    "LARS": "optim.rules.lars",
+    "Lion": "optim.rules.lion",
+    "Muon": "optim.rules.muon",
+    "ScheduleFreeAdamW": "optim.rules.schedule_free",
+    "EMA": "optim.averaging.ema",
+    "averaged_weights": "optim.averaging.weights",
     "ConfigError": "config.errors",
     "build_lr": "builders.lr",
     "build_optimizer": "builders.optimizer",
@@ -79,7 +99,7 @@ _MODULES = {
     "custom_lr": "custom_lr",
     "from_config": "builders.section",
     "load_config": "config.loading",
-    "multi_lars": "optim.lars.rule",
+    "multi_lars": "optim.rules.lars",
     "register_lr_scheduler": "builders.registry",
     "register_optimizer": "builders.registry",
     "schedule_from_config": "builders.section",

@@ -13,25 +13,29 @@ from ..config import values
 from ..config.arguments import Schema, check_keys, schema_of
 from ..config.errors import ConfigError, Place, unknown
 from ..config.groups import GROUP_KEYS, Group
-from ..config.section import SECTION_KEYS, Section
-from ..config.settings import DEFAULT, OptimizerChoice, Scheduled, is_scheduled
+from ..config.section import EMA, SECTION_KEYS, Section
+from ..config.settings import DECAY, DEFAULT, OptimizerChoice, Scheduled, is_scheduled
 from ..config.top_level import warn_of_unindented
 from ..optim.adapters import EXEMPTION_ARGUMENTS
-from ..optim.traits import PADDLES, Traits, traits_of
+from ..optim.engine.groups import CHECKS
+from ..optim.rules.muon import Muon
+from ..optim.traits import FUSED, PADDLES, Traits, traits_of
 from .registry import OPTIMIZERS, SCHEDULERS
 
 _SUPPLIED = ("learning_rate", "parameters")
 _GROUPS_SUPPLIED = (*_SUPPLIED, "weight_decay", "grad_clip")
+_FUSED_KEY = "fused"
 _FUNCTION_KEYS = (*EXEMPTION_ARGUMENTS, "lr_ratio")
 _ELSEWHERE = {
     **dict.fromkeys(("epochs", "max_steps"), "write it at the top level of the file, beside OPTIMIZER"),
+    EMA: "the average is of the whole model, so write it directly in the section",
     "layer_decay": 'write it in a group, as in `groups: {all: {params: "*", layer_decay: ...}}`',
 }
 # Paddle would take a momentum of 9, or none at all, and fail or diverge later.
 _CHECKS: Mapping[str, values.Check] = {
+    **{key: CHECKS[key] for key in ("adapt", "orthogonalize", "ns_steps", "adam_beta1", "adam_beta2")},
     **dict.fromkeys(("momentum", "rho", "beta1", "beta2"), values.share),
     "batch_num": values.whole(1),
-    "adapt": values.flag,
 }
 
 
@@ -69,7 +73,7 @@ def check_section_keys(section: Section) -> None:
     if section.names_optimizer:
         traits = traits_of(_class_of(section.optimizer, SECTION_KEYS, _SUPPLIED))
     else:
-        check_keys(section.written, SECTION_KEYS, (), section.place)
+        check_keys(section.written, (*SECTION_KEYS, EMA), (), section.place)
     for group in section.groups.values():
         if not section.names_optimizer and not group.optimizer:
             for key in set(group.arguments).intersection(key for own in PADDLES.values() for key in own.arguments):
@@ -129,8 +133,16 @@ def _check_group_keys(group: Group, traits: Traits) -> None:
 
 def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> type:
     cls = OPTIMIZERS.named_in(written.written, written.place)
+    if cls in FUSED:
+        own_keys = (*own_keys, _FUSED_KEY)
+        cls = FUSED[cls] if values.flag(written.written.get(_FUSED_KEY, False), written.place.at(_FUSED_KEY)) else cls
+    elif cls in (*PADDLES, Muon) and _FUSED_KEY in written.written:
+        problem = "only AdamW, Lamb, LARS, Lion and ScheduleFreeAdamW have a fused step; remove this key"
+        raise written.place.at(_FUSED_KEY).error(problem)
+    if DECAY in own_keys:
+        own_keys = (*own_keys, EMA)
     for key, remedy in _ELSEWHERE.items():
-        if key in written.written and not schema_of(cls).takes(key):
+        if key in written.written and key not in own_keys and not schema_of(cls).takes(key):
             raise written.place.at(key).error(f"unknown key here; {remedy}")
     schema_of(cls).check_keys(written.written, written.place, extra=own_keys, supplied=supplied)
     return cls
@@ -139,7 +151,10 @@ def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Col
 def _choice(owner: str, written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> Choice:
     cls, place = _class_of(written, own_keys, supplied), written.place
     traits = traits_of(cls)
-    arguments = {key: _argument(cls, traits, key, value, place.at(key)) for key, value in written.arguments.items()}
+    given = {
+        key: own for key, own in written.arguments.items() if key not in (EMA, _FUSED_KEY) or schema_of(cls).takes(key)
+    }
+    arguments = {key: _argument(cls, traits, key, value, place.at(key)) for key, value in given.items()}
     return Choice(owner, OPTIMIZERS.name_in(written.written, place), cls, traits, arguments, place)
 
 

@@ -10,7 +10,7 @@ import paddle
 from ..config.section import Section
 from ..config.settings import DECAY, DEFAULT, Decay
 from ..optim.adapters import EXEMPTION_ARGUMENTS
-from ..optim.base import TableOptimizer
+from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.table import Settings, Table
 from .choices import Choice
 
@@ -81,7 +81,7 @@ def check_reach(optimizer: Any, choice: Choice, strength: float | None, rows: Se
     """The table can change the optimizer's decay only where it knows how that is applied."""
     traits, exempts_itself = choice.traits, exemption_argument(choice)
     has_decay = (traits.is_decoupled or default_decay(choice)) if strength is None else strength
-    if traits.decays_in_op or isinstance(optimizer, TableOptimizer) or getattr(optimizer, "regularization", None):
+    if traits.decays_in_op or isinstance(optimizer, RuleOptimizer) or getattr(optimizer, "regularization", None):
         return
     problem = f"{choice.name} applies weight decay in a way of its own"
     if has_decay and not exempts_itself and any(row.is_exempt for row in rows):

@@ -13,12 +13,13 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.errors import Place, constructing
 from ..config.placed import SECTION, place_of
-from ..config.section import Section
+from ..config.section import EMA, Ema, Section
 from ..config.settings import DEFAULT, Decay, Scheduled
 from ..config.top_level import keys_beside, warn_of_false_indents
 from ..optim import adapters, sparse
-from ..optim.base import TableOptimizer
+from ..optim.averaging.ema import Average
 from ..optim.combined import CombinedOptimizer
+from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.hooks import ByRow, RowClip
 from ..optim.membership import owners_of
 from ..optim.names import Model, ModelIndex
@@ -70,22 +71,33 @@ def optimizer_of(
     decays = decay.decays_of(section, choices)
     by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), index)
     timing = rate._timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
-    table = table_for(section, index, owners, by_group, timing)
+    table = table_for(section, index, owners, by_group, choices, timing)
     _check_sparse_layers(choices[DEFAULT], index)
     builder, clip = _Builder(table, rate, master_weights, sparse.may_be_sparse(index)), _clip(section, table)
+    ema = _ema_of(section, choices[DEFAULT])
     if len(choices) == 1:
-        optimizer = builder.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip)
+        optimizer = builder.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip, has_ema=bool(ema))
     else:
         shares: dict[str, list[Row]] = {owner: [] for owner in choices}
         for row in table.rows:
             shares[row.settings.owner].append(row)
         members = {owner: builder.built(choices[owner], decays[owner], rows) for owner, rows in shares.items()}
         has_masters = master_weights or bool(choices[DEFAULT].arguments.get("multi_precision"))
-        optimizer = CombinedOptimizer(
+        optimizer = adapters.class_for(CombinedOptimizer, has_ema=bool(ema))(
             rate, table, {own: members[own] for own in shares if shares[own]}, clip, has_masters
         )
     settle_statistics(index, owners)
+    if ema:
+        is_fused = any(
+            choice.arguments.get("fused") and issubclass(choice.cls, RuleOptimizer) for choice in choices.values()
+        )
+        frozen = {row.parameter for row in table.rows if row.settings.is_frozen}
+        optimizer._average = Average(index, ema.decay, ema.warmup, is_fused, frozen)
     return optimizer
+
+
+def _ema_of(section: Section, choice: Choice) -> Ema | None:
+    return None if EMA in choice.arguments else section.ema
 
 
 def check_optimizer(section: Section, scheduler: LRScheduler) -> None:
@@ -94,6 +106,7 @@ def check_optimizer(section: Section, scheduler: LRScheduler) -> None:
     decays, builder = decay.decays_of(section, choices), _Builder(Table([]), scheduler)
     settings_by_group(section, choices, decays)
     section.exemptions  # noqa: B018  Reading it checks it.
+    _ema_of(section, choices[DEFAULT])
     for owner, choice in choices.items():
         builder.built(choice, decays[owner], [], _clip(section, builder.table) if len(choices) == 1 else None)
 
@@ -143,7 +156,9 @@ class _Builder:
     master_weights: bool = False
     may_be_sparse: bool = False
 
-    def built(self, choice: Choice, own_decay: Decay | None, rows: Sequence[Row], clip: Any = None) -> Any:
+    def built(
+        self, choice: Choice, own_decay: Decay | None, rows: Sequence[Row], clip: Any = None, has_ema: bool = False
+    ) -> Any:
         """Without `rows`, this only checks the arguments."""
         strength = None if own_decay is None else self._highest(own_decay.strength)
         arguments = {key: self._highest(value) for key, value in choice.arguments.items()}
@@ -152,7 +167,7 @@ class _Builder:
         if asks_masters and not arguments.setdefault("multi_precision", True):
             raise choice.place.at("multi_precision").error("is false, but the AMP level O2 needs master weights")
         exempt = [row.parameter for row in rows if row.settings.is_exempt]
-        cls = self._class_for(choice, arguments, exempt) if rows else choice.cls
+        cls = self._class_for(choice, arguments, exempt, has_ema) if rows else choice.cls
         arguments |= decay.exemption_arguments(choice, self.table) if exempt else {}
         arguments |= {} if clip is None else {"grad_clip": clip}
         rate, parameters = self._rate_for(choice), [row.parameter for row in rows] or [_stand_in()]
@@ -164,14 +179,14 @@ class _Builder:
             raise choice.place.at("name").error(f"{choice.name} keeps no master weights, which the AMP level O2 needs")
         return optimizer
 
-    def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any]) -> type:
-        if issubclass(choice.cls, TableOptimizer):
-            return choice.cls
+    def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any], has_ema: bool) -> type:
+        if issubclass(choice.cls, RuleOptimizer):
+            return adapters.class_for(choice.cls, has_ema=has_ema)
         exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
         reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself)
         watch = getattr(self.rate, "_watch", None)
         is_guarded = self.may_be_sparse or bool(watch and watch.follows_step)
-        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, is_guarded=is_guarded)
+        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, is_guarded=is_guarded, has_ema=has_ema)
         if issubclass(cls, ByRow) and can_compute():
             with constructing(choice.name, choice.place):
                 problem = adapters.missing_hook(choice.cls, arguments)

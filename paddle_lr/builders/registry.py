@@ -14,7 +14,10 @@ from .. import custom_lr
 from ..config.arguments import require_key
 from ..config.errors import Place, shown
 from ..config.values import one_of
-from ..optim.lars.optimizer import LARS
+from ..optim.rules.lars import LARS
+from ..optim.rules.lion import Lion
+from ..optim.rules.muon import Muon
+from ..optim.rules.schedule_free import ScheduleFreeAdamW
 
 
 @cache
@@ -97,11 +100,15 @@ class Registry:
 SCHEDULERS = Registry(
     "scheduler", paddle.optimizer.lr.LRScheduler, vars(custom_lr), "paddle_lr.schedulers", [custom_lr.YOLOv5LRDecay]
 )
+_LATER = (Lion, Muon, ScheduleFreeAdamW)
+# Ours come last, so they keep their names if Paddle gets classes of the same ones.
 OPTIMIZERS = Registry(
     "optimizer",
     paddle.optimizer.Optimizer,
-    {name: getattr(paddle.optimizer, name) for name in paddle.optimizer.__all__} | {"LARS": LARS},
+    {name: getattr(paddle.optimizer, name) for name in paddle.optimizer.__all__}
+    | {cls.__name__: cls for cls in (LARS, *_LATER)},
     "paddle_lr.optimizers",
+    _LATER,
 )
 
 

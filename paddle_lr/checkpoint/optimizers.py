@@ -15,6 +15,7 @@ import paddle
 from ..config.errors import shown
 from ..optim import named_state
 from ..optim.description import describe, group_lrs
+from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.table import table_of
 from ..optim.traits import traits_of
 from ..paddle_internals.optimizers import own_rate_of, scheduler_of, unwrapped
@@ -72,7 +73,8 @@ class OptimizerState(Component):
         if (table := table_of(optimizer)) is None:
             return {}
         names, described = {id(tensor): name for name, tensor in self._tensors.items()}, describe(optimizer)
-        held = {key: vars(optimizer).get(own) for key, own in traits_of(type(optimizer)).arguments.items()}
+        attributes, ours = vars(optimizer), optimizer._arguments if isinstance(optimizer, RuleOptimizer) else {}
+        held = {key: ours.get(key, attributes.get(own)) for key, own in traits_of(type(optimizer)).arguments.items()}
         shared = {key: value for key, value in held.items() if isinstance(value, (int, float))}
         found = {}
         for name, parameter, settings in table.rows:

@@ -19,6 +19,7 @@ from ..optim.names import Model
 from ..optim.table import trained_by
 from ..paddle_internals.dtypes import numbers_of
 from ..paddle_internals.gradients import gradient_of, squared_norm
+from ..paddle_internals.ops import on_host
 from ..paddle_internals.optimizers import unwrapped
 from . import folder
 from .assembly import Parts, on_all_ranks
@@ -26,7 +27,7 @@ from .contents import laid_out
 from .protocol import Component, Record, Saved
 from .signals import handlers_postponed
 from .trees import as_json
-from .weights import Weights, on_host
+from .weights import Weights
 
 
 def save_checkpoint(

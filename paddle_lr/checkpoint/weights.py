@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 import paddle
-import xxhash
 
 from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import named_state
+from ..optim.averaging.swapped import require_own_weights
 from ..optim.names import Model, bare, stored_tensors, without_ties
 from ..optim.table import name_in, trained_by
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.fleet import splits_the_model
 from ..paddle_internals.layers import own_parameters, running_statistics_of
-from ..paddle_internals.ops import read_only_array
+from ..paddle_internals.ops import checksum_of
 from ..paddle_internals.optimizers import unwrapped
 from .changes import warn_of_changes
 from .protocol import Commit, Component, Saved
@@ -56,6 +56,8 @@ class Weights(Component):
 
     def __init__(self, model: Model, optimizers: Sequence[Any], trainable_only: bool = False) -> None:
         self.tensors, self._is_resuming = whole_tensors(model, optimizers), bool(optimizers)
+        if optimizers:
+            require_own_weights(self.tensors.values(), "save or load a checkpoint")
         trained = {id(parameter) for own in optimizers for parameter in trained_by(unwrapped(own))}
         self.trained = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in trained}
         self._left_out: set[str] = set()
@@ -70,20 +72,21 @@ class Weights(Component):
         state = {
             "tensors": {name: description_of(tensor) for name, tensor in self.tensors.items()},
             "stop_gradient": [name for name, tensor in self.tensors.items() if tensor.stop_gradient],
-            "left_out": {name: _checksum(self.tensors[name]) for name in sorted(self._left_out)},
+            "left_out": {name: checksum_of(self.tensors[name]) for name in sorted(self._left_out)},
         }
         return Saved(state, {name: tensor for name, tensor in self.tensors.items() if name not in self._left_out})
 
     def untrained_checksums(self) -> dict[str, str]:
         """Of what no gradient keeps alike on all ranks, such as the statistics of a BatchNorm."""
         names = [name for name, tensor in self.tensors.items() if tensor.stop_gradient and name not in self._left_out]
-        return {name: _checksum(self.tensors[name]) for name in names} if ranks.are_connected() else {}
+        return {name: checksum_of(self.tensors[name]) for name in names} if ranks.are_connected() else {}
 
     def check(self, saved: Saved | None) -> Commit:
         assert saved is not None
+        require_own_weights(self.tensors.values(), "load a checkpoint")
         check_descriptions(self.tensors, saved.state["tensors"])
         left_out = saved.state["left_out"]
-        if others := [name for name, checksum in left_out.items() if _checksum(self.tensors[name]) != checksum]:
+        if others := [name for name, checksum in left_out.items() if checksum_of(self.tensors[name]) != checksum]:
             raise ValueError(
                 f"it has only the trainable weights, and the model's frozen ones are not those of the saved run: "
                 f"{shown(others)}. Load the same pretrained model first, with the same seed for any new frozen layers"
@@ -113,14 +116,6 @@ def mark_as_trained(tensors: Iterable[paddle.Tensor]) -> None:
     """A trained tensor differs from the pretrained one, so `trainable_only` saves it even while it is frozen."""
     for tensor in tensors:
         tensor._was_trained = True
-
-
-def _checksum(tensor: paddle.Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(on_host(tensor).reshape(-1).view(np.uint8).data)
-
-
-def on_host(value: Any) -> np.ndarray:
-    return np.require(read_only_array(value) if paddle.is_tensor(value) else value, requirements="C")
 
 
 def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> named_state.State:

@@ -17,6 +17,8 @@ from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, Scheduled, is_sche
 
 _BY_NAME, _BY_RANK = "no_weight_decay_name", "one_dim_param_no_weight_decay"
 SECTION_KEYS = ("name", "learning_rate", DECAY, "grad_clip", "groups", "scale_lr", _BY_NAME, _BY_RANK)
+# It is the section's, unless the optimizer's constructor has an argument of this name.
+EMA = "ema"
 _CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
 
 
@@ -26,6 +28,12 @@ class Clip:
     limit: float
     per_group: bool
     place: Place
+
+
+@dataclass(frozen=True)
+class Ema:
+    decay: float
+    warmup: bool
 
 
 @dataclass(frozen=True)
@@ -110,6 +118,17 @@ class Section:
         if per_group and not self.groups:
             place.at("per_group").warn("has no effect without groups", "no-effect")
         return Clip(name, float(values.positive(cfg["value"], place.at("value"))), per_group, place)
+
+    @cached_property
+    def ema(self) -> Ema | None:
+        cfg, place = self.written.get(EMA), self.place.at(EMA)
+        if cfg is None or cfg is False:
+            return None
+        if cfg is not True and not isinstance(cfg, Mapping):
+            raise place.error(f"expected a mapping such as {{decay: 0.9998, warmup: true}}, got {shown(cfg)}")
+        check_keys(cfg := {} if cfg is True else cfg, ("decay", "warmup"), (), place)
+        decay = values.below_one(cfg.get("decay", 0.9999), place.at("decay"))
+        return Ema(decay, values.flag(cfg.get("warmup", False), place.at("warmup")))
 
     @cached_property
     def scheduled(self) -> tuple[Scheduled, ...]:

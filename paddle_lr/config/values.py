@@ -63,6 +63,12 @@ def share(value: Any, place: Place) -> float:
     return float(value)
 
 
+def below_one(value: Any, place: Place) -> float:
+    if (value := share(value, place)) == 1:
+        raise place.error("must be below 1")
+    return value
+
+
 def whole(minimum: int) -> Check:
     def check(value: Any, place: Place) -> int:
         if (value := number(value, place)) < minimum or value != int(value):

@@ -13,7 +13,7 @@ from ..data import global_random
 from ..optim import named_state
 from ..optim.combined import members_of
 from ..paddle_internals import generators, layers
-from ..paddle_internals.optimizers import WholeStepOptimizer, on_trial, unwrapped
+from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema, on_trial, unwrapped
 
 
 @contextmanager
@@ -34,7 +34,8 @@ def restored_afterwards(
             undo.enter_context(on_trial(own, scheduler))
         state = weights.state_of(inner, tensors)
         named_state.staged(inner, tensors, state)()  # The trial works on copies.
-        if isinstance(inner, WholeStepOptimizer):  # Its state is in objects of its own, which `on_trial` shares.
+        # Such a state is in objects of its own, which `on_trial` shares.
+        if isinstance(inner, WholeStepOptimizer) or has_ema(inner):
             undo.callback(named_state.staged(inner, tensors, state))
         if not model.training:  # Else a layer in evaluation mode is meant to be.
             model.train()

@@ -25,6 +25,7 @@ from ..paddle_internals.fleet import splits_the_model
 from ..paddle_internals.optimizers import (
     WholeStepOptimizer,
     has_amsgrad,
+    has_ema,
     innermost,
     is_plain_adamw,
     replaced,
@@ -118,7 +119,7 @@ def _saving(trainer: Any) -> Iterator[None]:
 def _can_be_merged(optimizer: Any) -> bool:
     """Several ranks load a merged state only if all parameters without `stop_gradient` have the same, known slots."""
     known = (paddle.optimizer.Adam, paddle.optimizer.AdamW, paddle.optimizer.Lamb, paddle.optimizer.Momentum)
-    return isinstance(optimizer, known) and not has_amsgrad(optimizer) and not _has_frozen(optimizer)
+    return isinstance(optimizer, known) and not (has_amsgrad(optimizer) or has_ema(optimizer) or _has_frozen(optimizer))
 
 
 def _for_unified(optimizer: Any, own_state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -153,7 +154,7 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
     optimizer, named = unwrapped(trainer.optimizer), named_parameters(trainer.model)
     generated_names = _saved_names(trainer.args, checkpoint)
     if generated_names is None:
-        if not isinstance(optimizer, WholeStepOptimizer):
+        if not isinstance(optimizer, WholeStepOptimizer) and not has_ema(optimizer):
             return nullcontext()
         generated_names = {name: parameter.name for name, parameter in named.items()}
 

@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from ..paddle_internals.optimizers import coefficient_of, rate_for
+from .averaging.in_optimizer import Averaging
 from .hooks import ByRow, Exempting, ExemptingInOp, Guarded, RowRegularizer, plain_regularizer
 from .table import Settings, Table, Values
 from .traits import PADDLES, traits_of
@@ -20,19 +21,19 @@ _HOOKS = (
 )
 
 
-def class_for(cls: type, *, reads_rows: bool, is_guarded: bool) -> type:
+def class_for(cls: type, *, reads_rows: bool = False, is_guarded: bool = False, has_ema: bool = False) -> type:
     """`cls` itself where it needs no hook, and else a subclass of the same name."""
     traits = traits_of(cls)
-    if reads_rows:
-        return _with_mixin(cls, ByRow if traits.takes_groups else ExemptingInOp if traits.decays_in_op else Exempting)
-    return _with_mixin(cls, Guarded) if is_guarded else cls
+    reading = ByRow if traits.takes_groups else ExemptingInOp if traits.decays_in_op else Exempting
+    mixins = [Averaging] * has_ema + ([reading] if reads_rows else [Guarded] * is_guarded)
+    return _with_mixins(cls, *mixins) if mixins else cls
 
 
 @cache
-def _with_mixin(cls: type, mixin: type) -> type:
+def _with_mixins(cls: type, *mixins: type) -> type:
     # Paddle chooses code paths by the name of the class, and checkpoints store it.
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return type(cls)(cls.__name__, (mixin, cls), {**names, "_traits": traits_of(cls)})
+    return type(cls)(cls.__name__, (*mixins, cls), {**names, "_traits": traits_of(cls)})
 
 
 def attach(optimizer: Any, table: Table, given_decay: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import paddle
@@ -75,11 +76,7 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
                 named_state.staged(member, named, {name: state[p] for name, p in named.items() if p in state})
             )
 
-        def commit() -> None:
-            for own in commits:
-                own()
-
-        return commit
+        return partial(named_state.call_all, commits)
 
 
 def members_of(optimizer: Any) -> Mapping[str, Any]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.optimizers import Mixin, scheduler_of
 from ..schedules.loop_watch import BATCHES
+from .averaging.swapped import SWAPPED, require_own_weights
 
 
 class Counting(Mixin):
@@ -16,6 +18,7 @@ class Counting(Mixin):
     _is_uncleared = False
 
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
+        require_own_weights(parameters_of(self) if SWAPPED else (), "make an update")
         result = super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
         self._is_uncleared = True
         if not self._is_part and not isinstance(params_grads, dict):  # Paddle's parameter groups come one by one.

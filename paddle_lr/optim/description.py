@@ -14,8 +14,8 @@ from ..config.settings import DEFAULT
 from ..paddle_internals.optimizers import innermost, own_rate_of, scheduler_of
 from ..schedules.section_scheduler import SectionScheduler, readings_of
 from . import adapters
-from .base import TableOptimizer
 from .combined import members_of
+from .engine.optimizer import RuleOptimizer
 from .table import Row, Table, table_of
 
 _MOST_LINES, _LONGEST_NAME = 21, 40
@@ -119,7 +119,7 @@ def _entry(row: Row, table: Table, optimizer: Any) -> _Entry:
         still = ParameterSettings(settings.group, settings.optimizer, 0.0, 0.0, {})
         return _Entry(name, still, 1.0, "frozen" if settings.is_frozen else "stop_gradient", elements)
     values = table.values(settings, optimizer)
-    if isinstance(optimizer, TableOptimizer):
+    if isinstance(optimizer, RuleOptimizer):
         rate, decay = optimizer._rate_and_decay(parameter, values)
     else:
         rate, decay = adapters.rate_and_decay(optimizer, parameter, values)

@@ -232,6 +232,8 @@ def plain_regularizer(regularizer: Any) -> Any:
 class RowClip(paddle.nn.ClipGradByGlobalNorm):
     """Knows the frozen parameters and the groups by itself, for a wrapper that skips `_apply_optimize`."""
 
+    _plain_class = paddle.nn.ClipGradByGlobalNorm
+
     def __init__(self, clip_norm: float, table: Table) -> None:
         super().__init__(clip_norm)
         self._table = table

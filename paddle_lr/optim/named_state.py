@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,13 @@ import paddle
 from ..config.errors import shown
 from ..paddle_internals import accumulators
 from ..paddle_internals.dtypes import dtype_of
-from ..paddle_internals.optimizers import WholeStepOptimizer
+from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema
 
 SCHEDULER = "LR_Scheduler"
 NAME_TABLE = "StructuredToParameterName@@"
 MASTERS = "master_weights"
+# The count stands beside each average, so any part of a state has it, in any trainer's format.
+EMA_SLOTS = ("ema", "ema_updates")
 _SLOT = re.compile(r"(?:fp32_master_\d+_)?(.+)_\d+")
 
 # For each parameter, its tensors by slot: `moment1`, `velocity`, `master` and so on.
@@ -50,10 +53,33 @@ def staged(optimizer: Any, named: Mapping[str, paddle.Tensor], state: State) -> 
     held = set(accumulators.parameters_of(optimizer))
     if foreign := [name for name in state if named.get(name) not in held]:
         raise ValueError(f"there is state for {shown(foreign)}, which this optimizer does not update")
+    averages, state = _only(state, EMA_SLOTS.__contains__), _only(state, lambda slot: slot not in EMA_SLOTS)
+    commits = [_staged_without_ema(optimizer, named, state)]
+    if has_ema(optimizer):
+        commits.append(optimizer._staged_average({named[name]: own for name, own in averages.items()}, bool(state)))
+    elif averages:
+        warnings.warn(
+            "the saved state has an average of the weights, which is dropped: there is no `ema`", stacklevel=2
+        )
+    return partial(call_all, commits)
+
+
+def call_all(commits: Iterable[Callable[[], None]]) -> None:
+    for commit in commits:
+        commit()
+
+
+def _only(state: State, is_wanted: Callable[[str], bool]) -> State:
+    parts = {name: {slot: own for slot, own in slots.items() if is_wanted(slot)} for name, slots in state.items()}
+    return {name: slots for name, slots in parts.items() if slots}
+
+
+def _staged_without_ema(optimizer: Any, named: Mapping[str, paddle.Tensor], state: State) -> Callable[[], None]:
     if isinstance(optimizer, WholeStepOptimizer):
         return optimizer._staged({named[name]: slots for name, slots in state.items()})
     scratch = accumulators.with_new_state(optimizer, (named[name] for name in state))
-    targets = by_parameter(scratch.state_dict(), {name: named[name].name for name in state})
+    own_state = scratch._state_without_ema() if has_ema(scratch) else scratch.state_dict()
+    targets = by_parameter(own_state, {name: named[name].name for name in state})
     for name, slots in state.items():
         if slots.keys() != targets.get(name, {}).keys():
             needed = sorted(targets.get(name, {}))

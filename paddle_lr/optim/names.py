@@ -70,6 +70,12 @@ class ModelIndex:
                 found[name].append(own)
         return found
 
+    @cached_property
+    def outer_matrices(self) -> set[str]:
+        """The parameters of the embeddings and of the last `Linear`, which face the model's input and its output."""
+        embeddings = [own for name, layers in self._by_class.items() if name.endswith("Embedding") for own in layers]
+        return {name for own in (*embeddings, *self._by_class.get("Linear", [])[-1:]) for name in own.parameters}
+
     def of_class(self, name: str, place: Place) -> list[Sublayer]:
         """The layers whose class, or one of its base classes, has this name."""
         if name not in self._by_class:

@@ -12,10 +12,9 @@ from typing import Any
 
 import paddle
 
-from ..config.settings import Scheduled
 from ..paddle_internals.ops import fill_in_place, filled, scale_in_place
-from ..paddle_internals.optimizers import Mixin, own_rate_of, scheduler_of
-from ..schedules.section_scheduler import Readings, setting_curves
+from ..paddle_internals.optimizers import Mixin, own_rate_of
+from ..schedules.section_scheduler import Readings
 from .table import Settings, Values
 from .traits import Traits
 
@@ -54,12 +53,10 @@ class RowState:
         self.added_decay = None
         if values.decay and not traits.is_decoupled and (is_l1 or not traits.decays_in_op):
             self.added_decay = (paddle.regularizer.L1Decay if is_l1 else paddle.regularizer.L2Decay)(values.decay)
-        self.beta1_change, beta1 = 1.0, self.settings.arguments.get("beta1")
-        if traits.keeps_beta1_power and isinstance(beta1, Scheduled) and values.arguments["beta1"]:
-            scheduler = scheduler_of(optimizer)
-            self.beta1_change = (
-                setting_curves(scheduler)[beta1.name].at(scheduler.last_epoch + 1) / values.arguments["beta1"]
-            )
+        upcoming = optimizer._parameter_table.next_beta1(self.settings, optimizer) if traits.keeps_beta1_power else None
+        self.beta1_change = (
+            1.0 if upcoming is None or not values.arguments["beta1"] else upcoming / values.arguments["beta1"]
+        )
 
     def _show(self) -> None:
         for name, value in self.attributes.items():

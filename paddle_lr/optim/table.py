@@ -11,7 +11,7 @@ import paddle
 from ..config.settings import DEFAULT, Decay, Scheduled
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.optimizers import Gradients, scheduler_of
-from ..schedules.section_scheduler import Readings, readings_of
+from ..schedules.section_scheduler import Readings, readings_of, setting_curves
 
 _SLICE_PREFIX = "slice@"
 _NO_CURVES = Readings(0, None, {}, {})
@@ -96,6 +96,13 @@ class Table:
         decay = 0.0 if settings.is_exempt else _now(settings.decay.strength, readings) if settings.decay else None
         arguments = {key: _now(own, readings) for key, own in settings.arguments.items()}
         return Values(rate * settings.layer_factor, decay, arguments)
+
+    def next_beta1(self, settings: Settings, optimizer: Any) -> float | None:
+        """That of the update after the next, if it follows a schedule."""
+        if not isinstance(beta1 := settings.arguments.get("beta1"), Scheduled):
+            return None
+        scheduler = scheduler_of(optimizer)
+        return setting_curves(scheduler)[beta1.name].at(scheduler.last_epoch + 1)
 
     def unfrozen(self, pairs: Gradients) -> Gradients:
         return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen] if self.has_frozen else pairs

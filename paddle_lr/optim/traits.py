@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import paddle
 
-from .lars.optimizer import LARS
+from .rules.adamw import AdamW
+from .rules.lamb import Lamb
+from .rules.lars import LARS
+from .rules.lion import Lion
+from .rules.muon import Muon
+from .rules.schedule_free import ScheduleFreeAdamW
 
 _STEPPING_METHODS = ("step", "minimize")
 _UPDATING_METHODS = (*_STEPPING_METHODS, "_apply_optimize", "_append_optimize_op", "_create_param_lr", "_update")
@@ -25,6 +31,7 @@ class Traits:
         takes_sparse: Its op is right on a sparse gradient. Of Paddle's other ops, most abort the process; Momentum's
             and RMSProp's lose rows that are out of order, and Adam's corrects its bias for the wrong step.
         keeps_beta1_power: Its state has the product of the `beta1` of all updates, up to and with the next one.
+        orthogonalizes: It is for hidden matrices, and gives other parameters AdamW.
         has_own_step: The class replaces `step` or `minimize`, so no other optimizer can step it.
         has_own_regularization: The class replaces how regularizers are applied, so no shortcut may skip that.
     """
@@ -37,6 +44,7 @@ class Traits:
     takes_l1: bool = True
     takes_sparse: bool = False
     keeps_beta1_power: bool = False
+    orthogonalizes: bool = False
     follows_schedule: bool = True
     clips: bool = True
     has_own_step: bool = False
@@ -72,9 +80,20 @@ _PADDLES = {
 }
 # Paddle 2.6 lacks some of them.
 PADDLES = {getattr(paddle.optimizer, name): own for name, own in _PADDLES.items() if hasattr(paddle.optimizer, name)}
+# What `fused: true` puts in the place of Paddle's class.
+FUSED = {paddle.optimizer.AdamW: AdamW, paddle.optimizer.Lamb: Lamb}
+
+
+def _ours(cls: Any, **traits: Any) -> Traits:
+    return replace(_verified(*cls._group_arguments), takes_l1=False, **traits)
+
+
 _KNOWN = {
     **PADDLES,
-    LARS: replace(_verified("momentum", "eta", "epsilon", "rescale_grad", "adapt"), takes_l1=False),
+    **{ours: PADDLES[paddles] for paddles, ours in FUSED.items()},
+    **{cls: _ours(cls, decay_attribute="weight_decay") for cls in (Lion, ScheduleFreeAdamW)},
+    Muon: _ours(Muon, decay_attribute="weight_decay", orthogonalizes=True),
+    LARS: _ours(LARS),
 }
 
 

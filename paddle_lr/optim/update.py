@@ -9,7 +9,6 @@ import paddle
 from ..paddle_internals.optimizers import has_skipped, innermost, scheduler_of
 from .combined import members_of
 from .counting import Counting, count_update
-from .lars.optimizer import LARS
 
 
 def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> bool:
@@ -34,14 +33,14 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
 
 
 def clear_gradients(optimizer: Any) -> None:
-    """Under LARS a gradient of zero turns the trust ratio off, and an idle layer would decay at the full rate."""
+    """Under LARS, Lion or Muon, an unused layer with a gradient of zeros would go on moving at the full rate."""
     inner = innermost(optimizer)
-    if isinstance(inner, LARS):
+    if getattr(inner, "_drops_gradients", False):
         optimizer.clear_grad(set_to_zero=False)
         return
     optimizer.clear_grad()
     for member in members_of(inner).values():
-        if isinstance(member, LARS):
+        if getattr(member, "_drops_gradients", False):
             member.clear_grad(set_to_zero=False)
 
 

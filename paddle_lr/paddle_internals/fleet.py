@@ -21,6 +21,10 @@ def data_rank_and_count() -> tuple[int, int]:
     return rank, topology.get_data_parallel_world_size() * shards
 
 
+def shards_the_optimizer() -> bool:
+    return (topology := _topology()) is not None and topology.get_sharding_parallel_world_size() > 1
+
+
 def splits_the_model() -> bool:
     """Whether a rank holds only a part of the weights, or of the optimizer's state."""
     if (topology := _topology()) is None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
+import xxhash
 from paddle import _C_ops
 
 # Our loader wraps the collate function, and `paddle.io` does not export its default one.
@@ -16,7 +18,54 @@ from .dtypes import dtype_of
 
 def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any = None) -> paddle.Tensor:
     """`paddle.full` and `full_like` use the current device, and not the tensor's."""
-    return _C_ops.full(shape or like.shape, float(value), like.dtype if dtype is None else dtype, like.place)
+    dtype = like.dtype if dtype is None else getattr(paddle, dtype) if isinstance(dtype, str) else dtype
+    return _C_ops.full(like.shape if shape is None else shape, float(value), dtype, like.place)
+
+
+def cast(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
+    """Paddle 2.6 makes a copy even if the dtype is the same."""
+    return tensor if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
+
+
+def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
+    return _C_ops.assign(tensor.detach())
+
+
+def copy_to(value: Any, place: Any) -> paddle.Tensor:
+    """Of a tensor or an array. Through NumPy, so that the copy never shares memory with it."""
+    return paddle.to_tensor(value.numpy() if paddle.is_tensor(value) else value, place=place)
+
+
+def elementwise(op: str, is_in_place: bool) -> Callable[..., paddle.Tensor]:
+    """Without the checks of the public function. Only the common ops are in place in every version."""
+    return getattr(_C_ops, f"{op}_" if is_in_place and op in ("add", "subtract", "sqrt") else op)
+
+
+def scaled(tensor: paddle.Tensor, factor: float, is_in_place: bool) -> paddle.Tensor:
+    return (_C_ops.scale_ if is_in_place else _C_ops.scale)(tensor, float(factor), 0.0, True)
+
+
+def stacked_rows(tensors: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    """A new matrix, with a row for each tensor. They have one shape."""
+    return _C_ops.reshape_(_C_ops.concat(list(tensors), 0), [len(tensors), -1])
+
+
+def unstacked(rows: paddle.Tensor, shape: list[int]) -> list[paddle.Tensor]:
+    """`shape` starts with the number of rows. The results may be views."""
+    return _C_ops.unbind(_C_ops.reshape(rows, shape), 0)
+
+
+def row_squares(rows: paddle.Tensor) -> paddle.Tensor:
+    """A column of sums. On the CPU a product is several times faster than a sum; a GPU may round its factors."""
+    if not rows.place.is_cpu_place():
+        return (rows * rows).sum(1, keepdim=True)
+    vectors = _C_ops.reshape(rows, [rows.shape[0], 1, -1])
+    return _C_ops.reshape(_C_ops.matmul(vectors, vectors, False, True), [-1, 1])
+
+
+def current_stream(gpu: int) -> int:
+    """Its handle in CUDA. `paddle.device.cuda.current_stream` is deprecated."""
+    return paddle.device.current_stream(paddle.CUDAPlace(gpu)).stream_base.cuda_stream
 
 
 # `linalg.norm`, `p_norm` and `dot` are several percent off on tens of millions of float32 elements.
@@ -74,3 +123,11 @@ def read_only_array(tensor: paddle.Tensor) -> np.ndarray:
     if name in ("float16", "float32", "float64") and tensor.place.is_cpu_place() and tensor.is_contiguous():
         return np.asarray(_Memory(tensor, np.dtype(name))) if 0 not in tensor.shape else tensor.numpy()
     return tensor.numpy()
+
+
+def on_host(value: Any) -> np.ndarray:
+    return np.require(read_only_array(value) if paddle.is_tensor(value) else value, requirements="C")
+
+
+def checksum_of(tensor: paddle.Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(on_host(tensor).reshape(-1).view(np.uint8).data)

@@ -87,9 +87,13 @@ def has_amsgrad(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_amsgrad", False))
 
 
+def has_ema(optimizer: Any) -> bool:
+    return vars(optimizer).get("_average") is not None
+
+
 def is_plain_adamw(optimizer: Any) -> bool:
     """Whether its state is just AdamW's two moments and their powers."""
-    return isinstance(optimizer, paddle.optimizer.AdamW) and not has_amsgrad(optimizer)
+    return isinstance(optimizer, paddle.optimizer.AdamW) and not (has_amsgrad(optimizer) or has_ema(optimizer))
 
 
 def report_overflow(scaler: Any) -> None:

@@ -12,6 +12,7 @@ import paddle
 from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import sparse
+from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.table import name_in, table_of, trained_by
 from ..optim.update import apply_update, clear_gradients
 from ..paddle_internals.accumulators import parameters_of
@@ -23,7 +24,7 @@ from ..paddle_internals.gradients import (
     squared_norm,
 )
 from ..paddle_internals.ops import filled
-from ..paddle_internals.optimizers import global_norm_limit, report_overflow, without_clip
+from ..paddle_internals.optimizers import global_norm_limit, replaced, report_overflow, without_clip
 from .running_statistics import RunningStatistics
 
 # No batch weighs more than this in a backward pass, as a large factor could overflow float16.
@@ -141,21 +142,24 @@ class Accumulator:
                     name_in(self._optimizer, parameter), "GradScaler cannot unscale", "train without a scaler"
                 )
             self._scaler.unscale_(self._optimizer)
-        norm = math.sqrt(self._squared_norm(parameters))
+        norm = self._fused_norm(parameters)
+        is_fused, norm = norm is not None, math.sqrt(self._squared_norm(parameters)) if norm is None else norm
         if self._scaler and not math.isfinite(norm):
             report_overflow(self._scaler)
         elif not math.isfinite(norm):
             clear_gradients(self._optimizer)
             return Outcome(False, loss / total, norm)
-        with self._clipped(parameters, norm):
+        with self._clipped(parameters, norm, is_fused):
             return Outcome(apply_update(self._optimizer, self._scaler), loss / total, norm)
 
-    def _clipped(self, parameters: list[paddle.Tensor], norm: float) -> AbstractContextManager[None]:
+    def _clipped(self, parameters: list[paddle.Tensor], norm: float, is_fused: bool) -> AbstractContextManager[None]:
         """A clip by the norm that is already known need not compute it again."""
         limit, table = global_norm_limit(self._optimizer), table_of(self._optimizer)
         is_one_norm = all(getattr(own, "need_clip", True) for own in parameters) and not (table and table.clip_groups)
         if limit is None or not is_one_norm:
             return nullcontext()
+        if is_fused:
+            return replaced(self._optimizer, {"_known_norm": norm})
         if limit < norm < math.inf:
             self._scale(limit / norm)
         return without_clip(self._optimizer)
@@ -169,6 +173,12 @@ class Accumulator:
                     name_in(self._optimizer, parameter), "Run cannot average over the ranks", "use one rank"
                 )
         average_over_ranks(parameters)
+
+    def _fused_norm(self, parameters: list[paddle.Tensor]) -> float | None:
+        """A fused optimizer takes it in one launch, and then clips within its step."""
+        if not isinstance(self._optimizer, RuleOptimizer) or any(map(_is_expert, parameters)):
+            return None
+        return self._optimizer._fused_norm([own for own in map(gradient_of, parameters) if own is not None])
 
     def _squared_norm(self, parameters: list[paddle.Tensor]) -> float:
         """The same on all ranks, so that all skip the same updates."""

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,18 +54,23 @@ class History:
 
     def save(self, step: int, record: Mapping[str, Any]) -> Path:
         """The generators must have been settled."""
-        path = self._save(f"step-{step}", record, is_settled=True)
+        path = self._save(f"step-{step}", record, self._parts, is_settled=True)
         self._damaged.discard(step)
         on_all_ranks(lambda: self._prune(step) if paddle.distributed.get_rank() == 0 else None)
         return path
 
-    def save_best(self, record: Mapping[str, Any]) -> None:
-        """In the middle of the loop's body, where it must not change what is drawn next."""
+    def save_best(self, record: Mapping[str, Any], model_only: bool) -> None:
+        """In the middle of the loop's body, where it must not change what is drawn next.
+
+        No optimizer's state belongs to averaged weights, so those are saved alone.
+        """
         restore = generators.keeper()
-        self._save("best", record, is_settled=False)
+        self._save(
+            "best", record, replace(self._parts, optimizer=None) if model_only else self._parts, is_settled=False
+        )
         restore()
 
-    def _save(self, name: str, record: Mapping[str, Any], is_settled: bool) -> Path:
+    def _save(self, name: str, record: Mapping[str, Any], parts: Parts, is_settled: bool) -> Path:
         path = self._root / name
 
         def components() -> dict[str, Component]:
@@ -72,7 +78,7 @@ class History:
                 raise ValueError(
                     f"{path} is a checkpoint that no Run wrote; move it away, or choose another output_dir"
                 )
-            return {**self._parts.components(is_settled), RECORD: Record(record)}
+            return {**parts.components(is_settled), RECORD: Record(record)}
 
         save_components(path, components, require_finite)
         return path

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +20,8 @@ from ..config import values
 from ..config.errors import Place, shown
 from ..data.base import Handout, Position
 from ..distributed import ranks
+from ..optim.averaging.swapped import SWAPPED, require_own_weights
+from ..optim.averaging.weights import averaged_weights, keeps_average
 from ..optim.description import describe, group_lrs
 from ..optim.names import Model, layers_of
 from ..optim.table import trained_by
@@ -103,6 +105,7 @@ class Run:
         self.grad_norm: float | None = None
         self._loader, self._position, self._interruptions = loader, Position(), Interruptions()
         self._handout: Handout | None = None
+        self._evaluated_at: int | None = None
         self._trainable_only = trainable_only
         self._skips, self._is_iterating, self._has_warned, self._observations = 0, False, set[str](), 0
 
@@ -167,6 +170,7 @@ class Run:
         """
         if (handout := self._handout) is None:
             raise RuntimeError("run.backward() needs a new batch: call it once for each batch of `for batch in run`")
+        require_own_weights(trained_by(self.optimizer) if SWAPPED else (), "call run.backward()")
         count = handout.size if count is None else setup.count_of(count)
         if count and (not paddle.is_tensor(loss) or math.prod(loss.shape) != 1 or loss.stop_gradient):
             raise ValueError(
@@ -205,14 +209,21 @@ class Run:
         is_no_better = mean >= self._best if self._best_mode == "min" else mean <= self._best
         if self._history and self._best_mode and not math.isnan(mean) and not is_no_better:
             self._loader._move_to(self._position)
-            self._history.save_best({**self._record(), "best": {self._best_mode: mean}})
+            was_averaged = keeps_average(self.optimizer) and (self._evaluated_at == self.step or bool(SWAPPED))
+            with averaged_weights(self.optimizer) if was_averaged else nullcontext():
+                self._history.save_best({**self._record(), "best": {self._best_mode: mean}}, model_only=was_averaged)
             self._best = mean
         return mean
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode and no gradients, for a `with` block. Afterwards each sublayer has its own mode again."""
+        """Evaluation mode, no gradients, and the averaged weights if there are any, for a `with` block.
+
+        Afterwards each sublayer has its own mode again, and the model its own weights.
+        """
         with ExitStack() as stack:
+            stack.enter_context(averaged_weights(self.optimizer))
+            self._evaluated_at = self.step
             for layer in self._layers:
                 stack.enter_context(evaluation_mode(layer))
             stack.enter_context(paddle.no_grad())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from . import curves, user_curves
@@ -95,6 +96,16 @@ def sample_steps(curve: Curve, first: int, count: int, points: int) -> list[int]
     return sorted({*spread, *turns, first + count - 1})
 
 
+def _telling_rates(curve: Curve) -> list[float]:
+    return list(map(curve.at, sorted({0, *(2**power for power in range(16)), *_turning_points(curve)})))
+
+
 def peak(curve: Curve) -> float:
     """Of a run of any length."""
-    return max(map(curve.at, {0, *(2**power for power in range(16)), *_turning_points(curve)}))
+    return max(_telling_rates(curve))
+
+
+def falls(curve: Curve) -> bool:
+    """Whether it is ever well below an earlier value, in a run of any length."""
+    rates = _telling_rates(curve)
+    return any(rate < 0.9 * highest for rate, highest in zip(rates, accumulate(rates, max)))

@@ -1,34 +1,37 @@
-"""What the optimizer hands to an implementation of the step. Nothing here imports Paddle."""
+"""What the engine hands to the kernels."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
+from .formula import MOST_STATES, Formula
+
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
-# A kernel takes two arrays with a row for each tensor. `tensors` is int64: four addresses and the element count.
-PARAMETER, GRADIENT, VELOCITY, MASTER, SIZE = range(5)
-# `settings` is float64. ADAPT is 0 or 1.
-RATE, MOMENTUM, DECAY, ADAPT = range(4)
-Settings = tuple[float, float, float, bool]
-
-
-class Rule(NamedTuple):
-    """The settings that all tensors share."""
-
-    eta: float
-    epsilon: float
-    rescale_grad: float
-    trust_clip: bool = False
+# The columns of a table: int64, with a row for each tensor. Those from GRADIENT on are addresses.
+SIZE, CLIPS, ADAPTS, GRADIENT, AVERAGED, PARAMETER, MASTER, STATES = range(8)
+COLUMNS = STATES + MOST_STATES
 
 
 class Layout(NamedTuple):
-    """The dtypes of a row's tensors. The velocity, any master weight and all arithmetic are in `real`."""
+    """The dtypes of a row's tensors. The states, any master weight or average, and all arithmetic are in `real`."""
 
     parameter: str
     gradient: str
-    has_master: bool
+    has_master: bool = False
+    has_average: bool = False
 
     @property
     def real(self) -> str:
         return "float64" if self.parameter == "float64" else "float32"
+
+
+class Launch(NamedTuple):
+    """No tensor of the `table` is empty. `coefficients` is float64, and also has a row for each tensor."""
+
+    formula: Formula
+    layout: Layout
+    table: np.ndarray
+    coefficients: np.ndarray

@@ -1,23 +1,33 @@
-"""The fused step on the CPU, with Numba. See `arguments` for what it takes. Nothing here imports Paddle."""
+"""The fused passes on the CPU, with Numba."""
 
 from __future__ import annotations
 
 import math
-from functools import cache
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 
 import numba
 import numpy as np
 from numba.extending import intrinsic
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from .arguments import ADAPT, DECAY, GRADIENT, MASTER, MOMENTUM, PARAMETER, RATE, SIZE, VELOCITY, Layout, Rule
+from .arguments import ADAPTS, AVERAGED, CLIPS, COLUMNS, GRADIENT, MASTER, PARAMETER, SIZE, STATES, Launch, Layout
+from .cpu_storage import STORAGE
+from .formula import AVERAGE, Formula, Program
 
-_INFINITY = 0x7F800000
-_EXPONENT_SHIFT = (127 - 15) << 23  # The difference between the exponent biases of float32 and float16.
+# Reassociation lets a sum use vector lanes. Its order is still fixed when the code is compiled.
+_summing = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+active = nullcontext
 
 
-def step(rule: Rule, layout: Layout, tensors: np.ndarray, settings: np.ndarray) -> None:
-    _kernel(layout)(tensors, settings, float(rule.eta), float(rule.epsilon), float(rule.rescale_grad), rule.trust_clip)
+def step(launch: Launch, clip_factor: float, average_share: float) -> None:
+    _step(launch.formula, launch.layout)(launch.table, launch.coefficients, float(clip_factor), average_share)
+
+
+def gradient_squares(dtype: str, table: np.ndarray) -> float:
+    return _gradient_squares(dtype)(table)
 
 
 @intrinsic
@@ -28,98 +38,119 @@ def _pointer(_: Any, address: Any) -> Any:
     return numba.types.voidptr(address), generate
 
 
-# Numba has no 16-bit floats on the CPU, so they are stored as integers. Both encoders round to nearest, ties to even.
-@numba.njit
-def _unchanged(value: Any) -> Any:
-    return value
+def _inlined(program: Program) -> Any:
+    """A function for Numba, from a tuple of coefficients and one of operands, to one of results."""
+
+    @intrinsic
+    def function(_: Any, coefficients: Any, operands: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            inputs = [own for both in arguments for own in numba.core.cgutils.unpack_tuple(builder, both)]
+            outputs = program.run(_instructions(builder, inputs[0].type), inputs)
+            return context.make_tuple(builder, signature.return_type, outputs)
+
+        return numba.types.UniTuple(operands.dtype, len(program.outputs))(coefficients, operands), generate
+
+    return function
 
 
-@numba.njit
-def _from_bfloat16(bits: Any) -> Any:
-    return np.uint32(bits << 16).view(np.float32)
-
-
-@numba.njit
-def _to_bfloat16(value: Any) -> Any:
-    bits = np.int64(np.float32(value).view(np.uint32))
-    return np.uint16(0x7FC0 if math.isnan(value) else (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-
-
-@numba.njit
-def _from_float16(bits: Any) -> Any:
-    size = np.int64(bits) & 0x7FFF
-    if size < 0x400:
-        magnitude = np.float32(size * 2.0**-24)
-    else:
-        magnitude = np.uint32((size << 13) | _INFINITY if size >= 0x7C00 else (size << 13) + _EXPONENT_SHIFT).view(
-            np.float32
-        )
-    return -magnitude if bits & 0x8000 else magnitude
-
-
-@numba.njit
-def _to_float16(value: Any) -> Any:
-    bits = np.int64(np.float32(value).view(np.uint32))
-    size = bits & 0x7FFFFFFF
-    if size > _INFINITY:
-        half = 0x7E00
-    elif abs(value) < 2.0**-14:
-        half = np.int64(np.rint(abs(value) * 2.0**24))  # type: ignore[assignment]
-    else:
-        half = min(0x7C00, (size - _EXPONENT_SHIFT + 0xFFF + ((size >> 13) & 1)) >> 13)  # type: ignore[assignment]
-    return np.uint16(half | ((bits >> 16) & 0x8000))
-
-
-_STORAGE: dict[str, tuple[Any, Any, Any]] = {
-    "float32": (np.float32, _unchanged, _unchanged),
-    "float64": (np.float64, _unchanged, _unchanged),
-    "float16": (np.uint16, _from_float16, _to_float16),
-    "bfloat16": (np.uint16, _from_bfloat16, _to_bfloat16),
-}
+def _instructions(builder: Any, real: Any) -> dict[str, Callable[..., Any]]:
+    less, select = partial(builder.fcmp_ordered, "<"), builder.select
+    return {
+        "constant": lambda value: real(float(value)),
+        "add": builder.fadd,
+        "subtract": builder.fsub,
+        "multiply": builder.fmul,
+        "divide": builder.fdiv,
+        "less_equal": partial(builder.fcmp_ordered, "<="),
+        "where": select,
+        "sqrt": lambda x: builder.call(builder.module.declare_intrinsic("llvm.sqrt", [real]), [x]),
+        "sign": lambda x: select(less(real(0.0), x), real(1.0), select(less(x, real(0.0)), real(-1.0), x)),
+        "maximum": lambda x, y: select(less(x, y), y, x),
+    }
 
 
 @cache
-def _kernel(layout: Layout) -> Any:
-    real, has_master = _STORAGE[layout.real][0], layout.has_master
-    parameter_type, _, encode_parameter = _STORAGE[layout.parameter]
-    weight_type, decode_weight, encode_weight = _STORAGE[layout.real if has_master else layout.parameter]
-    gradient_type, decode_gradient, _ = _STORAGE[layout.gradient]
-    weight_column = MASTER if has_master else PARAMETER
+def _gradient_squares(dtype: str) -> Any:
+    stored, decode, _ = STORAGE[dtype]
 
-    # Reassociation lets the sums use vector lanes. Their order is still fixed when the code is compiled.
-    @numba.njit(fastmath={"reassoc", "contract"})
-    def norms(weights: Any, gradients: Any) -> tuple[float, float]:
-        weight_squares = gradient_squares = np.float64(0)
-        for i in range(len(weights)):
-            weight, gradient = np.float64(decode_weight(weights[i])), np.float64(decode_gradient(gradients[i]))
-            weight_squares += weight * weight
-            gradient_squares += gradient * gradient
-        return math.sqrt(weight_squares), math.sqrt(gradient_squares)
+    @_summing
+    def kernel(table: Any) -> Any:
+        total = np.float64(0)
+        for row in table:
+            gradients = numba.carray(_pointer(row[GRADIENT]), row[SIZE], stored)
+            for i in range(row[SIZE]):
+                gradient = np.float64(decode(gradients[i]))
+                total += gradient * gradient
+        return total
+
+    return kernel
+
+
+@cache
+def _step(formula: Formula, layout: Layout) -> Any:
+    """Numba takes the names of this function as constants, and drops the branches that they rule out."""
+    real, has_master, has_average = STORAGE[layout.real][0], layout.has_master, layout.has_average
+    parameter_type, _, encode_parameter = STORAGE[layout.parameter]
+    weight_type, decode_weight, encode_weight = STORAGE[layout.real if has_master else layout.parameter]
+    gradient_type, decode_gradient, _ = STORAGE[layout.gradient]
+    weight_column, width, count = MASTER if has_master else PARAMETER, formula.width, len(formula.states)
+    inlined: Any = {name: _inlined(program) for name, program in formula.programs.items()}
+    update, measure, trust = map(inlined.get, ("update", "measure", "trust"))
+    adapts, towards = bool(trust), _inlined(AVERAGE.programs["update"])
+
+    @numba.njit(inline="always")
+    def at(row: Any, column: int, stored: Any) -> Any:
+        return numba.carray(_pointer(row[column]), row[SIZE], stored)
+
+    @numba.njit(inline="always")
+    def operands(row: Any, i: int, factor: Any) -> Any:
+        weight = decode_weight(at(row, weight_column, weight_type)[i])
+        gradient = real(decode_gradient(at(row, GRADIENT, gradient_type)[i])) * factor
+        first = at(row, STATES, real)[i] if count > 0 else weight
+        second = at(row, STATES + 1, real)[i] if count > 1 else weight
+        return weight, gradient, first, second, at(row, STATES + 2, real)[i] if count > 2 else weight
+
+    @_summing
+    def add_square(total: float, value: Any) -> Any:
+        return total + np.float64(value) * np.float64(value)
+
+    @numba.njit(error_model="numpy")
+    def norms(row: Any, c: Any, factor: Any) -> tuple[float, float]:
+        weights = others = 0.0
+        for i in range(row[SIZE]):
+            given = operands(row, i, factor)
+            weights, others = add_square(weights, given[0]), add_square(others, measure(c, given)[0])
+        return math.sqrt(weights), math.sqrt(others)
+
+    @numba.njit(error_model="numpy")
+    def update_tensor(row: Any, c: Any, factor: Any, share: Any) -> None:
+        for i in range(row[SIZE]):
+            new = update(c, operands(row, i, factor))
+            at(row, weight_column, weight_type)[i] = stored = encode_weight(new[0])
+            if has_master:
+                at(row, PARAMETER, parameter_type)[i] = encode_parameter(new[0])
+            if count > 0:
+                at(row, STATES, real)[i] = new[1]
+            if count > 1:
+                at(row, STATES + 1, real)[i] = new[2]
+            if count > 2:
+                at(row, STATES + 2, real)[i] = new[3]
+            if has_average:
+                averages = at(row, AVERAGED, real)
+                averages[i] = towards((share,), (averages[i], decode_weight(stored)))[0]
 
     # A tensor is updated right after its norms are taken, while it is still in the cache.
     @numba.njit(nogil=True, error_model="numpy")
-    def kernel(tensors: Any, settings: Any, eta: float, epsilon: float, rescale: float, trust_clip: bool) -> None:
-        for row in range(len(tensors)):
-            size = tensors[row, SIZE]
-            parameters = numba.carray(_pointer(tensors[row, PARAMETER]), size, parameter_type)
-            weights = numba.carray(_pointer(tensors[row, weight_column]), size, weight_type)
-            gradients = numba.carray(_pointer(tensors[row, GRADIENT]), size, gradient_type)
-            velocities = numba.carray(_pointer(tensors[row, VELOCITY]), size, real)
-            rate, decay = settings[row, RATE], settings[row, DECAY]
-            if settings[row, ADAPT]:
-                weight_norm, gradient_norm = norms(weights, gradients)
-                trust = 1.0
-                if weight_norm != 0 and gradient_norm != 0:
-                    trust = eta * weight_norm / (gradient_norm * rescale + decay * weight_norm + epsilon)
-                rate = min(trust, rate) if trust_clip else rate * trust
-            momentum, gradient_factor = real(settings[row, MOMENTUM]), real(rate * rescale)
-            weight_factor = real(rate * decay)
-            for i in range(size):
-                weight, gradient = decode_weight(weights[i]), real(decode_gradient(gradients[i]))
-                velocity = momentum * velocities[i] + gradient_factor * gradient + weight_factor * weight
-                velocities[i] = velocity
-                weights[i] = encode_weight(weight - velocity)
-                if has_master:
-                    parameters[i] = encode_parameter(weight - velocity)
+    def kernel(table: Any, coefficients: Any, clip_factor: float, share: float) -> None:
+        narrow = coefficients.astype(real)
+        for index in range(len(table)):
+            # As a tuple, the row cannot be what a store changes, so the loops keep it in registers.
+            row = to_fixed_tuple(table[index], COLUMNS)
+            factor = real(clip_factor if row[CLIPS] else 1)
+            if adapts:  # noqa: SIM102  Only a test of its own is dropped.
+                if row[ADAPTS]:
+                    found = norms(row, to_fixed_tuple(narrow[index], width), factor)
+                    narrow[index, 0] = trust(to_fixed_tuple(coefficients[index], width), found)[0]
+            update_tensor(row, to_fixed_tuple(narrow[index], width), factor, real(share))
 
     return kernel

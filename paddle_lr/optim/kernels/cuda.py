@@ -1,68 +1,85 @@
-"""The fused step on the GPU, with CuPy. See `arguments` for what it takes. Nothing here imports Paddle."""
+"""The fused passes on the GPU, with CuPy."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from importlib.resources import files
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
 import numpy as np
 
-from .arguments import SIZE, Layout, Rule
+from .arguments import ADAPTS, SIZE, Launch, Layout
+from .cuda_source import CHUNK, OPTIONS, THREADS, norm_source, step_source
+from .formula import Formula
 
-THREADS = 256
-CHUNK = 4096
-OPTIONS = ("--std=c++14",)
-_KERNELS = ("sum_squares", "find_factors", "update")
-
-
-def source(layout: Layout) -> str:
-    macros = {
-        "Real": layout.real,
-        "Parameter": layout.parameter,
-        "Gradient": layout.gradient,
-        "HAS_MASTER": int(layout.has_master),
-        "THREADS": THREADS,
-        "CHUNK": CHUNK,
-    }
-    definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    return definitions + files(__package__).joinpath("lars.cu").read_text(encoding="utf-8")
+_MOST_PLANS = 64
 
 
 @cache
-def _kernels(layout: Layout) -> list[Any]:
-    return [cupy.RawKernel(source(layout), name, options=OPTIONS) for name in _KERNELS]
+def _step_kernel(formula: Formula, layout: Layout, name: str) -> Any:
+    return cupy.RawKernel(step_source(formula, layout), name, options=OPTIONS)
+
+
+@cache
+def _norm_kernel(dtype: str) -> Any:
+    return cupy.RawKernel(norm_source(dtype), "gradient_squares", options=OPTIONS)
 
 
 class Launcher:
-    """Steps tensors on one device and one stream. It keeps the table there for as long as the table stays the same."""
+    """For one device and one stream. Call its passes within `active()`. None of them is waited for."""
 
     def __init__(self, device: int, stream: int) -> None:
-        self._device = cupy.cuda.Device(device)
-        self._stream = cupy.cuda.ExternalStream(stream)
-        self._plans: dict[Layout, _Plan] = {}
+        self._device, self._plans = cupy.cuda.Device(device), dict[Hashable, _Plan]()
+        with self._device:
+            if hasattr(cupy.cuda.Stream, "from_external"):  # Since CuPy 14, which deprecates the other way.
+                self._stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+            else:
+                self._stream = cupy.cuda.ExternalStream(stream)
 
-    def step(self, rule: Rule, layout: Layout, tensors: np.ndarray, settings: np.ndarray) -> None:
-        """Three launches, none of which is waited for."""
+    @contextmanager
+    def active(self) -> Iterator[None]:
         with self._device, self._stream:
-            plan = self._plans.get(layout)
-            if plan is None or not np.array_equal(plan.sizes, tensors[:, SIZE]):
-                plan = self._plans[layout] = _Plan(tensors[:, SIZE], layout)
-            table, per_chunk, per_tensor = plan.on_device(tensors), (len(plan.chunks),), (len(tensors),)
-            sum_squares, find_factors, update = _kernels(layout)
-            sum_squares(per_chunk, (THREADS,), (table, plan.chunks, plan.squares))
-            shared = (*map(np.float64, rule[:3]), np.int32(rule.trust_clip))
-            arrays = (cupy.asarray(settings), plan.first_chunks, plan.squares, plan.factors)
-            find_factors(per_tensor, (THREADS,), (*arrays, *shared))
-            update(per_chunk, (THREADS,), (table, plan.chunks, plan.factors))
+            yield
+
+    def compile(self, formula: Formula, layout: Layout) -> None:
+        _step_kernel(formula, layout, "update_all").compile()
+
+    def gradient_squares(self, dtype: str, table: np.ndarray) -> Any:
+        plan = self._plan_for(dtype, table)
+        _norm_kernel(dtype)((len(plan.chunks),), (THREADS,), (plan.table, plan.chunks, plan.squares))
+        return plan.squares[:, 0].sum()
+
+    def step(self, launch: Launch, clip_factor: Any, average_share: float) -> None:
+        formula, layout, table, _ = launch
+        plan, coefficients = self._plan_for((formula, layout), table), cupy.asarray(launch.coefficients)
+        shared = (plan.table, plan.chunks, coefficients, cupy.asarray(clip_factor, "float64"))
+
+        def run(name: str, blocks: int, *arguments: Any) -> None:
+            _step_kernel(formula, layout, name)((blocks,), (THREADS,), arguments)
+
+        if table[:, ADAPTS].any():
+            run("sum_squares", len(plan.chunks), *shared, plan.squares)
+            run("find_rates", len(table), plan.table, plan.first_chunks, plan.squares, coefficients)
+        run("update_all", len(plan.chunks), *shared, np.float64(average_share))
+
+    def _plan_for(self, purpose: Hashable, table: np.ndarray) -> _Plan:
+        key = purpose, table[:, SIZE].tobytes()
+        plan = self._plans[key] = self._plans.pop(key) if key in self._plans else _Plan(table[:, SIZE])
+        if len(self._plans) > _MOST_PLANS:  # Which tensors have a gradient may change at every step.
+            del self._plans[next(iter(self._plans))]
+        plan.show(table)
+        return plan
 
 
 class _Plan:
-    """How tensors of these sizes, none of them 0, split into chunks; and room for the kernels' results."""
+    """How tensors of these sizes split into chunks; room for the kernels' sums; and the last table, on the device."""
 
-    def __init__(self, sizes: np.ndarray, layout: Layout) -> None:
-        self.sizes = sizes.copy()
+    table: Any
+
+    def __init__(self, sizes: np.ndarray) -> None:
         counts = -(-sizes // CHUNK)
         first_chunks = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
         owners = np.repeat(np.arange(len(sizes), dtype=np.int64), counts)
@@ -70,11 +87,8 @@ class _Plan:
         self.first_chunks = cupy.asarray(first_chunks)
         self.chunks = cupy.asarray(np.stack([owners, starts], axis=1))
         self.squares = cupy.empty((len(owners), 2), "float64")
-        self.factors = cupy.empty((len(sizes), 3), layout.real)
-        self._tensors = np.empty(0)
-        self._table = None
+        self._on_host = np.empty(0)
 
-    def on_device(self, tensors: np.ndarray) -> Any:
-        if not np.array_equal(self._tensors, tensors):
-            self._table, self._tensors = cupy.asarray(tensors), tensors.copy()
-        return self._table
+    def show(self, table: np.ndarray) -> None:
+        if not np.array_equal(self._on_host, table):
+            self.table, self._on_host = cupy.asarray(table), table.copy()

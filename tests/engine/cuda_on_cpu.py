@@ -5,6 +5,7 @@ It checks the kernels' indexing and arithmetic and the launcher's arguments. It 
 
 import ctypes
 import importlib.util
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -20,7 +21,13 @@ def load_cuda_kernels(folder):
     @cache
     def compiled(source):
         library = folder / f"{abs(hash(source))}.so"
-        exports = "\nEXPORT(sum_squares) EXPORT(find_factors) EXPORT(update)"
+        exports = "".join(
+            f"\nEXPORT({name})"
+            for name in re.findall(
+                r"__global__ void (\w+)",
+                source if "ADAPTS 1" in source else re.sub(r"(?s)#if ADAPTS.*?#endif", "", source),
+            )
+        )
         # A misaligned vector access is a fault on a GPU, and so it is here.
         checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         header = Path(__file__).with_suffix(".h")
@@ -47,9 +54,10 @@ def load_cuda_kernels(folder):
             addresses = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))
             getattr(compiled(source), f"run_{name}")(*grid, *block, addresses)
 
+        launch.compile = lambda: compiled(source)
         return launch
 
-    cuda = SimpleNamespace(Device=nullcontext, ExternalStream=nullcontext)
+    cuda = SimpleNamespace(Device=nullcontext, Stream=None, ExternalStream=nullcontext)
     cupy = SimpleNamespace(RawKernel=raw_kernel, asarray=np.array, empty=np.empty, cuda=cuda)
     spec = importlib.util.find_spec("paddle_lr.optim.kernels.cuda")
     module = importlib.util.module_from_spec(spec)

@@ -1,10 +1,12 @@
-// Enough of CUDA to run lars.cu on the CPU: a block is a set of fibres that take turns at each __syncthreads.
+// Enough of CUDA to run our kernels on the CPU: a block is a set of fibres that take turns at each __syncthreads.
 #include <ucontext.h>
 
 #include <cmath>
 #include <cstring>
 #include <functional>
 #include <vector>
+
+using std::sqrt;
 
 #define __device__
 #define __global__

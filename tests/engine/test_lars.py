@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_lr import LARS, ConfigError, custom_lr, from_config
-from paddle_lr.optim.lars.tensor_ops import cpu_truncates_to_bfloat16
+from paddle_lr.optim.engine import fused as fused_step
+from paddle_lr.optim.engine.tensor_ops import cpu_truncates_to_bfloat16
 
 from ..support import enabled_scaler
 from .oracle import TOLERANCES, lars_step
@@ -232,18 +233,21 @@ def test_bad_arguments(make, message):
 
 
 def test_a_missing_extra_is_one_line(device, monkeypatch):
+    monkeypatch.setattr(fused_step, "_kernels", fused_step._kernels.__wrapped__)
+    monkeypatch.setattr(fused_step, "_launcher", fused_step._launcher.__wrapped__)
     for name in ("cpu", "cuda"):
         monkeypatch.delitem(sys.modules, f"paddle_lr.optim.kernels.{name}", raising=False)
     for name in ("numba", "cupy"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(ModuleNotFoundError, match=r"^[^\n]*pip install \"\.\[(fused|cuda)\]\"[^\n]*$"):
+    with pytest.raises(ModuleNotFoundError, match=r"^[^\n]*pip install \"\.\[(fused|cuda\d+)\]\"[^\n]*$"):
         LARS(1.0, parameters=[parameter(ONES)], fused=True)
 
 
 def test_a_kernel_that_is_wrong_is_caught_before_it_touches_the_model(monkeypatch):
     kernels = pytest.importorskip("paddle_lr.optim.kernels.cpu")
     right = kernels.step
-    monkeypatch.setattr(kernels, "step", lambda rule, *rest: right(rule._replace(eta=rule.eta * 1.01), *rest))
+    monkeypatch.setattr(fused_step, "_PROVEN", set())
+    monkeypatch.setattr(kernels, "step", lambda launch, factor, share: right(launch, factor * 1.01, share))
     tensor = paddle.to_tensor(ONES, "float32", paddle.CPUPlace(), stop_gradient=False)
     tensor.sum().backward()
     with pytest.raises(RuntimeError, match="wrong results"):

@@ -2,17 +2,21 @@
 
 import ctypes
 import re
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import paddle
 import pytest
 
-from paddle_lr import LARS
-from paddle_lr.optim.kernels.arguments import DTYPES
-from paddle_lr.optim.lars import tensor_ops
+from paddle_lr.optim.engine import fused, tensor_ops
+from paddle_lr.optim.kernels.arguments import DTYPES, Layout
+from paddle_lr.optim.kernels.cuda_source import OPTIONS, norm_source, step_source
+from paddle_lr.optim.kernels.formula import AVERAGE
 
+from .rules import each_case
 from .tensors import backward, parameter
-from .test_kernels import LAYOUTS
+from .test_kernels import LAYOUTS, RULES
 
 pytestmark = pytest.mark.skipif(not paddle.is_compiled_with_cuda(), reason="needs Paddle's GPU build")
 COUNTED_DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -48,27 +52,38 @@ def has_gpu_kernel(name, dtype):
     return any(re.fullmatch(rf"\(GPU, .*, {dtype}\)", key) for key in keys)
 
 
+@each_case
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("masters", [False, True])
-def test_every_op_of_a_step_has_a_gpu_kernel(dtype, masters, monkeypatch):
+def test_every_op_of_a_step_has_a_gpu_kernel(case, dtype, masters, monkeypatch):
     monkeypatch.setattr(tensor_ops, "cpu_truncates_to_bfloat16", lambda: False)  # Only the ops matter here.
-    parameters = [parameter([[1, 2]], dtype), parameter([1, 2], dtype)]
-    backward(parameters, [[[1, 1]], [1, 1]])
-    called = kernels_called(LARS(0.1, 0.9, parameters, 0.1, trust_clip=True, multi_precision=masters).step)
-    assert {"squared_l2_norm", "sgd", "scale", "where"} <= {name for name, _ in called}
+    parameters = [parameter([1, 2], dtype), *(parameter([[1, 2]], dtype) for _ in range(4))]
+    backward(parameters, [[1, 1], *[[[1, 1]]] * 4])
+    called = kernels_called(case.built(0.1, parameters, False, multi_precision=masters).step)
+    assert {"concat", "sgd", "scale"} <= {name for name, _ in called}
     assert [kernel for kernel in called if not has_gpu_kernel(*kernel)] == []
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_the_kernels_compile_with_nvrtc(layout, architecture):
-    import nvidia.cuda_nvrtc
+def test_a_compiler_that_is_missing_shows_at_once(monkeypatch):
+    launcher = mock.MagicMock(**{"compile.side_effect": OSError("no libnvrtc"), "active.return_value": nullcontext()})
+    monkeypatch.setattr(fused, "_backend", lambda _: launcher)
+    with pytest.raises(RuntimeError, match=r"no libnvrtc\. Install the CUDA toolkit"):
+        fused.require_kernel(mock.Mock(), AVERAGE, LAYOUTS[0])
 
-    from paddle_lr.optim.kernels.cuda import OPTIONS, source
+
+SOURCES = {f"{name} {layout}": step_source(rule.formula, layout) for name, rule in RULES.items() for layout in LAYOUTS}
+SOURCES |= {f"average {dtype}": step_source(AVERAGE, Layout(Layout(dtype, dtype).real, dtype)) for dtype in DTYPES}
+SOURCES |= {f"norm {dtype}": norm_source(dtype) for dtype in DTYPES}
+
+
+@pytest.mark.parametrize("kernel", SOURCES)
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_the_kernels_compile_with_nvrtc(kernel, architecture):
+    import nvidia.cuda_nvrtc
 
     nvrtc = ctypes.CDLL(str(Path(nvidia.cuda_nvrtc.__path__[0], "lib", "libnvrtc.so.12")))
     program, size, log = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.create_string_buffer(2**20)
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source(layout).encode(), b"lars.cu", 0, None, None)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), SOURCES[kernel].encode(), b"kernel.cu", 0, None, None)
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     nvrtc.nvrtcGetProgramLog(program, log)

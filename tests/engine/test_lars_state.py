@@ -57,7 +57,7 @@ def test_a_loaded_state_is_a_copy_and_survives_disuse(fused):
 
 
 def test_version_1_loads_whole(fused):
-    saved = json.loads(Path(__file__).with_name("state_v1.json").read_text())
+    saved = json.loads(Path(__file__).with_name("lars_state_v1.json").read_text())
     state = {key: np.array(value) for key, value in saved.items()}
     state["master_weights"] = {"w": np.array(saved["master_weights"]["w"])}
     tensor = paddle.ones([2, 2]).astype("float16")
@@ -74,7 +74,7 @@ def test_version_1_loads_whole(fused):
     [
         (lambda state, key: state.update(stranger=state[key].clone()), "other parameters"),
         (lambda state, key: state.update({key: paddle.ones([2])}), "shape"),
-        (lambda state, key: state.pop(key), "both"),
+        (lambda state, key: state.pop(key), "this optimizer keeps"),
         (lambda state, key: state.pop("LR_Scheduler"), "LR_Scheduler"),
     ],
 )

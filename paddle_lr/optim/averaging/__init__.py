@@ -1,0 +1,1 @@
+"""Averages of the weights, and using them for a while."""

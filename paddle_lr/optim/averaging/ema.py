@@ -1,0 +1,161 @@
+"""`EMA`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import paddle
+
+from ...config import values
+from ...config.errors import argument, shown
+from ...paddle_internals.dtypes import is_half
+from ...paddle_internals.gradients import outside_auto_cast
+from ...paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
+from ...paddle_internals.ops import copy_of, copy_to
+from ..engine import fused as fused_step
+from ..engine import tensor_ops
+from ..engine.rule import Rule
+from ..engine.slot import Cohort, Slot, layout_of
+from ..kernels.formula import AVERAGE, Share
+from ..names import Model, ModelIndex
+from .swapped import require_own_weights
+
+_RULE = Rule(AVERAGE, lambda numbers, **_: (Share(0), numbers))
+WeightOf = Callable[[paddle.Tensor], paddle.Tensor]
+
+
+class Average:
+    """The average of a tensor starts at the first `start` at which it trains, and then goes on."""
+
+    def __init__(
+        self, model: ModelIndex, decay: float, warmup: bool, is_fused: bool, frozen: Collection[Any] = ()
+    ) -> None:
+        moving = [own for _, own, _ in model.layers if running_mean_of(own) is None or not holds_statistics(own)]
+        self._statistics = {tensor for layer in moving for tensor in running_statistics_of(layer)}
+        self.tensors = [own for own in model.parameters.values() if own in self._statistics or own not in frozen]
+        if any(own.is_dist() for own in self.tensors):
+            raise ValueError("an average of distributed tensors is not supported")
+        self.decay, self.warmup, self.updates, self._is_fused = decay, warmup, 0, is_fused
+        self._slots: dict[paddle.Tensor, Slot] = {}
+        self._addresses: list[int] = []
+        self._left_to_kernel: set[paddle.Tensor] = set()
+
+    def start(self, weight_of: WeightOf = lambda tensor: tensor) -> None:
+        """`weight_of` gives a 16-bit tensor's master weight, if there is one."""
+        for tensor in self.tensors:
+            if tensor not in self._slots and (not tensor.stop_gradient or tensor in self._statistics):
+                weight = weight_of(tensor) if is_half(tensor) else tensor
+                self._slots[tensor] = Slot(copy_of(weight).astype(layout_of(tensor, tensor, False).real), _RULE)
+        if self._addresses != (addresses := list(map(paddle.Tensor.data_ptr, self._slots))):  # Moved or cast.
+            for tensor, slot in self._slots.items():
+                if str(tensor.place) != str(slot.parameter.place):
+                    slot.parameter = copy_to(slot.parameter, tensor.place)
+                if (real := getattr(paddle, layout_of(tensor, tensor, False).real)) != slot.parameter.dtype:
+                    slot.parameter = slot.parameter.astype(real)
+            self._addresses = addresses
+
+    @property
+    def _share(self) -> float:
+        number = self.updates + 1
+        return 1 - (min(self.decay, number / (number + 9)) if self.warmup else self.decay)
+
+    def leave_to_kernel(self, cohorts: Sequence[Cohort]) -> fused_step.Averages:
+        """A fused step moves the averages of its parameters, and the next `advance` only the others."""
+        averages = {own.parameter: self._slots[own.parameter].parameter for cohort in cohorts for own in cohort.slots}
+        self._left_to_kernel = set(averages)
+        return fused_step.Averages(averages, self._share)
+
+    def advance(self, weight_of: WeightOf = lambda tensor: tensor) -> None:
+        cohorts: dict[Any, Cohort] = {}
+        done, self._left_to_kernel = self._left_to_kernel, set()
+        with paddle.no_grad(), outside_auto_cast():
+            for tensor, slot in self._slots.items():
+                if not done or tensor not in done:
+                    weight = tensor if tensor.element_size() > 2 else weight_of(tensor)
+                    slot.follow(weight := weight if weight.is_contiguous() else weight.contiguous(), False)
+                    if slot.size:
+                        cohort = cohorts.get(slot.kind) or cohorts.setdefault(
+                            slot.kind, Cohort(Share(self._share), [], [])
+                        )
+                        cohort.slots.append(slot)
+                        cohort.gradients.append(weight)
+            engine: Any = fused_step if self._is_fused else tensor_ops
+            for cohort in cohorts.values():
+                engine.prove(cohort.slots[0])
+            engine.step(list(cohorts.values()))
+        self.updates += 1
+
+    def averages(self) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
+        return ((tensor, slot.parameter) for tensor, slot in self._slots.items())
+
+    def staged(self, averages: Mapping[paddle.Tensor, Any], updates: int) -> Callable[[], None]:
+        """Check and copy a state. Nothing changes until the result is called."""
+        for tensor, saved in averages.items():
+            if list(saved.shape) != list(tensor.shape):
+                raise ValueError(f"{tensor.name} has the shape {tensor.shape}, but its average has {list(saved.shape)}")
+        slots = {tensor: Slot(copy_to(saved, tensor.place), _RULE) for tensor, saved in averages.items()}
+
+        def commit() -> None:
+            self._slots, self.updates, self._addresses = slots, updates, []
+
+        return commit
+
+
+class EMA(Average):
+    """An exponential moving average of a model's weights and BatchNorm statistics, kept in float32.
+
+        average = decay * average + (1 - decay) * weight
+
+    It starts at the weights, so create it after they are loaded. Parameters with `stop_gradient` are not copied. In a
+    config, the section's key `ema` does all this for you.
+
+    Args:
+        model: A layer, or a mapping or list of layers.
+        decay: The share of the average that stays at each update.
+        warmup: At update `n`, use `min(decay, n / (n + 9))`, so that the first weights are soon forgotten.
+        fused: Update all tensors in one pass, with Numba or CUDA.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> model = paddle.nn.Linear(2, 2)
+        >>> ema = paddle_lr.EMA(model, 0.75)
+        >>> model.bias.set_value(paddle.ones([2]))
+        >>> ema.update()
+        >>> with paddle_lr.averaged_weights(ema):
+        ...     model.bias.tolist()
+        [0.25, 0.25]
+    """
+
+    def __init__(self, model: Model, decay: float = 0.9999, *, warmup: bool = False, fused: bool = False) -> None:
+        index, flags = (
+            ModelIndex(model),
+            (values.flag(warmup, argument("warmup")), values.flag(fused, argument("fused"))),
+        )
+        super().__init__(index, values.below_one(decay, argument("decay")), *flags)
+        self._named = index.parameters
+        if self._is_fused and self.tensors:
+            first = self.tensors[0]
+            layout = layout_of(first, first, False)
+            fused_step.require_kernel(first.place, AVERAGE, layout._replace(parameter=layout.real))
+        self.start()
+
+    def update(self) -> None:
+        """Call this after each update of the optimizer, but not after one that was skipped."""
+        require_own_weights(self.tensors, "update the average")
+        self.start()
+        self.advance()
+
+    def state_dict(self) -> dict[str, Any]:
+        """`updates` is their number so far, and `averages` has a tensor for each name in the model."""
+        averages = dict(self.averages())
+        return {"updates": self.updates, "averages": {n: averages[p] for n, p in self._named.items() if p in averages}}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load the result of `state_dict`. One that does not fit is refused, and nothing changes."""
+        if not {"updates", "averages"} <= state_dict.keys():
+            raise ValueError(f"the state of an EMA has `updates` and `averages`; got {shown(list(state_dict))}")
+        saved, started = state_dict["averages"], self.state_dict()["averages"]
+        if others := (saved.keys() - self._named.keys()) or (started.keys() - saved.keys()):
+            raise ValueError(f"the state is for another model: only one of the two has {shown(sorted(others))}")
+        self.staged({self._named[name]: own for name, own in saved.items()}, int(state_dict["updates"]))()

@@ -1,0 +1,181 @@
+"""The fused step: from Paddle's tensors to a kernel's table, once the kernel has proved itself."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from itertools import chain
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from ...paddle_internals.dtypes import dtype_of
+from ...paddle_internals.ops import copy_of, current_stream
+from ..kernels import arguments as columns
+from ..kernels.arguments import Launch, Layout
+from ..kernels.formula import Formula
+from . import tensor_ops
+from .rule import Rule
+from .slot import Cohort, Kind, Slot
+
+# Paddle's cast to a 16-bit float may round another way than the kernels do.
+_TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+_PROVEN: set[tuple[Kind, bool]] = set()
+
+
+class Clip(NamedTuple):
+    """By the global norm. `norm` is given if it is already known."""
+
+    limit: float
+    norm: float | None = None
+
+
+class Averages(NamedTuple):
+    """For each parameter of a step, the tensor that moves towards it by `share`."""
+
+    tensors: Mapping[paddle.Tensor, paddle.Tensor]
+    share: float
+
+
+def require_kernel(place: Any, formula: Formula, layout: Layout) -> None:
+    """So that a missing extra or compiler shows before the first batch. Numba brings its own compiler."""
+    backend = _backend(place)
+    if place.is_gpu_place() and layout.parameter in columns.DTYPES:
+        try:
+            with backend.active():
+                backend.compile(formula, layout)
+        except Exception as error:  # CuPy has many ways to say that it finds no NVRTC.
+            raise RuntimeError(
+                f"CuPy cannot compile the fused kernel: {error}. Install the CUDA toolkit of your CuPy's version, "
+                "with NVRTC, or use fused=False"
+            ) from error
+
+
+def step(cohorts: Sequence[Cohort], clip: Clip | None = None, averages: Averages | None = None) -> None:
+    by_kind: dict[Kind, list[Cohort]] = defaultdict(list)
+    for cohort in cohorts:
+        by_kind[cohort.kind].append(cohort)
+    launches = [(own[0].slots[0].parameter.place, _launch(own, clip, averages)) for own in by_kind.values()]
+    factor = _clip_factor(clip, launches) if clip and launches else 1.0
+    for place, launch in launches:
+        backend = _backend(place)
+        with backend.active():
+            backend.step(launch, factor, averages.share if averages else 0.0)
+
+
+def norm_of(gradients: Sequence[paddle.Tensor]) -> float | None:
+    """Of dense, contiguous gradients. None if the kernels do not take their dtype."""
+    kinds = defaultdict(list)
+    for gradient in gradients:
+        kinds[gradient.dtype, gradient.place.is_gpu_place() and gradient.place.gpu_device_id() + 1].append(gradient)
+    if any(dtype_of(own[0]) not in columns.DTYPES for own in kinds.values()):
+        return None
+    tables = [(own[0], _table(own, [math.prod(gradient.shape) for gradient in own])) for own in kinds.values()]
+    return math.sqrt(sum(float(_squares(first.place, dtype_of(first), table, columns.SIZE)) for first, table in tables))
+
+
+def _squares(place: Any, dtype: str, table: np.ndarray, wanted_column: int) -> Any:
+    """Their sum, which stays on the device."""
+    backend, table = _backend(place), table[table[:, wanted_column] > 0]
+    with backend.active():
+        return backend.gradient_squares(dtype, table) if len(table) else 0.0
+
+
+def _clip_factor(clip: Clip, launches: Sequence[tuple[Any, Launch]]) -> Any:
+    if (norm := clip.norm) is None:
+        squares = [_squares(place, own.layout.gradient, own.table, columns.CLIPS) for place, own in launches]
+        if len({str(place) for place, _ in launches}) > 1:
+            squares = list(map(float, squares))
+    with _backend(launches[0][0]).active():
+        return clip.limit / np.maximum(np.sqrt(sum(squares)) if norm is None else norm, clip.limit)
+
+
+def _table(gradients: Sequence[paddle.Tensor], sizes: Sequence[int]) -> np.ndarray:
+    table = np.zeros((len(sizes), columns.COLUMNS), np.int64)
+    table[:, columns.SIZE], table[:, columns.GRADIENT] = sizes, list(map(paddle.Tensor.data_ptr, gradients))
+    return table
+
+
+def _launch(cohorts: Sequence[Cohort], clip: Clip | None, averages: Averages | None) -> Launch:
+    slots, counts = [slot for own in cohorts for slot in own.slots], [len(own.slots) for own in cohorts]
+    table = _table([gradient for own in cohorts for gradient in own.gradients], [slot.size for slot in slots])
+    addresses = np.fromiter(chain.from_iterable(map(Slot.addresses, slots)), np.int64).reshape(len(slots), -1)
+    table[:, columns.PARAMETER : columns.PARAMETER + addresses.shape[1]] = addresses
+    table[:, columns.ADAPTS] = np.repeat([own.adapts for own in cohorts], counts)
+    if clip:
+        table[:, columns.CLIPS] = [getattr(slot.parameter, "need_clip", True) for slot in slots]
+    if averages:
+        table[:, columns.AVERAGED] = [averages.tensors[slot.parameter].data_ptr() for slot in slots]
+    coefficients = np.repeat(np.array([own.coefficients for own in cohorts], np.float64), counts, axis=0)
+    kind = cohorts[0].kind
+    return Launch(kind.formula, kind.layout._replace(has_average=bool(averages)), table, coefficients)
+
+
+def prove(slot: Slot, has_average: bool = False) -> None:
+    """The kernels write through raw pointers, so each first takes two steps that Paddle's ops take too."""
+    if (slot.kind, has_average) in _PROVEN:
+        return
+    formula, layout = slot.kind.formula, slot.kind.layout
+    coefficients = formula.coefficients(*np.linspace(0.7, 0.3, formula.width).tolist())
+    ours, theirs = (_sample(slot.parameter.place, slot.rule, layout, coefficients) for _ in range(2))
+    (first,), (second,) = ours.slots, theirs.slots
+    average = copy_of(first.weight())
+    for _ in range(2):
+        step([ours], averages=Averages({first.parameter: average}, 1.0) if has_average else None)
+        tensor_ops.step([theirs])
+    pairs = [
+        *zip((first.parameter, first.weight(), *first.states), (second.parameter, second.weight(), *second.states))
+    ]
+    for pair in pairs + [(average, second.weight())] * has_average:
+        found, expected = (own.astype(layout.real).numpy() for own in pair)
+        if not np.allclose(found, expected, rtol=_TOLERANCES[layout.parameter], atol=_TOLERANCES[layout.parameter]):
+            raise RuntimeError(f"a fused kernel gives wrong results for {layout} on this machine; use fused=False")
+    _PROVEN.add((slot.kind, has_average))
+
+
+def _sample(place: Any, rule: Rule, layout: Layout, coefficients: Any) -> Cohort:
+    ramp = paddle.to_tensor(np.linspace(1, 2, 67, dtype="float32"), place=place)
+    slot, gradient = Slot(ramp.astype(layout.parameter), rule), (ramp * ramp).astype(layout.gradient)
+    slot.follow(gradient, layout.has_master)
+    return Cohort(coefficients, [slot], [gradient])
+
+
+def _backend(place: Any) -> Any:
+    if place.is_cpu_place():
+        return _kernels("cpu", "numba", "fused")
+    if not place.is_gpu_place():
+        raise ValueError(f"there are no fused kernels for {place}; use fused=False")
+    return _launcher(place.gpu_device_id(), current_stream(place.gpu_device_id()))
+
+
+@cache
+def _launcher(device: int, stream: int) -> Any:
+    return _kernels("cuda", "cupy", f"cuda{paddle.version.cuda().partition('.')[0]}").Launcher(device, stream)
+
+
+@cache
+def _kernels(module: str, package: str, extra: str) -> ModuleType:
+    if _has_broken_zlib():
+        raise RuntimeError(
+            f"Paddle 2.6 breaks zlib, and {package} would crash: put `import zlib` before `import paddle`"
+        )
+    try:
+        return import_module(f"..kernels.{module}", __package__)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        remedy = f'run `pip install ".[{extra}]"` in a clone of paddle_lr'
+        raise ModuleNotFoundError(f"fused=True needs {package}: {remedy}", name=package) from None
+
+
+def _has_broken_zlib() -> bool:
+    """Paddle 2.6 exports half of a zlib of its own, which the system's library then binds to if it loads later."""
+    if sys.platform != "linux" or not paddle.__version__.startswith("2.") or "zlib" in sys.builtin_module_names:
+        return False
+    return next(name for name in list(sys.modules) if name == "zlib" or name.endswith(".libpaddle")) != "zlib"

@@ -1,0 +1,135 @@
+"""A formula's program as Paddle ops. Each reuses a tensor that nothing needs any more, and none waits for the device.
+
+Plain arithmetic on tensors makes a temporary for every op, and takes many times as long.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import paddle
+
+from ...paddle_internals import ops
+from ..kernels.formula import Program, Step
+
+_ON_HOST: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "less_equal": operator.le,
+    "sqrt": math.sqrt,
+    "maximum": max,
+}
+
+
+class _Op(NamedTuple):
+    """It may overwrite its first operand if `is_in_place`. Nothing needs the values of `last_uses` afterwards."""
+
+    position: int
+    step: Step
+    is_in_place: bool
+    last_uses: tuple[int, ...]
+
+
+class Bound:
+    """A program with its coefficients: floats, or tensors that broadcast. What depends on those alone is found once.
+
+    A call with `may_overwrite` may leave each result in the weight or the state that it replaces.
+    """
+
+    def __init__(self, program: Program, coefficients: Sequence[Any], *, may_overwrite: bool = False) -> None:
+        of_coefficients, self._ops = _planned(program, len(coefficients), may_overwrite)
+        self._program, self._first, self._factors = program, len(coefficients), dict[Any, paddle.Tensor]()
+        self._known = [*coefficients, *[None] * (program.inputs + len(program.steps) - len(coefficients))]
+        for position, (op, operands, value), _, _ in of_coefficients:
+            self._known[position] = _applied(op, [self._known[own] for own in operands]) if operands else value
+
+    def __call__(self, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
+        found = self._known.copy()
+        found[self._first : self._program.inputs] = tensors
+        for position, (op, operands, _), is_in_place, last_uses in self._ops:
+            given = [found[own] for own in operands]
+            if op.endswith("_multiple"):
+                found[position] = self._with_multiple(op.removesuffix("_multiple"), is_in_place, *given)
+            else:
+                found[position] = _applied(op, given, is_in_place)
+            for own in last_uses:
+                found[own] = None
+        return [found[own] for own in self._program.outputs]
+
+    def _with_multiple(self, op: str, is_in_place: bool, tensor: Any, other: Any, factor: Any) -> paddle.Tensor:
+        is_number = not paddle.is_tensor(factor)
+        if not is_in_place or not (is_number or factor.ndim == 0):
+            return _applied(op, [tensor, _applied("multiply", [other, factor])], is_in_place)
+        if not is_number or factor:
+            if (key := (op, factor if is_number else id(factor))) not in self._factors:
+                signed = _applied("multiply", [factor, -1.0]) if op == "add" else factor
+                self._factors[key] = ops.filled(tensor, signed, shape=[]) if is_number else signed
+            ops.subtract_multiple(tensor, self._factors[key], other)
+        return tensor
+
+
+def _applied(op: str, operands: list[Any], is_in_place: bool = False) -> Any:
+    first = operands[0]
+    if op == "where" and not paddle.is_tensor(first):
+        return operands[1 if first else 2]
+    tensors = [own for own in operands[op == "where" :] if paddle.is_tensor(own)]
+    if not tensors:
+        return _ON_HOST[op](*operands)
+    if op == "multiply" and len(tensors) == 1:
+        return ops.scaled(tensors[0], operands[first is tensors[0]], is_in_place)
+    shape: Any = None if op == "where" else []
+    given = [own if paddle.is_tensor(own) else ops.filled(tensors[0], own, shape=shape) for own in operands]
+    return ops.elementwise(op, is_in_place)(*given)
+
+
+@cache
+def _planned(program: Program, width: int, may_overwrite: bool) -> tuple[list[_Op], list[_Op]]:
+    """The ops on coefficients alone, and those on tensors."""
+    steps, is_coefficient = _with_multiples(program, width)
+    last_user = dict.fromkeys(program.outputs, math.inf)
+    for position in reversed(steps):
+        for operand in steps[position].operands if position in last_user else ():
+            last_user.setdefault(operand, position)
+    # An input's memory may hold only the steps that lead to its own new value.
+    replaced = [width, *range(width + 2, program.inputs)] if may_overwrite else []
+    heirs = {own: _first_operands(output, steps) for own, output in zip(replaced, program.outputs)}
+    memory_of = {own: own for own in range(program.inputs)}
+    planned: tuple[list[_Op], list[_Op]] = [], []
+    for position in filter(last_user.__contains__, steps):
+        operands = steps[position].operands
+        dying = tuple(own for own in operands if last_user[own] == position and not is_coefficient[own])
+        is_free = bool(dying) and dying[0] == operands[0] and operands.count(dying[0]) == 1
+        home = memory_of.get(operands[0]) if is_free else None
+        is_in_place = is_free and (home is None or position in heirs.get(home, ()))
+        if is_in_place and home is not None:
+            memory_of[position] = home
+        planned[not is_coefficient[position]].append(_Op(position, steps[position], is_in_place, dying))
+    return planned
+
+
+def _with_multiples(program: Program, width: int) -> tuple[dict[int, Step], list[bool]]:
+    """`x + c * y` becomes one step, and in `c * y` the tensor comes first."""
+    is_coefficient = [position < width for position in range(program.inputs)]
+    steps: dict[int, Step] = {}
+    multiples = set()
+    for position, (op, operands, value) in enumerate(program.steps, program.inputs):
+        kinds = [is_coefficient[own] for own in operands]
+        if op == "multiply" and sum(kinds) == 1:
+            operands = operands[::-1] if kinds[0] else operands
+            multiples.add(position)
+        elif op in ("add", "subtract") and not kinds[0] and operands[1] in multiples:
+            op, operands = f"{op}_multiple", (operands[0], *steps[operands[1]].operands)
+        is_coefficient.append(all(kinds))
+        steps[position] = Step(op, operands, value)
+    return steps, is_coefficient
+
+
+def _first_operands(position: int, steps: dict[int, Step]) -> set[int]:
+    operands = steps[position].operands if position in steps else ()
+    return {position, *(_first_operands(operands[0], steps) if operands else ())}

@@ -1,0 +1,130 @@
+"""One parameter's state, and the parameters that get the same update."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import paddle
+
+from ...paddle_internals.dtypes import dtype_of, is_half
+from ...paddle_internals.ops import copy_of, filled
+from ..kernels.arguments import DTYPES, Layout
+from ..kernels.formula import Formula
+from .rule import Numbers, Rule
+
+_address = paddle.Tensor.data_ptr
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """What the tensors of one launch share. Equal kinds are one object, which is quick to hash."""
+
+    device: str
+    formula: Formula
+    layout: Layout
+
+
+kind_of = cache(Kind)
+
+
+def layout_of(parameter: paddle.Tensor, gradient: paddle.Tensor, multi_precision: bool) -> Layout:
+    return Layout(dtype_of(parameter), dtype_of(gradient), multi_precision and is_half(parameter))
+
+
+class Slot:
+    """`numbers` and `states` are empty until the parameter's first update, or until a state is loaded for it."""
+
+    kind: Kind
+    size: int
+    shape: list[int]
+
+    def __init__(self, parameter: paddle.Tensor, rule: Rule) -> None:
+        self.parameter, self.rule = parameter, rule
+        self.restore([], None, ())
+
+    def restore(self, states: list[paddle.Tensor], master: paddle.Tensor | None, numbers: Numbers) -> None:
+        self.states, self.master, self.numbers, self.has_moved = states, master, numbers, bool(states)
+        self._checked: tuple[Any, ...] = ()
+        self._addresses: tuple[int, ...] = ()
+
+    def follow(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
+        """Bring `kind` and the state in line with the tensors, which Paddle may have moved or cast."""
+        # Places are slow to compare, and a new one comes with new memory.
+        parameter = self.parameter
+        seen = (_address(parameter), parameter.element_size(), gradient.element_size(), gradient.shape, multi_precision)
+        if seen != self._checked:
+            self._prepare(gradient, multi_precision)
+            self._checked = seen
+
+    def addresses(self) -> tuple[int, ...]:
+        """Of the parameter, the master weight and the states. Whoever holds a `state_dict` may have moved those."""
+        if self._present_addresses() != self._addresses:
+            self._prepare_state()
+            self._addresses = self._present_addresses()
+        return self._addresses
+
+    def _present_addresses(self) -> tuple[int, ...]:
+        return self._checked[0], 0 if self.master is None else _address(self.master), *map(_address, self.states)
+
+    def _prepare(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
+        parameter, device = self.parameter, str(self.parameter.place)
+        if parameter.is_dist():
+            raise self.refusal("is a distributed tensor, which only Paddle's own optimizers take")
+        if self.rule.formula.trust and getattr(parameter, "is_distributed", False):
+            raise self.refusal("is tensor-parallel, and this optimizer needs the norm of the whole tensor")
+        if not parameter.is_contiguous():
+            raise self.refusal("is a strided view of another tensor")
+        if gradient.shape != parameter.shape or str(gradient.place) != device:
+            raise self.refusal("has a gradient of another shape, or on another device")
+        layout = layout_of(parameter, gradient, multi_precision)
+        for dtype in {layout.parameter, layout.gradient}.difference(DTYPES):
+            raise self.refusal(f"has the dtype {dtype}; this optimizer takes {', '.join(DTYPES)}")
+        self.kind = kind_of(device, self.rule.formula, layout)
+        self.shape, self.size = parameter.shape, math.prod(parameter.shape)
+        self._prepare_state()
+
+    def _prepare_state(self) -> None:
+        layout, parameter = self.kind.layout, self.parameter
+        if layout.has_master:
+            self.master = self._beside_parameter(parameter.detach() if self.master is None else self.master)
+        else:
+            self.master = None
+        self.states = [self._beside_parameter(own) for own in self.states] or [
+            copy_of(self.weight()) if name in self.rule.copies else filled(parameter, 0, dtype=layout.real)
+            for name in self.rule.formula.states
+        ]
+
+    def _beside_parameter(self, state: paddle.Tensor) -> paddle.Tensor:
+        if state.shape != self.parameter.shape:
+            raise self.refusal("has changed its shape since the last step")
+        if str(state.place) != str(self.parameter.place):
+            state = paddle.to_tensor(state, place=self.parameter.place)
+        return state if dtype_of(state) == self.kind.layout.real else state.astype(self.kind.layout.real)
+
+    def weight(self) -> paddle.Tensor:
+        """In `real`. Of a 16-bit parameter without a master weight, it is a temporary."""
+        if self.master is not None:
+            return self.master
+        return self.parameter if self.parameter.element_size() > 2 else self.parameter.astype("float32")
+
+    def refusal(self, problem: str) -> ValueError:
+        return ValueError(f"the parameter {self.parameter.name} {problem}")
+
+
+class Cohort(NamedTuple):
+    """Slots of one kind with the same coefficients. None of them is empty."""
+
+    coefficients: Any
+    slots: list[Slot]
+    gradients: list[paddle.Tensor]
+
+    @property
+    def kind(self) -> Kind:
+        return self.slots[0].kind
+
+    @property
+    def adapts(self) -> bool:
+        return self.kind.formula.trust is not None and bool(self.coefficients.adapts)

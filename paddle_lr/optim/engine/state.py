@@ -1,0 +1,84 @@
+"""The saved state of our optimizers. As in Paddle's, it is keyed by the parameters' generated names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import paddle
+
+from ...config.errors import shown
+from ...paddle_internals.dtypes import dtype_of
+from ...paddle_internals.ops import copy_to
+from ..named_state import MASTERS, by_parameter
+from .slot import Slot
+
+_MASTER = "master"
+Saved = Mapping[paddle.Tensor, Mapping[str, Any]]
+
+
+def dump(slots: Collection[Slot]) -> dict[str, Any]:
+    _check_names(slots)
+    state: dict[str, Any] = {}
+    for slot in slots:
+        rule, prefix = slot.rule, slot.parameter.name
+        if slot.has_moved and slot.master is not None:
+            state.setdefault(MASTERS, {})[prefix] = slot.master
+            if rule.is_paddles:  # Paddle finds the moments by the name of the master weight.
+                prefix = slot.master.name = f"{prefix}_fp32_master_0"
+        dtype = "float32" if rule.is_paddles and dtype_of(slot.parameter) != "float64" else "float64"
+        numbers = [paddle.to_tensor([number], dtype, paddle.CPUPlace()) for number in slot.numbers]
+        named = (*zip(rule.formula.states, slot.states if slot.has_moved else ()), *zip(rule.numbers, numbers))
+        state |= {f"{prefix}_{name}_0": tensor for name, tensor in named}
+    return state
+
+
+def sorted_by_parameter(state: Mapping[str, Any], slots: Collection[Slot]) -> Saved:
+    _check_names(slots)
+    by_name = {slot.parameter.name: slot for slot in slots}
+    try:
+        found = by_parameter(state, {name: name for name in by_name})
+    except ValueError as error:
+        raise ValueError(f"the state is for other parameters or another optimizer: {error}") from None
+    return {by_name[name].parameter: _without_aliases(own, by_name[name]) for name, own in found.items()}
+
+
+def staged(saved: Saved, slots: Collection[Slot]) -> Callable[[], None]:
+    """Check and copy a state. Nothing changes until the result is called."""
+    restored = [(slot, _read(saved.get(slot.parameter, {}), slot)) for slot in slots]
+
+    def commit() -> None:
+        for slot, arguments in restored:
+            slot.restore(*arguments)
+
+    return commit
+
+
+def _check_names(slots: Collection[Slot]) -> None:
+    for name, count in Counter(slot.parameter.name for slot in slots).items():
+        if count > 1:
+            raise ValueError(f"{count} parameters have the name {name}, so their states cannot be told apart")
+
+
+def _without_aliases(saved: Mapping[str, Any], slot: Slot) -> dict[str, Any]:
+    """`paddle.Model.load` adds a second key for every tensor."""
+    known = {_MASTER, *slot.rule.formula.states, *slot.rule.numbers}
+    loaded = {id(value) for key, value in saved.items() if key in known}
+    return {key: value for key, value in saved.items() if key in known or id(value) not in loaded}
+
+
+def _read(saved: Mapping[str, Any], slot: Slot) -> tuple[Any, ...]:
+    rule, given = slot.rule, saved.keys() - {_MASTER}
+    needed = {*rule.formula.states, *rule.numbers}
+    if given and given != needed and not (rule.counts_idle_steps and given == set(rule.numbers)):
+        raise slot.refusal(f"has the state {shown(sorted(given))}, but this optimizer keeps {shown(sorted(needed))}")
+    states = [_copy(saved[name], slot) for name in rule.formula.states if name in saved]
+    numbers = tuple(float(saved[name].item()) for name in rule.numbers if name in saved)
+    return states, _copy(saved[_MASTER], slot) if _MASTER in saved else None, numbers
+
+
+def _copy(saved: Any, slot: Slot) -> paddle.Tensor:
+    if list(saved.shape) != list(slot.parameter.shape):
+        raise slot.refusal(f"has the shape {list(slot.parameter.shape)}, but its state has {list(saved.shape)}")
+    return copy_to(saved, slot.parameter.place)

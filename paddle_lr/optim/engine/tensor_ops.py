@@ -1,0 +1,115 @@
+"""The default step, on Paddle's ops. Small tensors of one shape are stacked, and large ones are split."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import paddle
+
+from ...paddle_internals import ops
+from .in_place import Bound
+from .slot import Cohort, Slot
+
+# Smaller blocks lose more to the cost of each op than they gain from the cache.
+_BLOCK_ELEMENTS = 2**19
+_SMALL_ELEMENTS, _STACK_ELEMENTS, _FEWEST_STACKED = 2**13, 2**17, 4
+
+
+def prove(slot: Slot) -> None:
+    is_unguarded = slot.kind.layout.parameter == "bfloat16" and slot.master is None
+    if is_unguarded and slot.parameter.place.is_cpu_place() and cpu_truncates_to_bfloat16():
+        raise slot.refusal("would shrink at every step, as this Paddle truncates to bfloat16; set multi_precision")
+
+
+@cache
+def cpu_truncates_to_bfloat16() -> bool:
+    return paddle.to_tensor([0.9999], "float32", paddle.CPUPlace()).astype("bfloat16").astype("float32").item() < 1
+
+
+def step(cohorts: Sequence[Cohort]) -> None:
+    for cohort in cohorts:
+        by_shape, alone = defaultdict[tuple[int, ...], list[int]](list), list[int]()
+        for index, slot in enumerate(cohort.slots):
+            (by_shape[tuple(slot.shape)] if slot.shape and slot.size <= _SMALL_ELEMENTS else alone).append(index)
+        for shape, indices in by_shape.items():
+            height = _STACK_ELEMENTS // math.prod(shape)
+            for chosen in (indices[first : first + height] for first in range(0, len(indices), height)):
+                if len(chosen) < _FEWEST_STACKED:
+                    alone += chosen
+                else:
+                    _step_stacked(_part(cohort, chosen))
+        if alone:
+            _step_each(_part(cohort, alone))
+
+
+def _part(cohort: Cohort, indices: list[int]) -> Cohort:
+    return Cohort(cohort.coefficients, [cohort.slots[i] for i in indices], [cohort.gradients[i] for i in indices])
+
+
+def _step_stacked(cohort: Cohort) -> None:
+    """What is left for each tensor is one op, which writes its weight."""
+    (coefficients, slots, gradients), layout = cohort, cohort.kind.layout
+    programs, shape = cohort.kind.formula.programs, [len(slots), *slots[0].shape]
+    weights = [slot.master if layout.has_master else slot.parameter for slot in slots]
+    columns = (weights, gradients, *zip(*[slot.states for slot in slots]))
+    tensors = [ops.cast(ops.stacked_rows(column), layout.real) for column in columns]
+    if cohort.adapts:
+        (measured,) = Bound(programs["measure"], coefficients)(*tensors)
+        coefficients = coefficients._replace(rate=_trusted(cohort, *map(ops.row_squares, (tensors[0], measured))))
+    weight, *states = Bound(programs["update"], coefficients, may_overwrite=True)(*tensors)
+    for slot, new in zip(slots, ops.unstacked(ops.cast(weight, layout.parameter), shape)):
+        ops.overwrite(slot.parameter, new)
+    for slot, new in zip(slots, ops.unstacked(weight, shape) if layout.has_master else ()):
+        ops.overwrite(slot.master, new)
+    for slot, *own in zip(slots, *[ops.unstacked(state, shape) for state in states]):
+        slot.states = own
+
+
+def _step_each(cohort: Cohort) -> None:
+    (coefficients, slots, gradients), programs = cohort, cohort.kind.formula.programs
+    if not cohort.adapts:
+        updates: Any = [Bound(programs["update"], coefficients, may_overwrite=True)] * len(slots)
+    else:
+        measure = Bound(programs["measure"], coefficients)
+        squares = [_squares(measure, slot, gradient) for slot, gradient in zip(slots, gradients)]
+        rates = _trusted(cohort, *map(paddle.concat, zip(*squares))).unbind()
+        updates = (Bound(programs["update"], coefficients._replace(rate=own), may_overwrite=True) for own in rates)
+    for slot, gradient, update in zip(slots, gradients, updates):
+        _update(update, slot, gradient)
+
+
+def _trusted(cohort: Cohort, weight_squares: paddle.Tensor, other_squares: paddle.Tensor) -> paddle.Tensor:
+    trust = Bound(cohort.kind.formula.programs["trust"], cohort.coefficients)
+    return trust(weight_squares.sqrt(), other_squares.sqrt())[0]
+
+
+def _squares(measure: Bound, slot: Slot, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    weight = slot.weight()
+    blocks = [ops.sum_of_squares(measure(*block)[0]) for block in _blocks(slot, weight, gradient)]
+    return ops.sum_of_squares(weight), blocks[0] if len(blocks) == 1 else paddle.add_n(blocks)
+
+
+def _update(update: Bound, slot: Slot, gradient: paddle.Tensor) -> None:
+    weight = slot.weight()
+    for block in _blocks(slot, weight, gradient):
+        for old, new in zip((block[0], *block[2:]), update(*block)):
+            if new is not old:
+                ops.overwrite(old, new)
+    if weight is not slot.parameter:
+        ops.overwrite(slot.parameter, weight.astype(slot.parameter.dtype))
+
+
+def _blocks(slot: Slot, weight: paddle.Tensor, gradient: paddle.Tensor) -> Iterator[list[paddle.Tensor]]:
+    """Matching views that stay in a CPU's cache for all passes of an update. A GPU gains more from few launches."""
+    is_split = slot.size > 2 * _BLOCK_ELEMENTS and weight.place.is_cpu_place()
+    height = max(1, _BLOCK_ELEMENTS * slot.shape[0] // slot.size) if is_split else 0
+    for first in range(0, slot.shape[0], height) if is_split else [0]:
+        block = [weight, gradient, *slot.states]
+        if is_split:
+            block = [ops.rows_of(tensor, first, min(first + height, slot.shape[0])) for tensor in block]
+        block[1] = ops.cast(block[1], slot.kind.layout.real)
+        yield block

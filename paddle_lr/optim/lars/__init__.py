@@ -1,1 +1,0 @@
-"""Layer-wise adaptive rate scaling."""

@@ -1,0 +1,1 @@
+"""Our optimizers: a file for each, with its formula and its arguments."""

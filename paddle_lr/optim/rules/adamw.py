@@ -1,0 +1,136 @@
+"""`AdamW`, and the moments that it shares with `Lamb`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from ...config import values
+from ...config.errors import argument
+from ...config.settings import DECAY
+from ..engine.optimizer import Overrides, RuleOptimizer
+from ..engine.rule import Numbers, Rule
+from ..kernels.formula import Formula, Value
+
+
+class Coefficients(NamedTuple):
+    """Each correction is `1 - beta ** t`."""
+
+    rate: Any
+    decay: Any
+    beta1: Any
+    beta2: Any
+    epsilon: Any
+    correction1: Any
+    correction2: Any
+    adapts: Any = False
+
+
+def moments(c: Coefficients, g: Value, m: Value, v: Value) -> tuple[Value, Value]:
+    return c.beta1 * m + (1 - c.beta1) * g, c.beta2 * v + (1 - c.beta2) * (g * g)
+
+
+def denominator(c: Coefficients, v: Value) -> Value:
+    """Of the first moment, with both corrections."""
+    return v.sqrt() * (c.correction1 / c.correction2.sqrt()) + c.correction1 * c.epsilon
+
+
+def _update(c: Coefficients, w: Value, g: Value, m: Value, v: Value, *highest: Value) -> tuple[Value, ...]:
+    m, v = moments(c, g, m, v)
+    highest = tuple(own.maximum(v) for own in highest)
+    return (1 - c.rate * c.decay) * w - c.rate * (m / denominator(c, (v, *highest)[-1])), m, v, *highest
+
+
+def advance(numbers: Numbers, *, rate: float, real: str, **given: Any) -> tuple[Coefficients, Numbers]:
+    """As in Paddle, the powers are rounded to `real`, and already include the beta of the next update."""
+    beta1, beta2, next_beta1 = np.array([given["beta1"], given["beta2"], given["next_beta1"]], real).tolist()
+    power1, power2 = numbers or (beta1, beta2)
+    coefficients = Coefficients(rate, given[DECAY], beta1, beta2, given["epsilon"], 1 - power1, 1 - power2)
+    return coefficients, tuple(np.array([power1 * next_beta1, power2 * beta2], real).tolist())
+
+
+FORMULA = Formula(Coefficients, ("moment1", "moment2"), _update)
+RULE = Rule(FORMULA, advance, ("beta1_pow_acc", "beta2_pow_acc"), is_paddles=True)
+AMSGRAD = replace(RULE, formula=replace(FORMULA, states=(*FORMULA.states, "moment2_max")))
+
+
+class AdamW(RuleOptimizer):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). It loads the state of Paddle's, and the reverse.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g ** 2
+        w = (1 - lr * weight_decay) * w - lr * (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + epsilon)
+
+    Args:
+        learning_rate: A number or a scheduler.
+        beta1: The share of `m` that stays.
+        beta2: The share of `v` that stays.
+        epsilon: Keeps the denominator above 0.
+        parameters: Tensors, or groups of them.
+        weight_decay: The decay, which the learning rate multiplies.
+        use_lowprecision_moment: Must be false: the moments are always in float32 or float64.
+        lr_ratio: A function from a parameter to a factor of its learning rate.
+        apply_decay_param_fun: A function from a parameter's `name` to whether it gets weight decay.
+        grad_clip: One of Paddle's gradient clips.
+        lazy_mode: If true, a sparse gradient is an error. If false, it is made dense.
+        multi_precision: Keep float32 master weights for 16-bit parameters.
+        amsgrad: Divide by the highest `v` so far.
+        name: As in Paddle.
+        fused: Update all tensors in one pass, with Numba or CUDA. Without it, Paddle's own AdamW is faster.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> model = paddle.nn.Linear(2, 2)
+        >>> optimizer = paddle_lr.AdamW(0.5, parameters=model.parameters())
+        >>> model.bias.sum().backward()
+        >>> optimizer.step()
+        >>> round(model.bias[0].item(), 4)
+        -0.5
+    """
+
+    _group_arguments = ("beta1", "beta2", "epsilon")
+    _drops_gradients = False
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: float = 0.01,
+        use_lowprecision_moment: bool = False,
+        lr_ratio: Callable[[paddle.Tensor], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: Any = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = False,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        fused: bool = False,
+    ) -> None:
+        if values.flag(use_lowprecision_moment, place := argument("use_lowprecision_moment")):
+            raise place.error("only Paddle's own AdamW has 16-bit moments; remove this argument, or `fused`")
+        self._rule = AMSGRAD if values.flag(amsgrad, argument("amsgrad")) else RULE
+        arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, DECAY: weight_decay, "lazy_mode": lazy_mode}
+        arguments |= {"lr_ratio": lr_ratio, "apply_decay_param_fun": apply_decay_param_fun}  # type: ignore[dict-item]
+        super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+
+    def _python_group_arguments(self) -> Sequence[str]:
+        return *self._group_arguments, "lazy_mode"
+
+    def _overrides(self, parameter: paddle.Tensor) -> Overrides:
+        ratio, decays = self._arguments["lr_ratio"], self._arguments["apply_decay_param_fun"]
+        own: Overrides = (("rate_factor", float(ratio(parameter))),) if ratio else ()
+        return (*own, (DECAY, 0.0)) if decays and not decays(parameter.name) else own
+
+    def _needs_dense(self, parameter: paddle.Tensor) -> bool:
+        if self._groups[parameter].arguments["lazy_mode"]:
+            raise self._sparse_refusal(parameter, "only Adam without weight decay updates in lazy_mode")
+        return True

@@ -1,0 +1,133 @@
+"""`LARS` and `multi_lars`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from ...config import values
+from ...config.errors import Place, argument
+from ...config.settings import DECAY
+from ..engine.groups import read_decay
+from ..engine.in_place import Bound
+from ..engine.optimizer import Overrides, RuleOptimizer
+from ..engine.rule import Numbers, Rule
+from ..kernels.formula import Formula, Value
+
+
+class Coefficients(NamedTuple):
+    rate: Any
+    momentum: Any
+    decay: Any
+    rescale: Any
+    eta: Any
+    epsilon: Any
+    trust_clip: Any = False
+    adapts: Any = True
+
+
+def _update(c: Coefficients, w: Value, g: Value, v: Value) -> tuple[Value, ...]:
+    v = c.momentum * v + (c.rate * c.rescale) * g + (c.rate * c.decay) * w
+    return w - 1 * v, v
+
+
+def _trust(c: Coefficients, w_norm: Value, g_norm: Value) -> Value:
+    t = c.eta * w_norm / (g_norm * c.rescale + c.decay * w_norm + c.epsilon)
+    t = (w_norm <= 0).where(1, (g_norm <= 0).where(1, t))
+    # This is `rate * min(t / rate, 1)`, in a form that survives a rate of 0.
+    return (c.trust_clip <= 0).where(c.rate * t, (c.rate <= t).where(c.rate, t))
+
+
+def _advance(numbers: Numbers, *, rate: float, momentum: float, **given: Any) -> tuple[Coefficients, Numbers]:
+    if given["momentum_correction"] and any(numbers):
+        momentum *= rate / numbers[0]
+    others = (given[key] for key in (DECAY, "rescale_grad", "eta", "epsilon", "trust_clip", "adapt"))
+    return Coefficients(rate, momentum, *others), (rate,)
+
+
+FORMULA = Formula(Coefficients, ("velocity",), _update, lambda c, w, g, v: g, _trust)
+
+
+class LARS(RuleOptimizer):
+    """Momentum SGD whose rate is scaled for each tensor (You, Gitman and Ginsburg, 2017).
+
+        t = eta * |w| / (|g| * rescale_grad + weight_decay * |w| + epsilon), or 1 if |w| or |g| is 0
+        v = momentum * v + lr * t * (g * rescale_grad + weight_decay * w)
+        w = w - v
+
+    `exclude_1d` leaves tensors of rank 0 or 1 without adaptation and decay. `trust_clip` sets t to min(t / lr, 1).
+    `momentum_correction` multiplies the momentum by lr / previous lr. `fused` updates all tensors in a few launches.
+    A parameter group may set `learning_rate` (a multiplier), `momentum`, `weight_decay`, `adapt` and `grad_clip`.
+    """
+
+    _rule = Rule(FORMULA, _advance, ("previous_rate",))
+    _group_arguments = ("momentum", "eta", "epsilon", "rescale_grad", "adapt")
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler,
+        momentum: float = 0.9,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Any = 0.0,
+        *,
+        eta: float = 0.001,
+        epsilon: float = 0.0,
+        rescale_grad: float = 1.0,
+        exclude_1d: bool = True,
+        trust_clip: bool = False,
+        momentum_correction: bool = False,
+        grad_clip: Any = None,
+        multi_precision: bool = False,
+        fused: bool = False,
+        name: str | None = None,
+    ) -> None:
+        arguments = {"momentum": momentum, DECAY: weight_decay, "eta": eta, "epsilon": epsilon, "adapt": True}
+        arguments |= {"rescale_grad": rescale_grad, "exclude_1d": exclude_1d, "trust_clip": trust_clip}
+        arguments |= {"momentum_correction": momentum_correction}
+        super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+
+    def _overrides(self, parameter: paddle.Tensor) -> Overrides:
+        if self._arguments["exclude_1d"] and len(parameter.shape) <= 1:
+            return (DECAY, 0.0), ("adapt", False)
+        regularizer, table = getattr(parameter, "regularizer", None), self._parameter_table
+        if regularizer is None or (table and table.exempts(parameter)):
+            return ()
+        return ((DECAY, read_decay(regularizer, Place((parameter.name,)))),)
+
+    def _adds_regularizer(self, parameter: paddle.Tensor) -> bool:
+        return False
+
+    def _needs_dense(self, parameter: paddle.Tensor) -> bool:
+        raise self._sparse_refusal(parameter, "LARS cannot take")
+
+
+def multi_lars(
+    lrs: paddle.Tensor,
+    weights_sum_sq: paddle.Tensor,
+    grads_sum_sq: paddle.Tensor,
+    wds: paddle.Tensor,
+    *,
+    eta: float,
+    eps: float,
+    rescale_grad: float = 1.0,
+) -> paddle.Tensor:
+    """`lrs * eta * |w| / (|g| * rescale_grad + wds * |w| + eps)` for many tensors, or `lrs` where a norm is 0.
+
+    The four inputs have one shape and one device. The result is float64 if any of them is, else float32.
+    """
+    inputs = {"lrs": lrs, "weights_sum_sq": weights_sum_sq, "grads_sum_sq": grads_sum_sq, "wds": wds}
+    for name, tensor in inputs.items():
+        if not paddle.is_tensor(tensor):
+            raise TypeError(f"{name} must be a paddle.Tensor, got {type(tensor).__name__}")
+        if tensor.shape != lrs.shape:
+            raise ValueError(f"{name} has the shape {list(tensor.shape)}, but lrs has {list(lrs.shape)}")
+        if str(tensor.place) != str(lrs.place):
+            raise ValueError(f"{name} is on {tensor.place}, but lrs is on {lrs.place}")
+    dtype = "float64" if any(tensor.dtype == paddle.float64 for tensor in inputs.values()) else "float32"
+    rates, weight_squares, gradient_squares, decays = (tensor.astype(dtype) for tensor in inputs.values())
+    shared = values.rate(eta, argument("eta")), values.rate(eps, argument("eps"))
+    coefficients = Coefficients(rates, 0, decays, values.positive(rescale_grad, argument("rescale_grad")), *shared)
+    return Bound(FORMULA.programs["trust"], coefficients)(weight_squares.sqrt(), gradient_squares.sqrt())[0]

@@ -1,0 +1,173 @@
+"""`Muon`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from ...config import values
+from ...config.errors import argument
+from ...config.settings import DECAY
+from ...paddle_internals import ops
+from ..engine import tensor_ops
+from ..engine.optimizer import RuleOptimizer
+from ..engine.rule import Numbers, Rule
+from ..engine.slot import Cohort, Slot
+from ..kernels.arguments import DTYPES
+from ..kernels.formula import Formula, Value
+from . import adamw
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_BATCH_ELEMENTS = 2**24
+
+
+class Coefficients(NamedTuple):
+    rate: Any
+    decay: Any
+    scale: Any
+    momentum: Any
+    nesterov: Any
+    ns_steps: Any
+
+
+def _update(c: Coefficients, w: Value, direction: Value, m: Value) -> tuple[Value, ...]:
+    """The part that works on single elements. The direction stands in for the gradient."""
+    return (1 - c.rate * c.decay) * w - (c.rate * c.scale) * direction, m
+
+
+def _advance(_: Numbers, *, shape: list[int], **given: Any) -> tuple[Coefficients, Numbers]:
+    # A Linear stores [in, out], and a convolution [out, in, ...].
+    inputs, outputs = shape if len(shape) == 2 else (math.prod(shape[1:]), shape[0])
+    is_original = given["adjust_lr"] == "original"
+    scale = math.sqrt(max(1, outputs / inputs)) if is_original else 0.2 * math.sqrt(max(inputs, outputs))
+    return Coefficients(given["rate"], given[DECAY], scale, *map(given.get, ("momentum", "nesterov", "ns_steps"))), ()
+
+
+def _advance_adamw(numbers: Numbers, **given: Any) -> tuple[Any, Numbers]:
+    own = {key: given[f"adam_{key}"] for key in ("beta1", "beta2", "epsilon")}
+    return adamw.advance(numbers, **given | own | {"next_beta1": own["beta1"]})
+
+
+def _orthogonalized(x: paddle.Tensor, steps: int, dtype: str) -> paddle.Tensor:
+    """Each matrix of a batch, with its singular values moved close to 1."""
+    a, b, c = _NEWTON_SCHULZ
+    norms = paddle.concat([ops.sum_of_squares(own) for own in x.unbind()]).sqrt().reshape([-1, 1, 1])
+    x, is_tall = ops.cast(x / norms.maximum(ops.filled(norms, 1e-7)), dtype), x.shape[1] > x.shape[2]
+    for _ in range(steps):
+        gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)  # Over the long side.
+        factor = b * gram + c * (gram @ gram)
+        x = a * x + (x @ factor if is_tall else factor @ x)
+    return x
+
+
+_MATRICES = Rule(Formula(Coefficients, ("momentum",), _update), _advance)
+_OTHERS = replace(adamw.RULE, advance=_advance_adamw)
+
+
+class Muon(RuleOptimizer):
+    """Momentum whose update of each matrix is made orthogonal (Jordan et al., 2024; Liu et al., 2025).
+
+        m = momentum * m + (1 - momentum) * g
+        X = the Newton-Schulz iteration of m, or with `nesterov` of momentum * m + (1 - momentum) * g
+        w = (1 - lr * weight_decay) * w - lr * k * X
+
+    Vectors get AdamW, with the same rate and decay. So does a group with `orthogonalize: false`. In a section,
+    embeddings and the last `Linear` get it too; in Python, put them in such a group.
+
+    Args:
+        learning_rate: A number or a scheduler.
+        momentum: The share of `m` that stays.
+        parameters: Tensors, or groups of them.
+        weight_decay: The decay, which the learning rate multiplies.
+        nesterov: As in the formula.
+        ns_steps: The steps of the iteration.
+        adjust_lr: `"match_rms_adamw"` sets k to 0.2 * sqrt(max(inputs, outputs)), so that a rate of AdamW carries over.
+            `"original"` sets it to sqrt(max(1, outputs / inputs)).
+        ns_dtype: The dtype of the iteration. By default bfloat16 on a GPU that is fast at it, and else float32.
+        adam_beta1: AdamW's `beta1`.
+        adam_beta2: AdamW's `beta2`.
+        adam_epsilon: AdamW's `epsilon`.
+        grad_clip: One of Paddle's gradient clips.
+        multi_precision: Keep float32 master weights for 16-bit parameters.
+        name: As in Paddle.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Linear(4, 2))
+        >>> optimizer, _ = paddle_lr.from_config({"OPTIMIZER": {"name": "Muon", "learning_rate": 1e-3}}, model)
+        >>> [row.optimizer for row in paddle_lr.describe(optimizer).values()]
+        ['Muon', 'AdamW', 'AdamW', 'AdamW']
+    """
+
+    _rule = _MATRICES
+    _group_arguments = ("momentum", "ns_steps", "orthogonalize", "adam_beta1", "adam_beta2", "adam_epsilon")
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler = 0.001,
+        momentum: float = 0.95,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: float = 0.1,
+        *,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+        adjust_lr: str = "match_rms_adamw",
+        ns_dtype: str | None = None,
+        adam_beta1: float = 0.9,
+        adam_beta2: float = 0.999,
+        adam_epsilon: float = 1e-8,
+        grad_clip: Any = None,
+        multi_precision: bool = False,
+        name: str | None = None,
+    ) -> None:
+        self._ns_dtype = ns_dtype and values.one_of(DTYPES, ns_dtype, argument("ns_dtype"), "dtype")
+        arguments = {"momentum": momentum, DECAY: weight_decay, "nesterov": nesterov, "ns_steps": ns_steps}
+        arguments |= {"adam_beta1": adam_beta1, "adam_beta2": adam_beta2, "adam_epsilon": adam_epsilon}
+        others = {"adjust_lr": adjust_lr, "orthogonalize": True}
+        super().__init__(learning_rate, parameters, arguments | others, grad_clip, multi_precision, False, name)
+
+    def _rule_for(self, parameter: paddle.Tensor) -> Rule:
+        table = self._parameter_table
+        arguments = {**self._groups[parameter].arguments, **(table.settings_of(parameter).arguments if table else {})}
+        return _MATRICES if parameter.ndim > 1 and arguments["orthogonalize"] else _OTHERS
+
+    def _likeness(self, slot: Slot) -> Any:
+        return super()._likeness(slot), slot.rule is _MATRICES and tuple(slot.parameter.shape)
+
+    def _run(self, cohorts: Sequence[Cohort], clip: Any) -> None:
+        matrices = [cohort for cohort in cohorts if cohort.slots[0].rule is _MATRICES]
+        dtypes = [self._dtype_for(cohort) for cohort in matrices]
+        super()._run([cohort for cohort in cohorts if cohort.slots[0].rule is not _MATRICES], clip)
+        for cohort, dtype in zip(matrices, dtypes):
+            height = max(1, _BATCH_ELEMENTS // cohort.slots[0].size)
+            for first in range(0, len(cohort.slots), height):
+                slots, gradients = cohort.slots[first : first + height], cohort.gradients[first : first + height]
+                _step_matrices(Cohort(cohort.coefficients, slots, gradients), dtype)
+
+    def _dtype_for(self, cohort: Cohort) -> str:
+        """It also makes the checks that must come before any change."""
+        for slot in cohort.slots:
+            if getattr(slot.parameter, "is_distributed", False):
+                raise slot.refusal("is tensor-parallel, and Muon needs the whole matrix")
+        tensor_ops.prove(slot)
+        place, real = slot.parameter.place, cohort.kind.layout.real
+        if place.is_cpu_place() and self._ns_dtype in ("float16", "bfloat16"):
+            raise ValueError(f"Paddle cannot multiply {self._ns_dtype} matrices on the CPU; remove ns_dtype")
+        is_fast = place.is_gpu_place() and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
+        return self._ns_dtype or ("bfloat16" if is_fast and real == "float32" else real)
+
+
+def _step_matrices(cohort: Cohort, dtype: str) -> None:
+    (c, slots, gradients), real, shape = cohort, cohort.kind.layout.real, cohort.slots[0].shape
+    g, m = (ops.cast(ops.stacked_rows(own), real) for own in (gradients, [slot.states[0] for slot in slots]))
+    m = c.momentum * m + (1 - c.momentum) * g
+    for slot, own in zip(slots, ops.unstacked(m, [len(slots), *shape])):
+        ops.overwrite(slot.states[0], own)
+    x = (c.momentum * m + (1 - c.momentum) * g if c.nesterov else m).reshape([len(slots), shape[0], -1])
+    directions = ops.unstacked(ops.cast(_orthogonalized(x, c.ns_steps, dtype), real), [len(slots), *shape])
+    tensor_ops.step([Cohort(c, slots, directions)])
