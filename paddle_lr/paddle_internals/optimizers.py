@@ -43,7 +43,7 @@ def on_trial(optimizer: Any, scheduler: Any) -> Iterator[None]:
     vars(optimizer).update(
         {name: copy.copy(value) for name, value in before.items() if isinstance(value, (dict, list))}
     )
-    optimizer._learning_rate, optimizer._learning_rate_map = scheduler, {}
+    optimizer._learning_rate, optimizer._learning_rate_map, optimizer._is_on_trial = scheduler, {}, True
     try:
         # State that is made meanwhile would use up the names under which Paddle saves the real state.
         with paddle.utils.unique_name.guard():

@@ -52,9 +52,10 @@ def muon(w, g, state, lr, weight_decay, momentum, nesterov, adjust_lr, **adam):
     m = state["m"] = momentum * state.get("m", 0) + (1 - momentum) * g
     x = (momentum * m + (1 - momentum) * g if nesterov else m).reshape(len(w), -1)
     x = x / max(np.linalg.norm(x), 1e-7)
+    left, values, right = np.linalg.svd(x, full_matrices=False)  # The iteration acts on each singular value alone.
     for _ in range(5):
-        a = x @ x.T
-        x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    x = left * values @ right
     inputs, outputs = x.shape if w.ndim == 2 else x.shape[::-1]
     k = max(1, outputs / inputs) ** 0.5 if adjust_lr == "original" else 0.2 * max(x.shape) ** 0.5
     return (1 - lr * weight_decay) * w - lr * k * x.reshape(w.shape)

@@ -247,7 +247,7 @@ def test_a_kernel_that_is_wrong_is_caught_before_it_touches_the_model(monkeypatc
     kernels = pytest.importorskip("paddle_lr.optim.kernels.cpu")
     right = kernels.step
     monkeypatch.setattr(fused_step, "_PROVEN", set())
-    monkeypatch.setattr(kernels, "step", lambda launch, factor, share: right(launch, factor * 1.01, share))
+    monkeypatch.setattr(kernels, "step", lambda own, *rest: right(own._replace(coefficients=own[-1] * 1.01), *rest))
     tensor = paddle.to_tensor(ONES, "float32", paddle.CPUPlace(), stop_gradient=False)
     tensor.sum().backward()
     with pytest.raises(RuntimeError, match="wrong results"):

@@ -93,6 +93,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
     _rule = Rule(FORMULA, _advance, ("steps", "peak_rate", "total_weight", "beta1"), ("z",), counts_idle_steps=True)
     _group_arguments = ("beta1", "beta2", "epsilon")
     _keeps_average = True
+    _is_on_trial = False
 
     def __init__(
         self,
@@ -120,7 +121,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
     def _advanced(self, slot: Slot, is_idle: bool = False) -> tuple[Any, Numbers]:
         """Of a plateau, of Paddle's schedulers and of `set_lr`, a decay shows only here."""
         coefficients, numbers = super()._advanced(slot, is_idle)
-        if not self._has_warned and coefficients.rate < 0.9 * numbers[1]:
+        if not (self._has_warned or self._is_on_trial) and coefficients.rate < 0.9 * numbers[1]:
             self._has_warned = True
             argument("learning_rate").warn(_DECAYING, "other")
         return coefficients, numbers

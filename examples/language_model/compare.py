@@ -1,0 +1,83 @@
+"""How soon each optimizer reaches the final validation loss of a tuned AdamW.
+
+Each gets the same tuning: its file's learning rate, and a half and twice that, on a seed of their own. While the best is
+at an edge, the next rate beyond it is tried too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from train import HERE, Point, train
+
+import paddle_lr
+
+NAMES = ("adamw", "muon", "schedule_free", "lion", "lamb")
+TUNING_SEED, MOST_RATES = 100, 7
+
+
+def curve(config: Any, rate: float, seed: int) -> list[Point]:
+    config = copy.deepcopy(config)
+    config["OPTIMIZER"]["learning_rate"]["learning_rate"] = rate
+    with contextlib.redirect_stdout(io.StringIO()):
+        return list(train(config, seed, progress=False))
+
+
+def tuned_rate(config: Any, most_rates: int) -> float:
+    losses: dict[float, float] = {}
+    best = config["OPTIMIZER"]["learning_rate"]["learning_rate"]
+    while len(losses) < most_rates and (untried := [own for own in (best, best / 2, best * 2) if own not in losses]):
+        losses[untried[0]] = curve(config, untried[0], TUNING_SEED)[-1].loss
+        best = min(losses, key=losses.__getitem__)
+    print(config["OPTIMIZER"]["name"], ", ".join(f"{rate:g}: {losses[rate]:.3f}" for rate in sorted(losses)), flush=True)
+    return best
+
+
+def report(name: str, rate: float, curves: list[list[Point]], goals: list[float]) -> None:
+    """Each seed has the goal that AdamW set with that seed."""
+    firsts = [next((point for point in own if point.loss <= goal), None) for own, goal in zip(curves, goals)]
+    reached = ", ".join(f"{point.updates} updates in {point.seconds:.1f} s" if point else "never" for point in firsts)
+    finals = ", ".join(f"{own[-1].loss:.3f}" for own in curves)
+    print(f"{name} at {rate:g}: final loss {finals}; reaches AdamW's after {reached}", flush=True)
+
+
+def plot(results: dict[str, list[list[Point]]], output: Path) -> None:
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name, curves in results.items():
+        updates, _, losses = np.array(curves).transpose(2, 0, 1)
+        axes.plot(updates[0], losses.mean(axis=0), label=name)
+        axes.fill_between(updates[0], losses.min(axis=0), losses.max(axis=0), alpha=0.15)
+    axes.set(xlabel="Updates", ylabel="Validation loss (nats a byte)", title="Mean and range over seeds")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(output, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--max-steps", type=int, help="in place of the files' length; a multiple of 20")
+    parser.add_argument("--most-rates", type=int, default=MOST_RATES, help="to try for each optimizer")
+    parser.add_argument("--output", type=Path, default=Path("language_model.png"))
+    args = parser.parse_args()
+    results: dict[str, list[list[Point]]] = {}
+    for file in NAMES:
+        config = paddle_lr.load_config(HERE / f"{file}.yaml")
+        config["max_steps"] = args.max_steps or config["max_steps"]
+        name, rate = config["OPTIMIZER"]["name"], tuned_rate(config, args.most_rates)
+        results[name] = [curve(config, rate, seed) for seed in args.seeds]
+        report(name, rate, results[name], [own[-1].loss for own in results["AdamW"]])
+    plot(results, args.output)
+    print(f"wrote {args.output}")
+
+
+if __name__ == "__main__":
+    main()
