@@ -1,6 +1,7 @@
 """The time of a step of our optimizers. Exits with 1 if a target is missed.
 
-On the CPU the peers are Paddle's own optimizers, on one thread. PyTorch's fused AdamW is shown too, if it is installed.
+On the CPU the peers are Paddle's own optimizers, on one thread. Beside AdamW stand the memory's floor, and PyTorch's
+fused AdamW if it is installed.
 On a GPU, where CuPy sees one, the floor is the bytes that a step must move, at the bandwidth of a copy.
 """
 
@@ -20,6 +21,7 @@ from typing import Any
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import paddle_lr  # isort: skip  It must come before Paddle 2.6.
+import numba
 import numpy as np
 import paddle
 
@@ -28,7 +30,7 @@ from paddle_lr.optim.rules import adamw, lamb, lars, lion, schedule_free
 
 Shapes = list[tuple[int, ...]]
 Step = Callable[[], Any]
-ROUNDS = 11
+ROUNDS = 7
 # For large and for small tensors.
 TARGETS = {
     "fused AdamW": (0.4, 0.5),
@@ -106,6 +108,17 @@ def torch_adamw(shapes: Shapes, clips: bool) -> Step:
     return lambda: (clips and torch.nn.utils.clip_grad_norm_(tensors, 1.0), optimizer.step())
 
 
+def memory_floor(shapes: Shapes) -> Step:
+    """Reads and writes what AdamW must, in one loop with next to no arithmetic."""
+
+    @numba.njit
+    def touch(weight: np.ndarray, gradient: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
+        for i, value in enumerate(gradient):
+            weight[i], first[i], second[i] = weight[i] + value, first[i] + value, second[i] + value
+
+    return partial(touch, *np.ones((4, sum(map(math.prod, shapes))), "float32"))
+
+
 def steps_for(row: str, shapes: Shapes) -> dict[str, Step]:
     """Each has tensors of its own, so that none finds them in the cache."""
 
@@ -125,6 +138,8 @@ def steps_for(row: str, shapes: Shapes) -> dict[str, Step]:
         "ours": step(paddle_lr.AdamW, grad_clip=clip, fused=True),
         "peer": step(paddle.optimizer.AdamW, grad_clip=clip),
     }
+    if clip is None:
+        steps["floor"] = memory_floor(shapes)
     return steps | ({"torch": torch_adamw(shapes, clip is not None)} if find_spec("torch") else {})
 
 
@@ -183,13 +198,14 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args, missed = parser.parse_args(), False
     devices: list[Any] = [on_gpu] if args.gpu_only else [on_cpu, on_gpu] if has_gpu() else [on_cpu]
-    print(f"{'shapes':14}{'step':20}{'ms':>9}{'peer or floor':>15}{'ratio':>8}{'target':>8}{'to torch':>10}")
+    print(f"{'shapes':14}{'step':20}{'ms':>9}{'peer or floor':>15}{'ratio':>8}{'target':>8}  others")
     for model in args.models:
         for row, seconds, target in (found for device in devices for found in device(model, args.rows)):
             ratio = seconds["ours"] / seconds["peer"]
             missed |= ratio > target
             figures = f"{seconds['ours'] * 1e3:9.2f}{seconds['peer'] * 1e3:15.2f}{ratio:8.2f}{target:8.2f}"
-            figures += f"{seconds['ours'] / seconds['torch']:10.2f}" if "torch" in seconds else ""
+            for other in sorted(seconds.keys() - {"ours", "peer"}):
+                figures += f"  {seconds['ours'] / seconds[other]:.2f} of {other}"
             print(f"{model:14}{row:20}{figures}{'  MISSED' * (ratio > target)}", flush=True)
     if on_gpu not in devices:
         print("No GPU with CuPy here: the CUDA kernels did not run.")

@@ -36,7 +36,9 @@ def tuned_rate(config: Any, most_rates: int) -> float:
     while len(losses) < most_rates and (untried := [own for own in (best, best / 2, best * 2) if own not in losses]):
         losses[untried[0]] = curve(config, untried[0], TUNING_SEED)[-1].loss
         best = min(losses, key=losses.__getitem__)
-    print(config["OPTIMIZER"]["name"], ", ".join(f"{rate:g}: {losses[rate]:.3f}" for rate in sorted(losses)), flush=True)
+    print(
+        config["OPTIMIZER"]["name"], ", ".join(f"{rate:g}: {losses[rate]:.3f}" for rate in sorted(losses)), flush=True
+    )
     return best
 
 

@@ -63,6 +63,14 @@ def row_squares(rows: paddle.Tensor) -> paddle.Tensor:
     return _C_ops.reshape(_C_ops.matmul(vectors, vectors, False, True), [-1, 1])
 
 
+def times_rows(rows: paddle.Tensor, factors: paddle.Tensor) -> paddle.Tensor:
+    """`factors` is a column, or one number. On the CPU a product of matrices is three times faster than a broadcast."""
+    if not factors.ndim or not rows.place.is_cpu_place():
+        return _C_ops.multiply(rows, factors)
+    pair = (_C_ops.reshape(own, [rows.shape[0], 1, -1]) for own in (factors, rows))
+    return _C_ops.reshape_(_C_ops.matmul(*pair, False, False), rows.shape)
+
+
 def current_stream(gpu: int) -> int:
     """Its handle in CUDA. `paddle.device.cuda.current_stream` is deprecated."""
     return paddle.device.current_stream(paddle.CUDAPlace(gpu)).stream_base.cuda_stream

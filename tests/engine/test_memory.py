@@ -1,5 +1,6 @@
 """Peak memory is read from the kernel, in a process of its own."""
 
+import json
 import sys
 
 import pytest
@@ -7,9 +8,9 @@ import pytest
 from ..support import run
 
 PROBE = """
-import re, sys, paddle
+import json, re, sys, zlib, paddle
 from pathlib import Path
-from paddle_lr import LARS
+import paddle_lr
 
 def megabytes(field):
     return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -19,7 +20,7 @@ model = paddle.nn.LayerList(paddle.nn.Linear(4096, 2560, bias_attr=False) for _ 
 model.to(dtype=sys.argv[1])
 for tensor in model.parameters():
     tensor.astype("float32").sum().backward()
-optimizer = LARS(0.1, 0.9, model.parameters(), 0.1, multi_precision=sys.argv[2] == "True")
+optimizer, _ = paddle_lr.from_config({"OPTIMIZER": json.loads(sys.argv[2])}, model)
 optimizer.step()
 Path("/proc/self/clear_refs").write_text("5")
 before = megabytes("VmRSS")
@@ -27,11 +28,24 @@ optimizer.step()
 print(megabytes("VmHWM") - before)
 """
 LARGEST = 40  # Megabytes, in float32.
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def growth(dtype, **section):
+    return float(
+        run(sys.executable, "-c", PROBE, dtype, json.dumps({"learning_rate": 0.1, "weight_decay": 0.1, **section}))
+    )
+
+
 @pytest.mark.parametrize(
     ("dtype", "masters", "tensors"), [("float32", False, 0), ("float16", True, 1), ("float16", False, 1.5)]
 )
 def test_a_step_needs_less_than_twice_the_largest_tensor(dtype, masters, tensors):
-    assert float(run(sys.executable, "-c", PROBE, dtype, masters)) < tensors * LARGEST + 4
+    assert growth(dtype, name="LARS", multi_precision=masters) < tensors * LARGEST + 4
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("AdamW", "float32"), ("Lamb", "float16")])
+def test_a_fused_step_with_a_clip_and_an_average_makes_no_temporary(name, dtype):
+    pytest.importorskip("numba")
+    clip = {"name": "ClipGradByGlobalNorm", "value": 1}
+    assert growth(dtype, name=name, fused=True, multi_precision=True, grad_clip=clip, ema={"decay": 0.9}) < 4

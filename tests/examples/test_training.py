@@ -80,3 +80,12 @@ def test_the_large_batch_comparison_trains_both_and_plots(tmp_path):
     output = run(sys.executable, script, "--batch-sizes", 1024, "--seeds", 0, cwd=tmp_path)
     assert [float(value) > 0.85 for value in re.findall(r"accuracy ([\d.]+)", output)] == [True, True]
     assert (tmp_path / "large_batch.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_optimizer_trains_the_language_model(tmp_path):
+    pytest.importorskip("matplotlib")
+    options = ["--seeds", 0, "--max-steps", 20, "--most-rates", 1]
+    output = run(sys.executable, ROOT / "examples/language_model/compare.py", *options, cwd=tmp_path)
+    losses = list(map(float, re.findall(r"final loss ([\d.]+)", output)))
+    assert len(losses) == 5 and max(losses) < 4  # Guessing gives 5.5.
+    assert (tmp_path / "language_model.png").exists()

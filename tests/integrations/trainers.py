@@ -28,6 +28,9 @@ SECTIONS = {
     "AdamW": ADAMW | {"groups": GROUPS},
     "LARS": LARS | {"groups": GROUPS},
     "mixed": LARS | {"groups": GROUPS | {"values": {"params": "*v_proj*", "optimizer": {"name": "RMSProp"}}}},
+    "Muon": ADAMW | {"name": "Muon", "groups": GROUPS, "ema": {"decay": 0.5}},
+    "ScheduleFree": ADAMW | {"name": "ScheduleFreeAdamW", "learning_rate": 0.02},
+    "averaged": ADAMW | {"ema": {"decay": 0.5}},
     "RMSProp": ADAMW | {"name": "RMSProp"},
     "SGD": ADAMW | {"name": "SGD"},
 }

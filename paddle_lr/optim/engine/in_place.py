@@ -5,9 +5,10 @@ Plain arithmetic on tensors makes a temporary for every op, and takes many times
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -44,47 +45,62 @@ class Bound:
 
     def __init__(self, program: Program, coefficients: Sequence[Any], *, may_overwrite: bool = False) -> None:
         of_coefficients, self._ops = _planned(program, len(coefficients), may_overwrite)
-        self._program, self._first, self._factors = program, len(coefficients), dict[Any, paddle.Tensor]()
-        self._known = [*coefficients, *[None] * (program.inputs + len(program.steps) - len(coefficients))]
+        self._program, self._first, self._filled = program, len(coefficients), dict[float, paddle.Tensor]()
+        self._known = dict(enumerate(coefficients))
         for position, (op, operands, value), _, _ in of_coefficients:
             self._known[position] = _applied(op, [self._known[own] for own in operands]) if operands else value
 
+    def split(self) -> Iterator[Bound]:
+        """For coefficients that are vectors: the program with their first elements, then their second, and so on."""
+        used = {own for op in self._ops for own in op.step.operands if _is_tensor(self._known.get(own))}
+        one = copy.copy(self)
+        for elements in zip(*[self._known[own].unbind() for own in used]):
+            one._known = self._known | dict(zip(used, elements))
+            yield one
+
     def __call__(self, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
-        found = self._known.copy()
-        found[self._first : self._program.inputs] = tensors
+        found = self._known | dict(enumerate(tensors, self._first))
         for position, (op, operands, _), is_in_place, last_uses in self._ops:
             given = [found[own] for own in operands]
-            if op.endswith("_multiple"):
-                found[position] = self._with_multiple(op.removesuffix("_multiple"), is_in_place, *given)
-            else:
-                found[position] = _applied(op, given, is_in_place)
+            is_multiple = op == "subtract_multiple"
+            found[position] = (
+                self._less_multiple(is_in_place, *given) if is_multiple else _applied(op, given, is_in_place)
+            )
             for own in last_uses:
-                found[own] = None
+                del found[own]
         return [found[own] for own in self._program.outputs]
 
-    def _with_multiple(self, op: str, is_in_place: bool, tensor: Any, other: Any, factor: Any) -> paddle.Tensor:
-        is_number = not paddle.is_tensor(factor)
+    def _less_multiple(self, is_in_place: bool, tensor: Any, other: Any, factor: Any) -> paddle.Tensor:
+        is_number = not _is_tensor(factor)
         if not is_in_place or not (is_number or factor.ndim == 0):
-            return _applied(op, [tensor, _applied("multiply", [other, factor])], is_in_place)
-        if not is_number or factor:
-            if (key := (op, factor if is_number else id(factor))) not in self._factors:
-                signed = _applied("multiply", [factor, -1.0]) if op == "add" else factor
-                self._factors[key] = ops.filled(tensor, signed, shape=[]) if is_number else signed
-            ops.subtract_multiple(tensor, self._factors[key], other)
+            product = ops.scaled(other, factor, False) if is_number else ops.times_rows(other, factor)
+            return ops.elementwise("subtract", is_in_place)(tensor, product)
+        if not is_number:
+            ops.subtract_multiple(tensor, factor, other)
+        elif factor:
+            if factor not in self._filled:
+                self._filled[factor] = ops.filled(tensor, factor, shape=[])
+            ops.subtract_multiple(tensor, self._filled[factor], other)
         return tensor
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, paddle.Tensor)  # `paddle.is_tensor` takes eight times as long.
 
 
 def _applied(op: str, operands: list[Any], is_in_place: bool = False) -> Any:
     first = operands[0]
-    if op == "where" and not paddle.is_tensor(first):
+    if op == "negate":
+        return _applied("multiply", [first, -1.0])
+    if op == "where" and not _is_tensor(first):
         return operands[1 if first else 2]
-    tensors = [own for own in operands[op == "where" :] if paddle.is_tensor(own)]
+    tensors = [own for own in operands[op == "where" :] if _is_tensor(own)]
     if not tensors:
         return _ON_HOST[op](*operands)
     if op == "multiply" and len(tensors) == 1:
         return ops.scaled(tensors[0], operands[first is tensors[0]], is_in_place)
     shape: Any = None if op == "where" else []
-    given = [own if paddle.is_tensor(own) else ops.filled(tensors[0], own, shape=shape) for own in operands]
+    given = [own if _is_tensor(own) else ops.filled(tensors[0], own, shape=shape) for own in operands]
     return ops.elementwise(op, is_in_place)(*given)
 
 
@@ -103,7 +119,7 @@ def _planned(program: Program, width: int, may_overwrite: bool) -> tuple[list[_O
     planned: tuple[list[_Op], list[_Op]] = [], []
     for position in filter(last_user.__contains__, steps):
         operands = steps[position].operands
-        dying = tuple(own for own in operands if last_user[own] == position and not is_coefficient[own])
+        dying = tuple({own: 0 for own in operands if last_user[own] == position and not is_coefficient[own]})
         is_free = bool(dying) and dying[0] == operands[0] and operands.count(dying[0]) == 1
         home = memory_of.get(operands[0]) if is_free else None
         is_in_place = is_free and (home is None or position in heirs.get(home, ()))
@@ -113,9 +129,9 @@ def _planned(program: Program, width: int, may_overwrite: bool) -> tuple[list[_O
     return planned
 
 
-def _with_multiples(program: Program, width: int) -> tuple[dict[int, Step], list[bool]]:
-    """`x + c * y` becomes one step, and in `c * y` the tensor comes first."""
-    is_coefficient = [position < width for position in range(program.inputs)]
+def _with_multiples(program: Program, width: int) -> tuple[dict[int, Step], dict[int, bool]]:
+    """`x - c * y` becomes one step, and so does `x + c * y`, after one for `-c`. In `c * y` the tensor comes first."""
+    is_coefficient = {position: position < width for position in range(program.inputs)}
     steps: dict[int, Step] = {}
     multiples = set()
     for position, (op, operands, value) in enumerate(program.steps, program.inputs):
@@ -124,9 +140,11 @@ def _with_multiples(program: Program, width: int) -> tuple[dict[int, Step], list
             operands = operands[::-1] if kinds[0] else operands
             multiples.add(position)
         elif op in ("add", "subtract") and not kinds[0] and operands[1] in multiples:
-            op, operands = f"{op}_multiple", (operands[0], *steps[operands[1]].operands)
-        is_coefficient.append(all(kinds))
-        steps[position] = Step(op, operands, value)
+            other, factor = steps[operands[1]].operands
+            if op == "add":
+                steps[-position], is_coefficient[-position], factor = Step("negate", (factor,)), True, -position
+            op, operands = "subtract_multiple", (operands[0], other, factor)
+        steps[position], is_coefficient[position] = Step(op, operands, value), all(kinds)
     return steps, is_coefficient
 
 

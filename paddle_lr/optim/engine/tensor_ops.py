@@ -16,7 +16,7 @@ from .slot import Cohort, Slot
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _BLOCK_ELEMENTS = 2**19
-_SMALL_ELEMENTS, _STACK_ELEMENTS, _FEWEST_STACKED = 2**13, 2**17, 4
+_SMALL_ELEMENTS, _STACK_ELEMENTS, _FEWEST_STACKED = 2**13, 2**18, 4
 
 
 def prove(slot: Slot) -> None:
@@ -76,8 +76,8 @@ def _step_each(cohort: Cohort) -> None:
     else:
         measure = Bound(programs["measure"], coefficients)
         squares = [_squares(measure, slot, gradient) for slot, gradient in zip(slots, gradients)]
-        rates = _trusted(cohort, *map(paddle.concat, zip(*squares))).unbind()
-        updates = (Bound(programs["update"], coefficients._replace(rate=own), may_overwrite=True) for own in rates)
+        rates = _trusted(cohort, *map(paddle.concat, zip(*squares)))
+        updates = Bound(programs["update"], coefficients._replace(rate=rates), may_overwrite=True).split()
     for slot, gradient, update in zip(slots, gradients, updates):
         _update(update, slot, gradient)
 
@@ -89,7 +89,9 @@ def _trusted(cohort: Cohort, weight_squares: paddle.Tensor, other_squares: paddl
 
 def _squares(measure: Bound, slot: Slot, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     weight = slot.weight()
-    blocks = [ops.sum_of_squares(measure(*block)[0]) for block in _blocks(slot, weight, gradient)]
+    is_one_pass = not slot.kind.formula.programs["measure"].steps and gradient.dtype == weight.dtype
+    parts: Any = [[weight, gradient, *slot.states]] if is_one_pass else _blocks(slot, weight, gradient)
+    blocks = [ops.sum_of_squares(measure(*part)[0]) for part in parts]
     return ops.sum_of_squares(weight), blocks[0] if len(blocks) == 1 else paddle.add_n(blocks)
 
 
@@ -111,5 +113,6 @@ def _blocks(slot: Slot, weight: paddle.Tensor, gradient: paddle.Tensor) -> Itera
         block = [weight, gradient, *slot.states]
         if is_split:
             block = [ops.rows_of(tensor, first, min(first + height, slot.shape[0])) for tensor in block]
-        block[1] = ops.cast(block[1], slot.kind.layout.real)
+        if (layout := slot.kind.layout).gradient != layout.real:
+            block[1] = block[1].astype(layout.real)
         yield block
