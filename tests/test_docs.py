@@ -71,6 +71,11 @@ def test_the_first_loop_trains(script):
     assert (script("docs/start.md")["model"].bias.numpy() < 0).all()
 
 
+def test_the_averaged_weights_are_exported(script):
+    model = script("docs/averaging.md")["model"]
+    assert paddle.load("averaged.pdparams")["bias"].numpy() == pytest.approx(0.1 * model.bias.numpy())
+
+
 def test_the_finder_suggests(script):
     assert 1e-4 < script("docs/finder.md")["result"].suggestion < 1
 

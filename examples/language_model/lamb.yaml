@@ -1,4 +1,4 @@
-max_steps: 400
+max_steps: 300
 OPTIMIZER:
   name: Lamb
   learning_rate: {name: WarmupCosine, learning_rate: 4e-2, warmup: 10%}

@@ -1,4 +1,4 @@
-max_steps: 400
+max_steps: 300
 OPTIMIZER:
   name: Lion
   learning_rate: {name: WarmupCosine, learning_rate: 2e-3, warmup: 10%}

@@ -1,4 +1,4 @@
-max_steps: 400
+max_steps: 300
 OPTIMIZER:
   name: Muon
   learning_rate: {name: WarmupCosine, learning_rate: 1e-2, warmup: 10%}

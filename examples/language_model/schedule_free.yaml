@@ -1,4 +1,4 @@
-max_steps: 400
+max_steps: 300
 OPTIMIZER:
   name: ScheduleFreeAdamW
   learning_rate: {name: ConstScheduleWithWarmup, learning_rate: 2e-2, warmup: 10%}

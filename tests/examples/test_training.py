@@ -85,7 +85,7 @@ def test_the_large_batch_comparison_trains_both_and_plots(tmp_path):
 def test_each_optimizer_trains_the_language_model(tmp_path):
     pytest.importorskip("matplotlib")
     options = ["--seeds", 0, "--max-steps", 20, "--most-rates", 1]
-    output = run(sys.executable, ROOT / "examples/language_model/compare.py", *options, cwd=tmp_path)
+    output = run(sys.executable, ROOT / "examples/language_model/compare_optimizers.py", *options, cwd=tmp_path)
     losses = list(map(float, re.findall(r"final loss ([\d.]+)", output)))
     assert len(losses) == 5 and max(losses) < 4  # Guessing gives 5.5.
     assert (tmp_path / "language_model.png").exists()

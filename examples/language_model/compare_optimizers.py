@@ -1,7 +1,7 @@
 """How soon each optimizer reaches the final validation loss of a tuned AdamW.
 
-Each gets the same tuning: its file's learning rate, and a half and twice that, on a seed of their own. While the best is
-at an edge, the next rate beyond it is tried too.
+Each gets the same tuning: its file's learning rate, and a half and twice that, on a seed of their own. While the
+best is at an edge, the next rate beyond it is tried too.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from train import HERE, Point, train
+from train_model import HERE, Point, train
 
 import paddle_lr
 

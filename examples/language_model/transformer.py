@@ -8,15 +8,15 @@ import numpy as np
 import paddle
 from paddle import nn
 
-LENGTH, WIDTH, HEADS, LAYERS = 64, 96, 4, 2
+LENGTH, WIDTH, HEADS, LAYERS = 32, 96, 2, 2
 
 
 def windows() -> tuple[np.ndarray, np.ndarray]:
-    """Rows of `LENGTH + 1` bytes, to train on and to validate on. Topics repeat each other, so each line counts once."""
+    """Rows of `LENGTH + 1` bytes, to train on and to validate on. Topics share lines; each counts once."""
     lines = dict.fromkeys(line for name in sorted(topics) for line in topics[name].splitlines())
     text = np.frombuffer("\n".join(lines).encode(), np.uint8).astype("int64")
     rows = text[: len(text) - len(text) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
-    is_held_out = np.arange(len(rows)) % 32 == 0
+    is_held_out = np.arange(len(rows)) % 64 == 0
     return rows[~is_held_out], rows[is_held_out]
 
 

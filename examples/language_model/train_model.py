@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import paddle
-from model import LanguageModel, windows
+from transformer import LanguageModel, windows
 
 import paddle_lr
 
