@@ -24,9 +24,10 @@ def clean_registries():
     from paddle_lr.builders import registry
 
     namespaces = [registry.SCHEDULERS._namespace, registry.OPTIMIZERS._namespace]
-    before = [set(namespace) for namespace in namespaces]
+    before = [dict(namespace) for namespace in namespaces]
     yield
     for namespace, names in zip(namespaces, before):
-        for name in set(namespace) - names:
+        for name in namespace.keys() - names.keys():
             del namespace[name]
+        namespace.update(names)
     registry._advertised.cache_clear()

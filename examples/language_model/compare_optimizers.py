@@ -34,7 +34,7 @@ def tuned_rate(config: Any, most_rates: int) -> float:
     losses: dict[float, float] = {}
     best = config["OPTIMIZER"]["learning_rate"]["learning_rate"]
     while len(losses) < most_rates and (untried := [own for own in (best, best / 2, best * 2) if own not in losses]):
-        losses[untried[0]] = curve(config, untried[0], TUNING_SEED)[-1].loss
+        losses[untried[0]] = np.nan_to_num(curve(config, untried[0], TUNING_SEED)[-1].loss, nan=np.inf)
         best = min(losses, key=losses.__getitem__)
     print(
         config["OPTIMIZER"]["name"], ", ".join(f"{rate:g}: {losses[rate]:.3f}" for rate in sorted(losses)), flush=True

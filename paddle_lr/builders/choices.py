@@ -113,6 +113,8 @@ def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled
         checked[key] = value if isinstance(value, Scheduled) else _CHECKS.get(key, values.rate)(value, place)
         if key.startswith("beta") and checked[key] == 1:
             raise place.error("must be below 1")
+        if (check := getattr(choice.cls, "_stricter", {}).get(key)) and not isinstance(value, Scheduled):
+            check(value, place)
     return checked
 
 

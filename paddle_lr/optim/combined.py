@@ -12,6 +12,7 @@ from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer, keep_master_weights, scheduler_of
 from . import named_state, sparse
 from .counting import Counting
+from .engine.optimizer import RuleOptimizer
 from .table import Table
 
 
@@ -43,8 +44,7 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
         shares: dict[str, Gradients] = {}
         for pair in table.clipped(grad_clip, gradients):
             shares.setdefault(table.settings_of(pair[0]).owner, []).append(pair)
-        for owner, share in shares.items():
-            members[owner]._apply_optimize(loss=None, startup_program=None, params_grads=share)
+        named_state.call_all([_planned(members[owner], share) for owner, share in shares.items()])
 
     def state_dict(self) -> dict[str, Any]:
         """The keys start with the parameters' generated names, so those of the members never clash."""
@@ -62,7 +62,7 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
         first_keys = {id(value): key for key, value in reversed(list(state_dict.items()))}
         once = {key: value for key, value in state_dict.items() if first_keys[id(value)] == key}
         state = named_state.by_parameter(once, {name: parameter.name for name, parameter in named.items()})
-        commit = named_state.staged(self, named, state)
+        commit = named_state.staged(self, named, state, with_ema=False)
         scheduler_of(self).set_state_dict(state_dict[named_state.SCHEDULER])
         commit()
 
@@ -77,6 +77,13 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
             )
 
         return partial(named_state.call_all, commits)
+
+
+def _planned(member: Any, share: Gradients) -> Callable[[], None]:
+    """Ours make all their checks now."""
+    if isinstance(member, RuleOptimizer):
+        return member._planned(share, None, member._multi_precision)
+    return partial(member._apply_optimize, loss=None, startup_program=None, params_grads=share)
 
 
 def members_of(optimizer: Any) -> Mapping[str, Any]:

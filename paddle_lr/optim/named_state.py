@@ -48,20 +48,28 @@ def _owner(key: str, owners: Mapping[str, str]) -> tuple[str, str]:
     raise ValueError(f"the optimizer's state has {shown(key)}, which belongs to no parameter of the model")
 
 
-def staged(optimizer: Any, named: Mapping[str, paddle.Tensor], state: State) -> Callable[[], None]:
+def staged(
+    optimizer: Any, named: Mapping[str, paddle.Tensor], state: State, with_ema: bool = True
+) -> Callable[[], None]:
     """Check and copy `state`, and give the function that makes it the optimizer's. Until then, nothing changes."""
     held = set(accumulators.parameters_of(optimizer))
     if foreign := [name for name in state if named.get(name) not in held]:
         raise ValueError(f"there is state for {shown(foreign)}, which this optimizer does not update")
-    averages, state = _only(state, EMA_SLOTS.__contains__), _only(state, lambda slot: slot not in EMA_SLOTS)
-    commits = [_staged_without_ema(optimizer, named, state)]
-    if has_ema(optimizer):
-        commits.append(optimizer._staged_average({named[name]: own for name, own in averages.items()}, bool(state)))
-    elif averages:
+    if not (with_ema and has_ema(optimizer)):
+        return _staged_without_ema(optimizer, named, without_averages(state))
+    averages = {named[name]: own for name, own in _only(state, EMA_SLOTS.__contains__).items()}
+    rest = _only(state, lambda slot: slot not in EMA_SLOTS)
+    return partial(
+        call_all, [_staged_without_ema(optimizer, named, rest), optimizer._staged_average(averages, bool(rest))]
+    )
+
+
+def without_averages(state: Mapping[Any, Mapping[str, Any]]) -> dict[Any, dict[str, Any]]:
+    if _only(state, EMA_SLOTS.__contains__):
         warnings.warn(
             "the saved state has an average of the weights, which is dropped: there is no `ema`", stacklevel=2
         )
-    return partial(call_all, commits)
+    return _only(state, lambda slot: slot not in EMA_SLOTS)
 
 
 def call_all(commits: Iterable[Callable[[], None]]) -> None:
@@ -69,7 +77,7 @@ def call_all(commits: Iterable[Callable[[], None]]) -> None:
         commit()
 
 
-def _only(state: State, is_wanted: Callable[[str], bool]) -> State:
+def _only(state: Mapping[Any, Mapping[str, Any]], is_wanted: Callable[[str], bool]) -> dict[Any, dict[str, Any]]:
     parts = {name: {slot: own for slot, own in slots.items() if is_wanted(slot)} for name, slots in state.items()}
     return {name: slots for name, slots in parts.items() if slots}
 

@@ -20,8 +20,9 @@ from ..config import values
 from ..config.errors import Place, shown
 from ..data.base import Handout, Position
 from ..distributed import ranks
+from ..optim.averaging.ema import EMA
 from ..optim.averaging.swapped import SWAPPED, require_own_weights
-from ..optim.averaging.weights import averaged_weights, keeps_average
+from ..optim.averaging.weights import Watcher, averaged_weights, averages_any
 from ..optim.description import describe, group_lrs
 from ..optim.names import Model, layers_of
 from ..optim.table import trained_by
@@ -105,7 +106,7 @@ class Run:
         self.grad_norm: float | None = None
         self._loader, self._position, self._interruptions = loader, Position(), Interruptions()
         self._handout: Handout | None = None
-        self._evaluated_at: int | None = None
+        self._averages_used = Watcher()  # Since the last `backward`.
         self._trainable_only = trainable_only
         self._skips, self._is_iterating, self._has_warned, self._observations = 0, False, set[str](), 0
 
@@ -131,6 +132,8 @@ class Run:
         ranks.require_connection()
         mapping, built, parts = ranks.all_or_none(prepare)
         self.optimizer, self.scheduler = built.optimizer, built.scheduler
+        holders = [self.optimizer, *(own for own in (state or {}).values() if isinstance(own, EMA))]
+        self._averager = next((own for own in holders if averages_any(own, trained_by(self.optimizer))), self.optimizer)
         self._section, self._is_stream = section_record.record_of(built.plan), built.num_iters is None
         shared = {f"the config's {key}": value for key, value in self._section["keys"].items()}
         length = {
@@ -179,6 +182,7 @@ class Run:
         if not any(layer.training for layer in self._layers):
             self._warn_once("mode", "the model is in evaluation mode, so dropout is off; call model.train()")
         self._check_scheduler()
+        self._averages_used.seen.clear()
         self._accumulator.add(loss, count)
         self._handout, self.updated, self.epoch_ended = None, False, False
         if self._accumulator.batches == self._accumulator.size or handout.is_last:
@@ -209,9 +213,9 @@ class Run:
         is_no_better = mean >= self._best if self._best_mode == "min" else mean <= self._best
         if self._history and self._best_mode and not math.isnan(mean) and not is_no_better:
             self._loader._move_to(self._position)
-            was_averaged = keeps_average(self.optimizer) and (self._evaluated_at == self.step or bool(SWAPPED))
-            with averaged_weights(self.optimizer) if was_averaged else nullcontext():
-                self._history.save_best({**self._record(), "best": {self._best_mode: mean}}, model_only=was_averaged)
+            used = [own for own in self._averages_used.seen if averages_any(own, trained_by(self.optimizer))]
+            with averaged_weights(used[-1]) if used else nullcontext():
+                self._history.save_best({**self._record(), "best": {self._best_mode: mean}}, model_only=bool(used))
             self._best = mean
         return mean
 
@@ -222,8 +226,7 @@ class Run:
         Afterwards each sublayer has its own mode again, and the model its own weights.
         """
         with ExitStack() as stack:
-            stack.enter_context(averaged_weights(self.optimizer))
-            self._evaluated_at = self.step
+            stack.enter_context(averaged_weights(self._averager))
             for layer in self._layers:
                 stack.enter_context(evaluation_mode(layer))
             stack.enter_context(paddle.no_grad())

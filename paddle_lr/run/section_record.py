@@ -35,7 +35,7 @@ def difference(saved: Mapping[str, Any], config: Mapping[str, Any], plan: Plan) 
     lines = [
         f"{key}: {before.get(key, 'not written')} -> {now.get(key, 'not written')}"
         for key in {**before, **now}
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and key.rpartition(".")[2] != "fused"  # That changes only the speed.
     ]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more"]

@@ -244,3 +244,38 @@ def test_a_constructors_own_ema_outranks_the_sections():
 def test_errors(keys, message):
     with pytest.raises(ConfigError, match=message):
         built(network(), {"name": "SGD", **keys})
+
+
+@pytest.mark.parametrize("form", ["evaluating", "observes after", "observes inside"])
+def test_best_has_the_weights_of_an_ema_of_ones_own(tmp_path, form):
+    model, loader = network(), paddle_lr.create_dataloader(SAMPLES, "train", 16)
+    ema, config = EMA(model, 0.5), {"epochs": 1, "OPTIMIZER": {"name": "SGD", "learning_rate": 0.1}}
+    run = Run(config, model, loader, output_dir=tmp_path, best="min", state={"ema": ema}, progress=False)
+    for batch in run:
+        run.backward(model(batch).square().mean())
+        ema.update()
+        with run.evaluating() if form == "evaluating" else averaged_weights(ema):
+            scored = weights(model)
+            if form == "observes inside":
+                run.observe(0)
+        run.observe(0)
+    assert not np.array_equal(scored, weights(model))
+    paddle_lr.load_checkpoint(tmp_path / "best", model=model, optimizer=None)
+    assert np.array_equal(scored, weights(model))
+
+
+def test_a_state_with_an_average_loads_into_a_section_without():
+    train(model := network(), optimizer := built(model, {"name": "Lion"}))
+    plain, _ = from_config({"OPTIMIZER": {"name": "Lion", "learning_rate": 0.1}}, model)
+    with pytest.warns(UserWarning, match="average of the weights, which is dropped"):
+        plain.set_state_dict(optimizer.state_dict())
+    assert set(plain.state_dict()) == {key for key in optimizer.state_dict() if "_ema" not in key}
+
+
+def test_a_load_into_the_averaged_weights_of_schedule_free_is_an_error():
+    train(model := network(), optimizer := built(model, {"name": "ScheduleFreeAdamW", "ema": None}))
+    state = optimizer.state_dict()
+    with pytest.raises(RuntimeError, match="cannot load"), averaged_weights(optimizer):
+        optimizer.set_state_dict(state)
+    with pytest.raises(RuntimeError, match="weights were changed"), averaged_weights(optimizer):
+        model.set_state_dict(network().state_dict())

@@ -187,3 +187,42 @@ def test_an_unused_layer_rests(name):
     before = read(model["first"].weight)
     apply_update(optimizer)
     assert np.array_equal(read(model["first"].weight), before)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_muon_takes_the_linear_before_a_head(is_tied):
+    model = nn.LayerDict(
+        {"table": nn.Embedding(2, 2), "down": nn.Linear(2, 2), "out": type("LMHead", (nn.Layer,), {})()}
+    )
+    model["out"].weight = model["table"].weight if is_tied else model.create_parameter([2, 2])
+    rows = describe(from_config({"OPTIMIZER": {"name": "Muon", "learning_rate": 0.1}}, model)[0])
+    assert [name for name in rows if rows[name].optimizer == "Muon"] == ["down.weight"]
+
+
+@pytest.mark.parametrize(("name", "key"), [("Muon", {"momentum": 1}), ("ScheduleFreeAdamW", {"beta1": 0})])
+def test_an_argument_that_a_rule_cannot_work_with(name, key):
+    for keys in (key, {"groups": {"all": {"params": "*", **key}}}):
+        with pytest.raises(ConfigError, match=next(iter(key))):
+            from_config({"OPTIMIZER": {"name": name, "learning_rate": 0.1, **keys}}, network())
+
+
+def test_no_optimizer_of_a_section_moves_before_another_refuses():
+    model = nn.Linear(2, 2)
+    model.to(dtype="float16")
+    groups = {"last": {"params": "bias", "optimizer": "ScheduleFreeAdamW"}}
+    optimizer, _ = from_config({"OPTIMIZER": {"name": "Lion", "learning_rate": 0.1, "groups": groups}}, model)
+    before = read(model.weight)
+    backward(model.parameters(), [np.ones((2, 2)), np.ones(2)])
+    with pytest.raises(ValueError, match="set multi_precision"):
+        optimizer.step()
+    assert np.array_equal(read(model.weight), before)
+
+
+def test_a_run_goes_on_with_the_fused_optimizer(tmp_path):
+    pytest.importorskip("numba")
+    for epochs, keys in ((1, {}), (2, {"fused": True})):
+        model, config = network(), {"epochs": epochs, "OPTIMIZER": {"name": "AdamW", "learning_rate": 0.1, **keys}}
+        run = Run(config, model, paddle_lr.create_dataloader(SAMPLES, "train", 16), output_dir=tmp_path, progress=False)
+        assert run.step == epochs - 1
+        for batch in run:
+            run.backward(model(batch).square().mean())

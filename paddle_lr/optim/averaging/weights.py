@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import paddle
@@ -18,6 +19,15 @@ from .ema import Average
 from .swapped import SWAPPED
 
 _ACTIVE: list[Any] = []
+_WATCHERS: WeakSet[Watcher] = WeakSet()
+
+
+class Watcher:
+    """`seen` gets each optimizer or EMA whose averages are put into a model."""
+
+    def __init__(self) -> None:
+        self.seen: list[Any] = []
+        _WATCHERS.add(self)
 
 
 @contextmanager
@@ -51,13 +61,15 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
     before: dict[paddle.Tensor, np.ndarray] = {}
     SWAPPED.update(tensors)
     _ACTIVE.append(holder)
+    for watcher in _WATCHERS:
+        watcher.seen = [*(own for own in watcher.seen if own is not optimizer_or_ema), optimizer_or_ema]
     try:
         with paddle.no_grad():
             for tensor, average in averages:
                 before[tensor] = tensor.numpy()
                 overwrite(tensor, average.astype(tensor.dtype))
-        # An EMA of one's own may stand beside an optimizer of Paddle's, which does not ask us before it updates.
-        watched = [own for own in tensors if isinstance(holder, Average) and not own.stop_gradient]
+        # Paddle's own optimizers and `set_state_dict` do not ask us before they write.
+        watched = [own for own in tensors if not own.stop_gradient]
         checksums = list(map(checksum_of, watched))
         yield
         if checksums != list(map(checksum_of, watched)):
@@ -69,8 +81,8 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
         _ACTIVE.remove(holder)
 
 
-def keeps_average(optimizer: Any) -> bool:
-    return bool(_averages_of(innermost(optimizer))[0])
+def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:
+    return not set(_averages_of(innermost(holder))[0]).isdisjoint(tensors)
 
 
 def _averages_of(holder: Any) -> tuple[list[paddle.Tensor], Iterator[tuple[paddle.Tensor, paddle.Tensor]]]:

@@ -125,14 +125,17 @@ def prove(slot: Slot, has_average: bool = False) -> None:
     coefficients = formula.coefficients(*np.linspace(0.7, 0.3, formula.width).tolist())
     ours, theirs = (_sample(slot.parameter.place, slot.rule, layout, coefficients) for _ in range(2))
     (first,), (second,) = ours.slots, theirs.slots
-    average = copy_of(first.weight())
+    average, expected_average = copy_of(first.weight()), copy_of(first.weight())
+    norm = float(np.linalg.norm(ours.gradients[0].astype(layout.real).numpy()))
+    halved = (theirs.gradients[0].astype(layout.real) / 2).astype(layout.gradient)
     for _ in range(2):
-        step([ours], averages=Averages({first.parameter: average}, 1.0) if has_average else None)
-        tensor_ops.step([theirs])
+        step([ours], Clip(norm / 2), Averages({first.parameter: average}, 0.25) if has_average else None)
+        tensor_ops.step([theirs._replace(gradients=[halved])])
+        expected_average += (second.weight() - expected_average) / 4
     pairs = [
         *zip((first.parameter, first.weight(), *first.states), (second.parameter, second.weight(), *second.states))
     ]
-    for pair in pairs + [(average, second.weight())] * has_average:
+    for pair in pairs + [(average, expected_average)] * has_average:
         found, expected = (own.astype(layout.real).numpy() for own in pair)
         if not np.allclose(found, expected, rtol=_TOLERANCES[layout.parameter], atol=_TOLERANCES[layout.parameter]):
             raise RuntimeError(f"a fused kernel gives wrong results for {layout} on this machine; use fused=False")

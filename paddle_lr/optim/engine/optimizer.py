@@ -26,7 +26,7 @@ from ...paddle_internals.optimizers import (
 from .. import sparse
 from ..averaging.swapped import require_own_weights
 from ..counting import Counting
-from ..named_state import SCHEDULER
+from ..named_state import SCHEDULER, without_averages
 from ..table import Table, Values, name_in
 from . import fused, state, tensor_ops
 from .groups import Group, checked, read_groups
@@ -42,6 +42,8 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     _rule: Rule
     # The arguments that a group may set, besides the weight decay.
     _group_arguments: ClassVar[tuple[str, ...]]
+    # Checks of arguments that take fewer values here than in other optimizers.
+    _stricter: ClassVar[Mapping[str, values.Check]] = {}
     # Under the rule, a gradient of zeros moves a weight as far as a real one, so an unused layer should have none.
     _drops_gradients = True
     # Then `_averages()` gives each parameter with its averaged weight.
@@ -64,6 +66,9 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
             learning_rate = values.rate(learning_rate, argument("learning_rate"))
         self._arguments = checked(arguments, argument())
         self._groups = read_groups(parameters, Group(self._arguments), (DECAY, *self._python_group_arguments()))
+        for group in set(self._groups.values()):
+            for key, check in self._stricter.items():
+                check(group.arguments[key], argument(key))
         self._has_group_clips = any(group.grad_clip for group in self._groups.values())
         self._is_fused = values.flag(is_fused, argument("fused"))
         if self._is_fused:
@@ -95,28 +100,41 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     def _needs_dense(self, parameter: paddle.Tensor) -> bool:
         return True
 
-    def _run(self, cohorts: Sequence[Cohort], clip: fused.Clip | None) -> None:
-        one_of_each_kind = {cohort.kind: cohort.slots[0] for cohort in cohorts}.values()
-        if not self._is_fused:
-            for slot in one_of_each_kind:
-                tensor_ops.prove(slot)
-            return tensor_ops.step(cohorts)
-        for slot in one_of_each_kind:
+    def _check(self, slot: Slot) -> None:
+        """For one slot of each kind, before anything changes."""
+        if self._is_fused:
             fused.prove(slot, has_average=self._average is not None)
-        fused.step(cohorts, clip, self._average and self._average.leave_to_kernel(cohorts))
+        else:
+            tensor_ops.prove(slot)
+
+    def _run(self, cohorts: Sequence[Cohort], clip: fused.Clip | None) -> None:
+        if self._is_fused:
+            fused.step(cohorts, clip, self._average and self._average.leave_to_kernel(cohorts))
+        else:
+            tensor_ops.step(cohorts)
 
     def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
-        # All checks come before the first change, so that a refused step leaves the weights as they were.
+        self._planned(gradients, grad_clip, multi_precision)()
+
+    def _planned(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> Callable[[], None]:
+        """Check an update. The weights stay as they are until the result is called."""
         with outside_auto_cast():
             gradients, clip = self._prepared(gradients, grad_clip)
             cohorts = self._cohorts(gradients, multi_precision)
             idle = self._idle_numbers(gradients) if self._rule.counts_idle_steps else []
-            self._run([cohort for cohort, _ in cohorts], clip)
-        for cohort, numbers in cohorts:
-            for slot in cohort.slots:
-                slot.numbers, slot.has_moved = numbers, True
-        for slot, numbers in idle:
-            slot.numbers = numbers
+            for slot in {cohort.kind: cohort.slots[0] for cohort, _ in cohorts}.values():
+                self._check(slot)
+
+        def commit() -> None:
+            with outside_auto_cast():
+                self._run([cohort for cohort, _ in cohorts], clip)
+            for cohort, numbers in cohorts:
+                for slot in cohort.slots:
+                    slot.numbers, slot.has_moved = numbers, True
+            for slot, numbers in idle:
+                slot.numbers = numbers
+
+        return commit
 
     def _prepared(self, gradients: Gradients, grad_clip: Any) -> tuple[Gradients, fused.Clip | None]:
         """Dense, clipped and regularized; or with the clip that is left to the kernels."""
@@ -222,7 +240,8 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state from either path. One that does not fit is refused, and nothing changes."""
-        commit = self._staged(state.sorted_by_parameter(state_dict, self._slots.values()))
+        require_own_weights(self._slots, "load the optimizer")
+        commit = self._staged(without_averages(state.sorted_by_parameter(state_dict, self._slots.values())))
         if (scheduler := scheduler_of(self)) is not None:
             if SCHEDULER not in state_dict:
                 raise ValueError(f"the state has no {SCHEDULER}, but this optimizer follows a scheduler")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
@@ -106,6 +106,7 @@ class Muon(RuleOptimizer):
 
     _rule = _MATRICES
     _group_arguments = ("momentum", "ns_steps", "orthogonalize", "adam_beta1", "adam_beta2", "adam_epsilon")
+    _stricter: ClassVar = {"momentum": values.below_one}
 
     def __init__(
         self,
@@ -140,24 +141,23 @@ class Muon(RuleOptimizer):
         return super()._likeness(slot), slot.rule is _MATRICES and tuple(slot.parameter.shape)
 
     def _run(self, cohorts: Sequence[Cohort], clip: Any) -> None:
-        matrices = [cohort for cohort in cohorts if cohort.slots[0].rule is _MATRICES]
-        dtypes = [self._dtype_for(cohort) for cohort in matrices]
         super()._run([cohort for cohort in cohorts if cohort.slots[0].rule is not _MATRICES], clip)
-        for cohort, dtype in zip(matrices, dtypes):
+        for cohort in (cohort for cohort in cohorts if cohort.slots[0].rule is _MATRICES):
             height = max(1, _BATCH_ELEMENTS // cohort.slots[0].size)
             for first in range(0, len(cohort.slots), height):
                 slots, gradients = cohort.slots[first : first + height], cohort.gradients[first : first + height]
-                _step_matrices(Cohort(cohort.coefficients, slots, gradients), dtype)
+                _step_matrices(Cohort(cohort.coefficients, slots, gradients), self._dtype_for(slots[0]))
 
-    def _dtype_for(self, cohort: Cohort) -> str:
-        """It also makes the checks that must come before any change."""
-        for slot in cohort.slots:
-            if getattr(slot.parameter, "is_distributed", False):
-                raise slot.refusal("is tensor-parallel, and Muon needs the whole matrix")
-        tensor_ops.prove(slot)
-        place, real = slot.parameter.place, cohort.kind.layout.real
-        if place.is_cpu_place() and self._ns_dtype in ("float16", "bfloat16"):
+    def _check(self, slot: Slot) -> None:
+        super()._check(slot)
+        if slot.parameter.place.is_cpu_place() and self._ns_dtype in ("float16", "bfloat16"):
             raise ValueError(f"Paddle cannot multiply {self._ns_dtype} matrices on the CPU; remove ns_dtype")
+        for own in self._slots.values():
+            if own.rule is _MATRICES and getattr(own.parameter, "is_distributed", False):
+                raise own.refusal("is tensor-parallel, and Muon needs the whole matrix")
+
+    def _dtype_for(self, slot: Slot) -> str:
+        place, real = slot.parameter.place, slot.kind.layout.real
         is_fast = place.is_gpu_place() and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
         return self._ns_dtype or ("bfloat16" if is_fast and real == "float32" else real)
 

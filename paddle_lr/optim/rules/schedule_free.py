@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
+from ...config import values
 from ...config.errors import argument
 from ...config.settings import DECAY
 from ...schedules import analysis
@@ -19,7 +20,6 @@ from ..engine.rule import Numbers, Rule
 from ..engine.slot import Slot
 from ..kernels.formula import Formula, Value
 
-_ZERO_BETA = "must be above 0, or the averaged weights cannot be found"
 _DECAYING = "ScheduleFreeAdamW needs no decay of the learning rate, but this one falls; keep only a warm-up"
 
 
@@ -45,7 +45,7 @@ def _update(c: Coefficients, w: Value, g: Value, z: Value, v: Value) -> tuple[Va
 def _advance(numbers: Numbers, *, rate: float, beta1: float, beta2: float, **given: Any) -> tuple[Any, Numbers]:
     """Each tensor follows its own rate, as a group's may be above 0 while another is not."""
     if not beta1:
-        raise ValueError(f"beta1 {_ZERO_BETA}")
+        raise ValueError("the schedule of beta1 has reached 0, where the averaged weights cannot be found")
     steps, peak, total, last_beta1 = numbers or (0, 0.0, 0.0, beta1)
     steps, peak = steps + 1, max(peak, rate)
     total += peak**2
@@ -74,7 +74,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
         parameters: Tensors, or groups of them.
         weight_decay: The decay, which the learning rate multiplies.
         grad_clip: One of Paddle's gradient clips.
-        multi_precision: Keep float32 master weights for 16-bit parameters.
+        multi_precision: Keep float32 master weights. 16-bit parameters need this.
         fused: Update all tensors in one pass, with Numba or CUDA.
         name: As in Paddle.
 
@@ -92,6 +92,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
 
     _rule = Rule(FORMULA, _advance, ("steps", "peak_rate", "total_weight", "beta1"), ("z",), counts_idle_steps=True)
     _group_arguments = ("beta1", "beta2", "epsilon")
+    _stricter: ClassVar = {"beta1": values.positive}
     _keeps_average = True
     _is_on_trial = False
 
@@ -111,12 +112,15 @@ class ScheduleFreeAdamW(RuleOptimizer):
     ) -> None:
         arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, DECAY: weight_decay}
         super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
-        if not all(group.arguments["beta1"] for group in self._groups.values()):
-            raise argument("beta1").error(_ZERO_BETA)
         curves = rate_curves(learning_rate).values() if isinstance(learning_rate, Scheduler) else ()
         self._has_warned = any(map(analysis.falls, curves))
         if self._has_warned:
             argument("learning_rate").warn(_DECAYING, "other")
+
+    def _check(self, slot: Slot) -> None:
+        if slot.parameter.element_size() == 2 and slot.master is None:
+            raise slot.refusal("has 16 bits, too few to find the averaged weights from; set multi_precision")
+        super()._check(slot)
 
     def _advanced(self, slot: Slot, is_idle: bool = False) -> tuple[Any, Numbers]:
         """Of a plateau, of Paddle's schedulers and of `set_lr`, a decay shows only here."""
