@@ -174,7 +174,7 @@ def test_schedule_free_with_a_scheduled_beta1_and_a_group_that_trains_alone(fuse
         weight = oracle.schedule_free(weight, gradient, state, 0.1, 0.1, **ADAM | {"beta1": 0.9 - step / 10})
     with averaged_weights(optimizer):
         np.testing.assert_allclose(read(model.weight), state["x"], atol=1e-6)
-    with pytest.raises(ConfigError, match="beta1: must be above 0"):
+    with pytest.raises(ConfigError, match="beta1: must be greater than 0"):
         paddle_lr.ScheduleFreeAdamW(beta1=0, parameters=model.parameters())
 
 
