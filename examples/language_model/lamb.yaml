@@ -1,7 +1,7 @@
 max_steps: 300
 OPTIMIZER:
   name: Lamb
-  learning_rate: {name: WarmupCosine, learning_rate: 4e-2, warmup: 10%}
+  learning_rate: {name: WarmupCosine, learning_rate: 1e-2, warmup: 10%}
   weight_decay: 0.1
   one_dim_param_no_weight_decay: true
   grad_clip: {name: ClipGradByGlobalNorm, value: 1.0}

@@ -27,6 +27,11 @@ KERNEL_OF_OP = {
     "elementwise_min": "minimum",
     "elementwise_mul": "multiply",
     "fill_constant": "full",
+    "reshape2": "reshape",
+    "matmul_v2": "matmul",
+    "reduce_sum": "sum",
+    "elementwise_sub": "subtract",
+    "elementwise_max": "maximum",
     "transfer_dtype": "cast",
 }
 
@@ -59,7 +64,9 @@ def test_every_op_of_a_step_has_a_gpu_kernel(case, dtype, masters, monkeypatch):
     monkeypatch.setattr(tensor_ops, "cpu_truncates_to_bfloat16", lambda: False)  # Only the ops matter here.
     parameters = [parameter([1, 2], dtype), *(parameter([[1, 2]], dtype) for _ in range(4))]
     backward(parameters, [[1, 1], *[[[1, 1]]] * 4])
-    called = kernels_called(case.built(0.1, parameters, False, multi_precision=masters).step)
+    optimizer = case.built(0.1, parameters, False, multi_precision=masters)
+    optimizer._multi_precision |= optimizer._keeps_average  # That rule needs them.
+    called = kernels_called(optimizer.step)
     assert {"concat", "sgd", "scale"} <= {name for name, _ in called}
     assert [kernel for kernel in called if not has_gpu_kernel(*kernel)] == []
 

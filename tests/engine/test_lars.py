@@ -129,7 +129,7 @@ def test_the_order_of_imports_never_crashes_the_fused_path(imports):
         "paddle_lr.LARS(0.1, parameters=layer.parameters(), fused=True).step()"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 0 or (imports.startswith("paddle,") and "`import zlib` before" in result.stderr)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_model_that_is_cast_between_steps(fused):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+import xxhash
 
 from ...paddle_internals.dtypes import dtype_of
 from ...paddle_internals.ops import copy_of, current_stream
@@ -164,17 +165,23 @@ def _launcher(device: int, stream: int) -> Any:
 
 @cache
 def _kernels(module: str, package: str, extra: str) -> ModuleType:
-    if _has_broken_zlib():
+    if _has_broken_zlib() and package != "numba":
         raise RuntimeError(
             f"Paddle 2.6 breaks zlib, and {package} would crash: put `import zlib` before `import paddle`"
         )
     try:
+        if _has_broken_zlib():  # Numba needs it only to shorten the names of its functions.
+            import_module("numba.core.targetconfig").TargetConfig.get_mangle_string = _name_without_zlib
         return import_module(f"..kernels.{module}", __package__)
     except ModuleNotFoundError as error:
-        if error.name != package:
+        if (error.name or "").partition(".")[0] != package:
             raise
         remedy = f'run `pip install ".[{extra}]"` in a clone of paddle_lr'
         raise ModuleNotFoundError(f"fused=True needs {package}: {remedy}", name=package) from None
+
+
+def _name_without_zlib(options: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(options.summary().encode())
 
 
 def _has_broken_zlib() -> bool:
