@@ -1,5 +1,6 @@
 """Writes the catalogue from the schedulers' code, and draws the manual's pictures."""
 
+import importlib
 import re
 import sys
 from argparse import Namespace
@@ -73,6 +74,8 @@ def draw_sections(page: Path) -> None:
 def main() -> None:
     sys.path.insert(0, str(DOCS.parent))
     (DOCS / "catalogue.md").write_text(catalogue(), encoding="utf-8")
+    page, table = DOCS / "parallel.md", importlib.import_module("tests.parallel.features").table()
+    page.write_text(re.sub(r"(?m)^\|  \| V1 .*\n(\|.*\n)+", lambda _: table, page.read_text(encoding="utf-8")), "utf-8")
     for family, entries in families().items():
         draw_family(family, entries)
     for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):

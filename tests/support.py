@@ -61,6 +61,11 @@ def run_isolated(folder, *command):
     return run(*_loopback_only(), *command, cwd=folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
 
 
+def start_isolated(*command, **options):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return subprocess.Popen([*_loopback_only(), *map(str, command)], env=environment, text=True, **options)
+
+
 def launch_two_ranks(folder, script, *arguments):
     return run_isolated(folder, *_LAUNCHER, "--nproc_per_node", 2, script, *arguments)
 

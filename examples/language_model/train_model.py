@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import paddle
+from paddle.distributed import fleet
 from transformer import LanguageModel, windows
 
 import paddle_lr
@@ -25,11 +28,14 @@ class Point(NamedTuple):
     loss: float
 
 
-def train(config: Any, seed: int, **options: Any) -> Iterator[Point]:
+def train(config: Any, seed: int, is_sharded: bool = False, **options: Any) -> Iterator[Point]:
     paddle_lr.set_seed(seed)
     training, validation = windows()
-    model = LanguageModel()
-    run = paddle_lr.Run(config, model, paddle_lr.create_dataloader(training, "train", BATCH_SIZE, seed=seed), **options)
+    model = fleet.distributed_model(LanguageModel()) if is_sharded else LanguageModel()
+    loader = paddle_lr.create_dataloader(
+        training, "train", BATCH_SIZE // paddle.distributed.get_world_size(), seed=seed
+    )
+    run = paddle_lr.Run(config, model, loader, **options)
     seconds, start = 0.0, None
     for batch in run:
         run.backward(model(batch))
@@ -41,13 +47,26 @@ def train(config: Any, seed: int, **options: Any) -> Iterator[Point]:
         start = time.perf_counter()
 
 
+def start_sharding() -> None:
+    """The first time, this starts the script again on two ranks, and ends with them."""
+    if paddle.distributed.get_world_size() == 1:
+        launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"]
+        sys.exit(subprocess.call([*launcher, *sys.argv]))
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": paddle.distributed.get_world_size()}
+    fleet.init(is_collective=True, strategy=strategy)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="?", type=Path, default=HERE / "muon.yaml")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output-dir", help="save there, and go on from there")
+    parser.add_argument("--sharded", action="store_true", help="divide the optimizer's state among two ranks")
     args = parser.parse_args()
-    for point in train(args.config, args.seed, output_dir=args.output_dir, progress=False):
+    if args.sharded:
+        start_sharding()
+    for point in train(args.config, args.seed, args.sharded, output_dir=args.output_dir, progress=False):
         print(f"{point.updates:5} updates, {point.seconds:5.1f} s: validation loss {point.loss:.4f}", flush=True)
 
 

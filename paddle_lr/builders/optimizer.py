@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import paddle
@@ -16,17 +16,22 @@ from ..config.placed import SECTION, place_of
 from ..config.section import EMA, Ema, Section
 from ..config.settings import DEFAULT, Decay, Scheduled
 from ..config.top_level import keys_beside, warn_of_false_indents
+from ..distributed import ranks
 from ..optim import adapters, sparse
 from ..optim.averaging.ema import Average
-from ..optim.combined import CombinedOptimizer
+from ..optim.combined import CombinedOptimizer, members_of
 from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.hooks import ByRow, RowClip
 from ..optim.membership import owners_of
 from ..optim.names import Model, ModelIndex
+from ..optim.splits import WholeTensorClip
 from ..optim.statistics import settle_statistics
 from ..optim.table import Row, Table
+from ..optim.whole_model import whole_model
+from ..paddle_internals import fleet
 from ..paddle_internals.layers import can_compute, is_sparse_embedding
-from ..paddle_internals.optimizers import keep_master_weights
+from ..paddle_internals.optimizers import WholeStepOptimizer, keep_master_weights
+from ..paddle_internals.pipeline import count_shared_weights_once, stages_in
 from ..schedules import analysis
 from ..schedules.adapters import is_constant
 from ..schedules.section_scheduler import SectionScheduler, is_for, setting_curves
@@ -65,34 +70,40 @@ def needs_master_weights(use_amp: bool, amp_level: str | None) -> bool:
 def optimizer_of(
     section: Section, rate: LRScheduler | float, model: Model, master_weights: bool = False
 ) -> paddle.optimizer.Optimizer:
-    if not (index := ModelIndex(model)).parameters:
+    own = ModelIndex(model)
+    if not (stages := stages_in(own.layers[0].layer)) or not ranks.are_connected():
+        return _optimizer_for(section, rate, own, own, master_weights)
+    for stage in stages:
+        count_shared_weights_once(stage)
+    return ranks.all_or_none(partial(_optimizer_for, section, rate, whole_model(own), own, master_weights))
+
+
+def _optimizer_for(
+    section: Section, rate: LRScheduler | float, whole: ModelIndex, own: ModelIndex, master_weights: bool
+) -> paddle.optimizer.Optimizer:
+    """Under a pipeline, `own` is this rank's stage."""
+    if not own.parameters:
         raise ValueError("the model has no parameters to optimize")
     choices = _checked_choices(section, rate)
     decays = decay.decays_of(section, choices)
-    by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), index)
+    by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), whole)
     timing = rate._timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
-    table = table_for(section, index, owners, by_group, choices, timing)
-    _check_sparse_layers(choices[DEFAULT], index)
-    builder, clip = _Builder(table, rate, master_weights, sparse.may_be_sparse(index)), _clip(section, table)
-    ema = _ema_of(section, choices[DEFAULT])
-    if len(choices) == 1:
-        optimizer = builder.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip, has_ema=bool(ema))
-    else:
-        shares: dict[str, list[Row]] = {owner: [] for owner in choices}
-        for row in table.rows:
-            shares[row.settings.owner].append(row)
-        members = {owner: builder.built(choices[owner], decays[owner], rows) for owner, rows in shares.items()}
-        has_masters = master_weights or bool(choices[DEFAULT].arguments.get("multi_precision"))
-        optimizer = adapters.class_for(CombinedOptimizer, has_ema=bool(ema))(
-            rate, table, {own: members[own] for own in shares if shares[own]}, clip, has_masters
-        )
-    settle_statistics(index, owners)
+    table, ema = table_for(section, whole, owners, by_group, choices, timing), _ema_of(section, choices[DEFAULT])
+    _check_sparse_layers(choices[DEFAULT], own)
+    builder = _Builder(table, rate, master_weights, sparse.may_be_sparse(own))
+    optimizer = builder.of_section(section, choices, decays, bool(ema))
+    _check_parallel_mode(optimizer, section, own)
+    if whole is not own:  # The first one is never stepped. It has made the checks, and answers `describe`.
+        described, table = optimizer, table.only(set(own.parameters.values()))
+        optimizer = replace(builder, table=table).of_section(section, choices, decays, bool(ema))
+        optimizer._of_whole_model = described
+    settle_statistics(own, owners)
     if ema:
         is_fused = any(
             choice.arguments.get("fused") and issubclass(choice.cls, RuleOptimizer) for choice in choices.values()
         )
         frozen = {row.parameter for row in table.rows if row.settings.is_frozen}
-        optimizer._average = Average(index, ema.decay, ema.warmup, is_fused, frozen)
+        optimizer._average = Average(own, ema.decay, ema.warmup, is_fused, frozen)
     return optimizer
 
 
@@ -133,6 +144,19 @@ def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, C
     return choices
 
 
+def _check_parallel_mode(optimizer: Any, section: Section, model: ModelIndex) -> None:
+    """What is already known to be impossible is refused now, on all ranks."""
+    for member in members_of(optimizer).values() or [optimizer]:
+        if isinstance(member, RuleOptimizer):
+            member._refuse_splits(are_sliced=fleet.sharding_option("split_param"))
+    if isinstance(optimizer, WholeStepOptimizer) and any(own.is_dist() for own in model.parameters.values()):
+        name = "a section with several optimizers" if members_of(optimizer) else f"our {type(optimizer).__name__}"
+        raise section.place.at("name").error(
+            f"the model has distributed tensors, and Paddle's shard_optimizer does not take {name}; "
+            "use one AdamW without `fused`, or SGD, or shard with fleet"
+        )
+
+
 def _check_sparse_layers(choice: Choice, model: ModelIndex) -> None:
     """LBFGS takes its gradients past every hook."""
     if issubclass(choice.cls, paddle.optimizer.LBFGS):
@@ -146,6 +170,8 @@ def _clip(section: Section, table: Table) -> Any:
         return None
     if clip.name == "ClipGradByGlobalNorm" and (table.has_frozen or table.clip_groups):
         return RowClip(clip.limit, table)
+    if clip.name == "ClipGradByNorm" and paddle.distributed.get_world_size() > 1:
+        return WholeTensorClip(clip.limit, (row.parameter for row in table.rows))
     return getattr(paddle.nn, clip.name)(clip.limit)
 
 
@@ -155,6 +181,21 @@ class _Builder:
     rate: LRScheduler | float
     master_weights: bool = False
     may_be_sparse: bool = False
+
+    def of_section(
+        self, section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None], has_ema: bool
+    ) -> Any:
+        table, clip = self.table, _clip(section, self.table)
+        if len(choices) == 1:
+            return self.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip, has_ema)
+        shares: dict[str, list[Row]] = {owner: [] for owner in choices}
+        for row in table.rows:
+            shares[row.settings.owner].append(row)
+        members = {owner: self.built(choices[owner], decays[owner], rows) for owner, rows in shares.items()}
+        has_masters = self.master_weights or bool(choices[DEFAULT].arguments.get("multi_precision"))
+        return adapters.class_for(CombinedOptimizer, has_ema=has_ema)(
+            self.rate, table, {own: members[own] for own in shares if shares[own]}, clip, has_masters
+        )
 
     def built(
         self, choice: Choice, own_decay: Decay | None, rows: Sequence[Row], clip: Any = None, has_ema: bool = False
@@ -185,7 +226,7 @@ class _Builder:
         exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
         reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself)
         watch = getattr(self.rate, "_watch", None)
-        is_guarded = self.may_be_sparse or bool(watch and watch.follows_step)
+        is_guarded = self.may_be_sparse or bool(watch and watch.follows_step) or _is_guarded_on_ranks(arguments)
         cls = adapters.class_for(choice.cls, reads_rows=reads_rows, is_guarded=is_guarded, has_ema=has_ema)
         if issubclass(cls, ByRow) and can_compute():
             with constructing(choice.name, choice.place):
@@ -210,6 +251,11 @@ class _Builder:
             problem = f"{choice.name} reads its rate once and cannot follow a schedule; give a number"
             raise choice.place.at("learning_rate").error(problem)
         return self.rate()
+
+
+def _is_guarded_on_ranks(arguments: Mapping[str, Any]) -> bool:
+    is_on_several = paddle.distributed.get_world_size() > 1
+    return fleet.axis("sharding").size > 1 or (is_on_several and bool(arguments.get("use_multi_tensor")))
 
 
 @cache

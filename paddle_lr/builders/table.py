@@ -56,7 +56,7 @@ def table_for(
 ) -> Table:
     factors, exemptions = _layer_factors(section, model, owners), section.exemptions
     for part in exemptions.name_parts:
-        if not exemptions.are_implied and not any(part in name for name in model.parameters):
+        if not exemptions.are_implied and not any(part in model.old_prefix + name for name in model.parameters):
             problem = f"{shown(part)} is in no parameter's name; the model has {shown(list(model.parameters))}"
             exemptions.place.warn(problem, "other")
 
@@ -75,7 +75,7 @@ def table_for(
     rows = []
     for name, parameter in model.parameters.items():
         group = owners[name].name if name in owners else DEFAULT
-        is_exempt = exemptions.covers(name, parameter.ndim)
+        is_exempt = exemptions.covers(model.old_prefix + name, parameter.ndim)
         settings = shared(group, factors.get(name, 1.0), is_exempt, gets_adamw(name, by_group[group]))
         rows.append(Row(name, parameter, settings))
     is_clipped_apart = section.groups and section.clip and section.clip.per_group

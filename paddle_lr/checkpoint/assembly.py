@@ -44,9 +44,12 @@ class Parts:
         found["model"] = weights
         found |= {name: LoaderPosition(own, name, optimizers) for name, own in _named("loader", self.loader).items()}
         found |= {} if self.scaler is None else {"scaler": ScalerState(self.scaler)}
-        found |= {name: OptimizerState(own, name, weights.tensors) for name, own in self.optimizers.items()}
+        found |= {name: OptimizerState(own, name, weights) for name, own in self.optimizers.items()}
         if optimizers:
-            found |= {"gradients": ZeroedGradients(weights.tensors), "random": RandomState(is_settled)}
+            found |= {
+                "gradients": ZeroedGradients(weights.tensors, weights.is_sharded),
+                "random": RandomState(is_settled),
+            }
         return found
 
     def disagreement(self, **more: Any) -> str | None:

@@ -13,8 +13,8 @@ import paddle
 from ..data import global_random
 from ..data.base import BaseLoader
 from ..paddle_internals import generators
-from ..paddle_internals.gradients import gradient_of
-from ..paddle_internals.ops import filled
+from ..paddle_internals.fleet import model_degrees
+from ..paddle_internals.gradients import gradient_of, has_main_gradient, set_gradient, zero_gradient
 from ..paddle_internals.optimizers import scheduler_of
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
@@ -36,18 +36,30 @@ class RandomState(Component):
         if not self._is_settled:
             generators.settle()
         pythons, numpys = global_random.get_state()
-        states = {"python": pythons, "numpy": numpys, "paddle": generators.dump()}
+        states: dict[str, Any] = {
+            "python": pythons,
+            "numpy": numpys,
+            "paddle": generators.dump(),
+            "degrees": model_degrees(),
+        }
+        for name in generators.names():
+            with generators.named(name):
+                states.setdefault("named", {})[name] = generators.dump()
         return Saved(as_json(states, "random"))
 
     def check(self, saved: Saved | None) -> Commit:
-        if saved is None or not saved.is_own:
+        # Ranks that work on one batch must draw alike, which those of another layout did not.
+        if saved is None or not saved.is_own or saved.state.get("degrees", [1, 1, 1]) != model_degrees():
             return nothing
         state = saved.state["python"], saved.state["numpy"]
-        restore_paddle = generators.staged(saved.state["paddle"])
+        restore_paddle, named = generators.staged(saved.state["paddle"]), saved.state.get("named", {})
 
         def restore() -> None:
             global_random.set_state(state)
             restore_paddle()
+            for name in named.keys() & set(generators.names()):
+                with generators.named(name):
+                    generators.staged(named[name])()
 
         return restore
 
@@ -55,22 +67,30 @@ class RandomState(Component):
 class ZeroedGradients(Component):
     """A cleared gradient is zero, and still moves a parameter that the next step does not use; None does not."""
 
-    def __init__(self, tensors: Mapping[str, paddle.Tensor]) -> None:
+    is_per_stage = True
+
+    def __init__(self, tensors: Mapping[str, paddle.Tensor], is_sharded: bool) -> None:
+        """Sharding keeps the gradients itself, and never leaves one out."""
         self._trained = {name: tensor for name, tensor in tensors.items() if not tensor.stop_gradient}
+        self._is_sharded = is_sharded
 
     def dump(self) -> Saved:
+        if self._is_sharded:
+            return Saved(list(self._trained))
         gradients = {name: gradient_of(tensor) for name, tensor in self._trained.items()}
         return Saved([name for name, gradient in gradients.items() if gradient is not None and gradient.is_dense()])
 
     def check(self, saved: Saved | None) -> Commit:
-        return partial(self._reset, set(saved.state if saved else ()))
+        return nothing if self._is_sharded else partial(self._reset, set(saved.state if saved else ()))
 
     def _reset(self, zeroed: set[str]) -> None:
         for name, tensor in self._trained.items():
-            if gradient_of(tensor) is not None:
+            if gradient_of(tensor) is not None and not has_main_gradient(tensor):
                 tensor.clear_gradient(name in zeroed)
             elif name in zeroed:
-                tensor.grad = filled(tensor, 0)
+                zero_gradient(tensor)
+            else:
+                set_gradient(tensor, None)
 
 
 class ScalerState(Component):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import re
 import secrets
@@ -14,19 +13,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import safetensors
-import safetensors.numpy
 import xxhash
 
 from ..config.errors import shown
+from . import tensor_files
 
 FORMAT, VERSION = "paddle_lr checkpoint", 2
 MANIFEST, TENSORS = "checkpoint.json", "tensors.safetensors"
 _LARGEST_MANIFEST = 2**28
-_DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iufc" for size in (1, 2, 4, 8)} | {"BOOL": "?"}
 _SUBFOLDER = re.compile(r"state-([0-9a-f]{8})[0-9a-f]{8}")
-# safetensors writes under a name of the last kind, and then renames the file.
+# The first release wrote under a name of the last kind, and then renamed the file.
 _OUR_FILES = re.compile(rf"{MANIFEST}|tensors(-[0-9]+)?\.safetensors|\.tmp[0-9A-Za-z]{{6}}")
 
 
@@ -35,12 +31,10 @@ class DamagedError(ValueError):
 
 
 class Files(NamedTuple):
-    """`tensors` are views of the mapped files."""
-
     manifest: Path
     version: int
     state: dict[str, Any]
-    tensors: dict[str, np.ndarray]
+    tensors: list[tensor_files.Mapped]
     checksum: str
 
 
@@ -50,10 +44,9 @@ def located(path: str | os.PathLike[str]) -> Path:
     return Path(path) if Path(path, MANIFEST).is_file() and not (expanded / MANIFEST).is_file() else expanded
 
 
-def write(
-    folder: Path, state: Mapping[str, Any], arrays: Mapping[str, np.ndarray], approve: Callable[[], None]
-) -> None:
-    """`approve` runs while the disk is busy. If it raises, the checkpoint stays as it was."""
+@contextmanager
+def new_subfolder(folder: Path) -> Iterator[Path]:
+    """For one process, which may let others write there. Unless it calls `commit`, the checkpoint stays as it was."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
@@ -61,29 +54,51 @@ def write(
         subfolder = folder / _subfolder_name(secrets.token_hex(4))
         try:
             subfolder.mkdir()
-            files = {TENSORS: _write_tensors(subfolder / TENSORS, arrays, approve)}
-            _write_manifest(subfolder, state, files)
-            for path in (subfolder, folder, *(path.parent for path in created)):
-                _sync(path)
+            for path in created:
+                _sync(path.parent)
+            yield subfolder
         except Exception:
-            _remove(subfolder)
+            if subfolder.name not in _committed(folder):
+                _remove(subfolder)
             raise
-        os.replace(subfolder / MANIFEST, folder / MANIFEST)
-        _sync(folder)
-        _sweep(folder, keep={subfolder.name})
 
 
-def _write_tensors(file: Path, arrays: Mapping[str, np.ndarray], approve: Callable[[], None]) -> dict[str, Any]:
+def tensor_file_name(rank: int | None) -> str:
+    """That of a rank in a split run, or else the only one."""
+    return TENSORS if rank is None else f"tensors-{rank}.safetensors"
+
+
+def write_tensors(file: Path, entries: Mapping[str, tensor_files.Entry], approve: Callable[[], None]) -> dict[str, Any]:
+    """`approve` runs while the disk is busy."""
+    if not file.parent.is_dir():
+        raise FileNotFoundError(
+            f"{file.parent} is not there; each rank writes its own part, so they need a shared folder"
+        )
     try:
-        safetensors.numpy.save_file(dict(arrays), file)
-    except safetensors.SafetensorError as error:
+        entry = tensor_files.write(file, entries)
+    except OSError as error:
         raise OSError(f"{file} could not be written: {error}") from error
     with ThreadPoolExecutor(1) as pool:
         synced = pool.submit(_sync, file)
         approve()
-        entry = {"bytes": file.stat().st_size, "checksum": xxhash.xxh3_128_hexdigest(_mapped(file))}
         synced.result()
     return entry
+
+
+def commit(subfolder: Path, state: Mapping[str, Any], files: Mapping[str, Any]) -> None:
+    folder = subfolder.parent
+    _write_manifest(subfolder, state, files)
+    for path in (subfolder, folder):
+        _sync(path)
+    os.replace(subfolder / MANIFEST, folder / MANIFEST)
+    _sync(folder)
+    _sweep(folder, keep={subfolder.name})
+
+
+def _committed(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError):
+        return {manifest_of(folder)["folder"]}
+    return set()
 
 
 def _write_manifest(subfolder: Path, state: Mapping[str, Any], files: Mapping[str, Any]) -> None:
@@ -92,13 +107,11 @@ def _write_manifest(subfolder: Path, state: Mapping[str, Any], files: Mapping[st
     if len(text := json.dumps({**manifest, "checksum": _checksum(manifest)})) > _LARGEST_MANIFEST:
         raise ValueError(f"with its extra, {MANIFEST} would be larger than the limit of 256 MiB")
     (subfolder / MANIFEST).write_text(text, encoding="ascii")
-    for name in files:  # safetensors leaves its file to the owner alone.
-        (subfolder / name).chmod((subfolder / MANIFEST).stat().st_mode)
     _sync(subfolder / MANIFEST)
 
 
-def read(folder: Path) -> Files:
-    """Once all files have passed their checksums."""
+def read(folder: Path, rank: int = 0, ranks: int = 1) -> Files:
+    """Once the files have passed their checksums. The `ranks` share out those of a split run, so all must succeed."""
     manifest = manifest_of(folder)
     while True:
         try:
@@ -109,11 +122,10 @@ def read(folder: Path) -> Files:
             if (newer := manifest_of(folder))["checksum"] == manifest["checksum"]:
                 raise DamagedError(f"{error.filename} is missing") from None
             manifest = newer
-    for file, entry in _files_in(folder, manifest).items():
-        if xxhash.xxh3_128_hexdigest(mapped[file]) != entry["checksum"]:
+    for index, (file, entry) in enumerate(_files_in(folder, manifest).items()):
+        if (file.name == TENSORS or index % ranks == rank) and mapped[file].checksum() != entry["checksum"]:
             raise DamagedError(f"{file} is damaged: its checksum does not match")
-    tensors = {key: view for own in mapped.values() for key, view in _views(own).items()}
-    return Files(folder / MANIFEST, manifest["version"], manifest["state"], tensors, manifest["checksum"])
+    return Files(folder / MANIFEST, manifest["version"], manifest["state"], list(mapped.values()), manifest["checksum"])
 
 
 def manifest_of(folder: Path) -> dict[str, Any]:
@@ -145,20 +157,10 @@ def _files_in(folder: Path, manifest: Mapping[str, Any]) -> dict[Path, Any]:
     return {folder / manifest["folder"] / name: entry for name, entry in manifest["files"].items()}
 
 
-def _mapped_whole(file: Path, entry: Mapping[str, Any]) -> mmap.mmap:
+def _mapped_whole(file: Path, entry: Mapping[str, Any]) -> tensor_files.Mapped:
     if (size := file.stat().st_size) != entry["bytes"]:
         raise DamagedError(f"{file} is truncated or damaged: it has {size:,} bytes, not {entry['bytes']:,}")
-    return _mapped(file)
-
-
-def _views(mapped: mmap.mmap) -> dict[str, np.ndarray]:
-    """The reader of safetensors copies each tensor, which takes longer than all the rest of a load."""
-    start = 8 + int.from_bytes(mapped[:8], "little")
-    data = np.frombuffer(mapped, np.uint8, offset=start)
-    return {
-        key: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-        for key, entry in json.loads(mapped[8:start]).items()
-    }
+    return tensor_files.Mapped(file)
 
 
 class _NewerError(ValueError):
@@ -183,11 +185,6 @@ def _read_manifest(file: Path) -> dict[str, Any]:
 
 def _checksum(manifest: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _mapped(file: Path) -> mmap.mmap:
-    with file.open("rb") as stream:
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _in_use(folder: Path) -> set[str]:

@@ -16,7 +16,7 @@ from ..config.errors import Place
 from ..distributed import ranks
 from ..optim import named_state
 from ..optim.names import stored_tensors
-from ..paddle_internals.optimizers import scheduler_of, unwrapped
+from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..schedules.scheduler import Scheduler
 from . import weights
 from .loading import naming
@@ -48,12 +48,12 @@ def import_paddle_checkpoint(
                 raise ValueError("expected what paddle.save(model.state_dict()) writes, with its table of names")
             kept = {name: array for name, array in arrays.items() if name in tensors or name not in aliases}
             described = {name: weights.description_of(array) for name, array in kept.items()}
-            weights.check_descriptions(tensors, described)
+            weights.check_descriptions({name: weights.description_of(own) for name, own in tensors.items()}, described)
             commits: list[Commit] = [partial(weights.set_values, tensors, kept)]
         with naming(pdopt):
             saved = _read(pdopt)
             state = named_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
-            commits.append(named_state.staged(unwrapped(optimizer), tensors, state))
+            commits.append(named_state.staged(innermost(optimizer), tensors, state))
             position = saved.get(named_state.SCHEDULER)
             commits.append(stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
         return {"default": float(position["last_lr"])} if position else {}, commits

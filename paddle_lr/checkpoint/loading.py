@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -34,10 +35,16 @@ def load_checkpoint(
     The arguments are those of `save_checkpoint`. Nothing changes unless all of it fits, on all ranks. Rates come from
     today's config, at the saved step. With `optimizer=None`, the random state stays as it is too.
     """
-    contents = on_all_ranks(lambda: Contents(folder.read(folder.located(path))))
+    contents = on_all_ranks(lambda: read_contents(folder.located(path)))
     load_components(contents, Parts(model, optimizer, loader, scaler, state))
     extra = contents.get("extra")
     return extra and extra.state
+
+
+def read_contents(path: Path) -> Contents:
+    """All ranks must call this, and give up if it fails on one."""
+    share = (paddle.distributed.get_rank(), paddle.distributed.get_world_size()) if ranks.are_connected() else ()
+    return Contents(folder.read(path, *share))
 
 
 def load_components(contents: Contents, parts: Parts) -> None:
@@ -55,6 +62,9 @@ def load_components(contents: Contents, parts: Parts) -> None:
         return components, commits
 
     components, commits = on_all_ranks(check)
+    weights: Any = components["model"]
+    with naming(contents.path):
+        weights.check_all_stages(contents.get("model", rank))
     # The user's objects go first, as only they can still refuse.
     users = {name: own for name, own in components.items() if isinstance(own, UserState)}
     with ExitStack() as undo:

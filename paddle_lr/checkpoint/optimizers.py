@@ -6,30 +6,51 @@ import copy
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import paddle
 
 from ..config.errors import shown
+from ..distributed.parts import Part
 from ..optim import named_state
+from ..optim.combined import updater_of
 from ..optim.description import describe, group_lrs
 from ..optim.engine.optimizer import RuleOptimizer
+from ..optim.rules.lamb import Lamb
+from ..optim.rules.lars import LARS
+from ..optim.rules.schedule_free import ScheduleFreeAdamW
 from ..optim.table import table_of
 from ..optim.traits import traits_of
-from ..paddle_internals.optimizers import own_rate_of, scheduler_of, unwrapped
+from ..paddle_internals.optimizers import has_ema, innermost, own_rate_of, scheduler_of
+from ..paddle_internals.sharding import Held, box_of, resident, sharding_of
+from ..paddle_internals.wrappers import without_prefixes
 from ..schedules.adapters import is_constant
 from ..schedules.scheduler import Scheduler
 from .changes import warn_of_changes
 from .protocol import Commit, Component, Saved, nothing
+from .stored import Portion, Stored
 from .trees import as_json
-from .weights import state_of
+from .weights import Weights, state_of
+
+_AVERAGE, _UPDATES = named_state.EMA_SLOTS
+# These are one number for a parameter, also where it has one element, or a rank has one of its elements.
+_NUMBERS = {_UPDATES, *(name for cls in (Lamb, LARS, ScheduleFreeAdamW) for name in cls._rule.numbers)}
 
 
 class OptimizerState(Component):
-    def __init__(self, optimizer: Any, name: str, tensors: Mapping[str, paddle.Tensor]) -> None:
-        self._optimizer, self._name, self._tensors = unwrapped(optimizer), name, tensors
+    is_per_stage = True
+
+    def __init__(self, optimizer: Any, name: str, weights: Weights) -> None:
+        self._optimizer, self._name, self._tensors = innermost(optimizer), name, weights.tensors
+        self._weights, self._sharding = weights, sharding_of(optimizer)
+
+    def _updated(self, name: str) -> Held | None:
+        """Every rank averages the statistics, whoever updates the layer."""
+        tensor = self._tensors[name]
+        is_statistic = has_ema(self._optimizer) and tensor in self._optimizer._average.statistics
+        return self._sharding.held(tensor) if is_statistic else self._sharding.updated(tensor)
 
     def dump(self) -> Saved:
         optimizer, scheduler = self._optimizer, scheduler_of(self._optimizer)
@@ -39,17 +60,32 @@ class OptimizerState(Component):
             "rates": group_lrs(optimizer),
             "settings": self._settings(),
         }
-        by_name = state_of(optimizer, self._tensors).items()
-        return Saved(state, {f"{slot}/{name}": value for name, slots in by_name for slot, value in slots.items()})
+        arrays: dict[str, Held] = {}
+        for name, slots in state_of(optimizer, self._tensors).items():
+            # Sharding makes master weights at once, and even for an optimizer that does not use them.
+            if (
+                self._sharding.is_sharded
+                and "master" in slots
+                and not _uses_master(optimizer, self._tensors[name], slots)
+            ):
+                del slots["master"]
+            if updated := self._updated(name):
+                arrays |= {f"{slot}/{name}": _held(name, slot, value, updated) for slot, value in slots.items()}
+        return Saved(state, arrays)
 
     def check(self, saved: Saved | None) -> Commit:
         if saved is None:
             raise ValueError(f"it has no {self._name}; pass the optimizers as they were saved, in one list or mapping")
-        state: named_state.State = defaultdict(dict)
+        stored: named_state.State = defaultdict(dict)
         for key, array in saved.arrays.items():
             slot, name = key.split("/", 1)
-            state[name][slot] = array
-        restore_state = named_state.staged(self._optimizer, self._tensors, state)
+            stored[name if name in self._tensors else without_prefixes(name)][slot] = array
+        own = {name: updated for name in stored if name in self._tensors and (updated := self._updated(name))}
+        state = {
+            name: slots for name, slots in stored.items() if name not in self._tensors and self._weights.expects(name)
+        }
+        state |= {name: {slot: _portion(slot, it, own[name]) for slot, it in stored[name].items()} for name in own}
+        restore_state = named_state.staged(self._optimizer, {name: held.tensor for name, held in own.items()}, state)
         restore_scheduler = stage_scheduler(self._optimizer, saved.state["scheduler"])
         if saved.state["class"] != (present := type(self._optimizer).__name__):
             warnings.warn(f"the checkpoint is from {saved.state['class']}, and goes on with {present}", stacklevel=2)
@@ -90,6 +126,35 @@ class OptimizerState(Component):
                     **({} if settings.is_frozen else {**shared, **row.arguments}),
                 }
         return found
+
+
+def _uses_master(optimizer: Any, parameter: paddle.Tensor, slots: Mapping[str, Any]) -> bool:
+    member = updater_of(optimizer, parameter)
+    has_moved = slots.keys() - {"master", *named_state.EMA_SLOTS} or isinstance(member, paddle.optimizer.SGD)
+    return bool(has_moved and getattr(member, "_multi_precision", False))
+
+
+def _is_number(slot: str, shape: Sequence[int]) -> bool:
+    return math.prod(shape) == 1 and slot in _NUMBERS
+
+
+def _held(name: str, slot: str, value: paddle.Tensor, updated: Held) -> Held:
+    """A slot has a value for each element of what is updated, or else belongs to the whole parameter."""
+    if value.is_dist() or (updated.tensor.is_dist() and slot != _AVERAGE):
+        return Held(resident(value), box_of(value))
+    if updated.part is None or (value.shape == resident(updated.tensor).shape and not _is_number(slot, value.shape)):
+        return Held(value, updated.part)
+    if math.prod(value.shape) != 1 and not (updated.is_whole and list(updated.part.shape) == updated.tensor.shape):
+        raise ValueError(f"the ranks divide {name}, and its {slot} has another shape, so its parts cannot be joined")
+    return Held(value, Part.whole(value.shape))
+
+
+def _portion(slot: str, stored: Stored, updated: Held) -> Any:
+    tensor, part = updated
+    is_elementwise = part is not None and stored.shape == part.shape and not _is_number(slot, stored.shape)
+    if part is None or not is_elementwise or (tensor.is_dist() and slot != _AVERAGE):
+        return stored
+    return Portion(stored, part, resident(tensor).shape)
 
 
 def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

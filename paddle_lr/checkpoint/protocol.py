@@ -22,9 +22,14 @@ class Saved(NamedTuple):
 
 
 class Component:
-    """Each rank's is kept if `is_per_rank`, and else rank 0's serves all."""
+    """Each rank's state is kept if `is_per_rank`. Else rank 0's serves all.
+
+    With `is_per_stage`, the states of a pipeline's stages are joined. An array that is `Held` may be a part of a
+    tensor. On a load, each array is `Stored`.
+    """
 
     is_per_rank = False
+    is_per_stage = False
 
     def dump(self) -> Saved:
         raise NotImplementedError

@@ -64,7 +64,7 @@ def packed(value: Any, name: str, arrays: dict[str, Any], depth: int = 0) -> Any
     return {kind: key}
 
 
-def unpacked(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def unpacked(tree: Any, arrays: Mapping[str, Any]) -> Any:
     if isinstance(tree, list):
         return [unpacked(item, arrays) for item in tree]
     if not isinstance(tree, dict):
@@ -72,7 +72,7 @@ def unpacked(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     ((kind, content),) = tree.items()
     if kind in ("dict", "tuple"):
         return (dict if kind == "dict" else tuple)(unpacked(content, arrays))
-    array = np.array(arrays[content])
+    array = np.asarray(arrays[content]).copy()
     return {
         "tensor": paddle.to_tensor,
         "array": np.asarray,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,39 +13,46 @@ from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import named_state
 from ..optim.averaging.swapped import require_own_weights
-from ..optim.names import Model, bare, stored_tensors, without_ties
+from ..optim.names import Model, bare, layers_of, stored_tensors, without_ties
 from ..optim.table import name_in, trained_by
-from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import dtype_of
-from ..paddle_internals.fleet import splits_the_model
+from ..paddle_internals.fleet import leads_its_stage, model_degrees, splits_the_model
 from ..paddle_internals.layers import own_parameters, running_statistics_of
-from ..paddle_internals.ops import checksum_of
-from ..paddle_internals.optimizers import unwrapped
+from ..paddle_internals.ops import checksum_of, fill_from
+from ..paddle_internals.optimizers import innermost
+from ..paddle_internals.pipeline import stages_in
+from ..paddle_internals.sharding import all_parameters, sharding_of, sharding_of_model
+from ..paddle_internals.wrappers import optimizer_wrappers, without_prefixes
 from .changes import warn_of_changes
 from .protocol import Commit, Component, Saved
 
 
 def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Tensor]:
+    """For what works only if each rank has all of the model and its state."""
+    tensors = all_tensors(model, optimizers)
+    is_split = any(getattr(tensor, "is_distributed", False) or tensor.is_dist() for tensor in tensors.values())
+    if is_split or splits_the_model() or any(sharding_of(own).is_sharded for own in optimizers):
+        raise ValueError("this works for data-parallel runs; here a rank has only a part of the model or its state")
+    return tensors
+
+
+def all_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Tensor]:
     """The model's tensors, once it is clear that they are all there is to save or to load."""
     ranks.require_connection()
     tensors = without_ties(stored_tensors(model))
-    is_split = any(getattr(tensor, "is_distributed", False) or tensor.is_dist() for tensor in tensors.values())
-    if is_split or splits_the_model() or any("sharding" in type(own).__module__ for own in optimizers):
-        raise ValueError("this works for data-parallel runs; here a rank has only a part of the model or its state")
     for name, tensor in tensors.items():
-        if getattr(tensor, "no_sync", False) and not tensor.stop_gradient and ranks.are_connected():
-            raise ValueError(f"{name} has no_sync, so it differs between the ranks, and a checkpoint holds only one")
         if dtype_of(tensor).startswith(("float8", "complex128")):
             raise TypeError(f"{name} is {dtype_of(tensor)}, which cannot be saved")
     for optimizer in optimizers:
-        if not isinstance(optimizer and unwrapped(optimizer), paddle.optimizer.Optimizer):
+        if not isinstance(optimizer and innermost(optimizer), paddle.optimizer.Optimizer):
             raise TypeError(f"optimizer must be a paddle.optimizer.Optimizer, got {type(optimizer).__name__}")
-        if isinstance(optimizer, paddle.optimizer.LBFGS):
+        if isinstance(innermost(optimizer), paddle.optimizer.LBFGS):
             raise TypeError("the history of LBFGS belongs to no single parameter, and cannot be saved")
-        if hasattr(optimizer, "inner_optimizer"):
+        if any("inner_optimizer" in vars(own) for own in optimizer_wrappers(optimizer)):
             raise TypeError(f"{type(optimizer).__name__} keeps state outside its state_dict(), which cannot be saved")
-        if strays := set(parameters_of(optimizer)).difference(tensors.values()):
-            names = shown(sorted(name_in(unwrapped(optimizer), own) for own in strays))
+        sharding_of(optimizer)  # Its refusals name the cause better.
+        if strays := set(all_parameters(optimizer)).difference(tensors.values()):
+            names = shown(sorted(name_in(innermost(optimizer), own) for own in strays))
             raise ValueError(
                 f"the optimizer updates {names}, which the model lacks; pass the same layers as to the builder"
             )
@@ -54,62 +62,124 @@ def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.T
 class Weights(Component):
     """With `trainable_only`, a parameter that has not been trained is left out, and its checksum is kept."""
 
+    is_per_stage = True
+
     def __init__(self, model: Model, optimizers: Sequence[Any], trainable_only: bool = False) -> None:
-        self.tensors, self._is_resuming = whole_tensors(model, optimizers), bool(optimizers)
+        self.tensors, self._is_resuming = all_tensors(model, optimizers), bool(optimizers)
         if optimizers:
             require_own_weights(self.tensors.values(), "save or load a checkpoint")
-        trained = {id(parameter) for own in optimizers for parameter in trained_by(unwrapped(own))}
-        self.trained = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in trained}
+        shardings = [(sharding_of(own), set(trained_by(own))) for own in optimizers]
+        of_model = next((own for own, _ in shardings if own.is_sharded), None) or sharding_of_model(layers_of(model))
+        self._held = {name: of_model.held(tensor) for name, tensor in self.tensors.items()}
+        self._updaters = {name: own for own, its in shardings for name, it in self.tensors.items() if it in its}
+        self.trained = {name: self.tensors[name] for name in self._updaters}
+        self.is_stage = ranks.are_connected() and bool(stages_in(bare(model)))
+        are_parts = any(not own.is_whole or own.part is None for own in self._held.values())
+        self.is_sharded = of_model.is_sharded or any(own.is_dist() for own in self.tensors.values())
+        self.is_split = self.is_stage or self.is_sharded or are_parts
         self._left_out: set[str] = set()
         if trainable_only:
             mark_as_trained(self.trained.values())
             layers = bare(model).sublayers(include_self=True)
             still = {id(own) for layer in layers for own in own_parameters(layer) if not hasattr(own, "_was_trained")}
             still -= {id(own) for layer in layers for own in running_statistics_of(layer)}
-            self._left_out = {name for name, tensor in self.tensors.items() if id(tensor) in still}
+            # The checksum of a part would mean nothing to another layout.
+            self._left_out = {name for name in self._whole_names() if id(self.tensors[name]) in still}
+
+    def _whole_names(self) -> list[str]:
+        return [name for name, held in self._held.items() if held.part is not None and held.is_whole]
+
+    def _descriptions(self) -> dict[str, list[Any]]:
+        return {name: [dtype_of(held.tensor), held.whole_shape] for name, held in self._held.items()}
+
+    def _checksum(self, name: str) -> str:
+        return checksum_of(self._held[name].tensor)
 
     def dump(self) -> Saved:
         state = {
-            "tensors": {name: description_of(tensor) for name, tensor in self.tensors.items()},
+            "tensors": self._descriptions(),
             "stop_gradient": [name for name, tensor in self.tensors.items() if tensor.stop_gradient],
-            "left_out": {name: checksum_of(self.tensors[name]) for name in sorted(self._left_out)},
+            "left_out": {name: self._checksum(name) for name in sorted(self._left_out)},
+            "per_rank": {name: _layout() for name, held in self._held.items() if held.part is None},
         }
-        return Saved(state, {name: tensor for name, tensor in self.tensors.items() if name not in self._left_out})
+        own = self._held | {name: it.own_weight(self.tensors[name]) for name, it in self._updaters.items()}
+        return Saved(state, {name: held for name, held in own.items() if held and name not in self._left_out})
 
     def untrained_checksums(self) -> dict[str, str]:
         """Of what no gradient keeps alike on all ranks, such as the statistics of a BatchNorm."""
-        names = [name for name, tensor in self.tensors.items() if tensor.stop_gradient and name not in self._left_out]
-        return {name: checksum_of(self.tensors[name]) for name in names} if ranks.are_connected() else {}
+        names = [
+            name for name in self._whole_names() if self.tensors[name].stop_gradient and name not in self._left_out
+        ]
+        return {name: self._checksum(name) for name in names} if ranks.are_connected() else {}
 
     def check(self, saved: Saved | None) -> Commit:
         assert saved is not None
         require_own_weights(self.tensors.values(), "load a checkpoint")
-        check_descriptions(self.tensors, saved.state["tensors"])
-        left_out = saved.state["left_out"]
-        if others := [name for name, checksum in left_out.items() if checksum_of(self.tensors[name]) != checksum]:
+        own_name = self.naming(saved)
+        described = {own_name(name): own for name, own in saved.state["tensors"].items()}
+        if others := [name for name, layout in saved.state.get("per_rank", {}).items() if layout != _layout()]:
+            raise ValueError(
+                f"it has other values of {shown(others)} for each of {saved.state['per_rank'][others[0]][0]} ranks, "
+                "so it needs the same ranks in the same layout"
+            )
+        check_descriptions(self._descriptions(), {n: it for n, it in described.items() if self.expects(n)})
+        left_out = {name: own for name, own in saved.state["left_out"].items() if name in self.tensors}
+        self._check_frozen(left_out)
+        arrays = {own_name(name): own for name, own in saved.arrays.items()}
+        stored = {name: held for name, held in self._held.items() if name not in left_out}
+
+        def restore() -> None:
+            for name, (tensor, part) in stored.items():
+                fill_from(tensor, arrays[name].elements() if part is None else arrays[name].read(part))
+            if saved.state["left_out"]:
+                mark_as_trained(self.tensors[name] for name in stored)
+
+        return restore
+
+    def naming(self, saved: Saved) -> Callable[[str], str]:
+        """From a saved name to today's. The first release stored the prefix of some wrappers."""
+        names = saved.state["tensors"]
+        return without_prefixes if self.tensors.keys().isdisjoint(names) and not self.is_stage else str
+
+    def expects(self, name: str) -> bool:
+        """A stage leaves the other tensors to the other stages."""
+        return not self.is_stage or name in self.tensors
+
+    def check_all_stages(self, saved: Saved) -> None:
+        """All ranks must call this."""
+        if self.is_stage:
+            stages = ranks.from_every_rank(list(self.tensors) if leads_its_stage() else [])
+            if surplus := sorted(saved.state["tensors"].keys() - {name for own in stages for name in own}):
+                raise ValueError(f"it is for another model: it has a surplus {shown(surplus)}")
+
+    def _check_frozen(self, checksums: Mapping[str, str]) -> None:
+        whole = set(self._whole_names())
+        if others := [name for name in checksums if name in whole and self._checksum(name) != checksums[name]]:
             raise ValueError(
                 f"it has only the trainable weights, and the model's frozen ones are not those of the saved run: "
                 f"{shown(others)}. Load the same pretrained model first, with the same seed for any new frozen layers"
             )
-        stored = {name: own for name, own in self.tensors.items() if name not in left_out}
-
-        def restore() -> None:
-            set_values(stored, saved.arrays)
-            if left_out:
-                mark_as_trained(stored.values())
-
-        return restore
+        if split := [name for name in checksums if name not in whole]:
+            warnings.warn(
+                f"the checkpoint has only the trainable weights. The ranks now divide {shown(split)}, so it cannot be "
+                "checked that those are the frozen weights of the saved run",
+                stacklevel=2,
+            )
 
     def report(self, saved: Saved | None) -> None:
         if saved is None or not self._is_resuming or saved.state["stop_gradient"] is None:
             return
-        before = set(saved.state["stop_gradient"])
+        before = set(map(self.naming(saved), saved.state["stop_gradient"]))
         changes = {
             name: f"stop_gradient from {name in before} to {tensor.stop_gradient}"
             for name, tensor in self.tensors.items()
             if (name in before) != tensor.stop_gradient
         }
         warn_of_changes(changes)
+
+
+def _layout() -> list[int]:
+    return [paddle.distributed.get_world_size(), *model_degrees()]
 
 
 def mark_as_trained(tensors: Iterable[paddle.Tensor]) -> None:
@@ -120,22 +190,22 @@ def mark_as_trained(tensors: Iterable[paddle.Tensor]) -> None:
 
 def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> named_state.State:
     generated_names = {name: tensor.name for name, tensor in tensors.items()}
-    return named_state.by_parameter(unwrapped(optimizer).state_dict(), generated_names)
+    return named_state.by_parameter(innermost(optimizer).state_dict(), generated_names)
 
 
 def description_of(value: Any) -> list[Any]:
     return [dtype_of(value), list(value.shape)]
 
 
-def check_descriptions(tensors: Mapping[str, paddle.Tensor], saved: Mapping[str, list[Any]]) -> None:
-    """`saved` has the `description_of` each tensor."""
+def check_descriptions(tensors: Mapping[str, list[Any]], saved: Mapping[str, list[Any]]) -> None:
+    """Both have the `description_of` each tensor."""
     missing, surplus = sorted(tensors.keys() - saved.keys()), sorted(saved.keys() - tensors.keys())
     if missing or surplus:
         sides = [f"{verb} {shown(names)}" for verb, names in (("lacks", missing), ("has a surplus", surplus)) if names]
         raise ValueError(f"it is for another model: it {' and '.join(sides)}")
-    for name, tensor in tensors.items():
-        if saved[name] != description_of(tensor):
-            theirs, ours = ("{} {}".format(*both) for both in (saved[name], description_of(tensor)))
+    for name, own in tensors.items():
+        if saved[name] != own:
+            theirs, ours = ("{} {}".format(*both) for both in (saved[name], own))
             raise ValueError(f"it is for another model: its {name} is {theirs}, and the model's is {ours}")
 
 

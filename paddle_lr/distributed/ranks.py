@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -29,10 +29,12 @@ def from_every_rank(value: _Value) -> list[_Value]:
 
 def summed(numbers: Sequence[float]) -> list[float]:
     """Over all ranks, in one small collective."""
-    if not are_connected():
-        return list(numbers)
-    dist.all_reduce(totals := paddle.to_tensor(np.array(numbers, "float64")))
-    return totals.tolist()
+    return summed_array(np.array(numbers, "float64")).tolist() if are_connected() else list(numbers)
+
+
+def summed_array(array: np.ndarray, group: Any = None) -> np.ndarray:
+    dist.all_reduce(totals := paddle.to_tensor(array), group=group)
+    return totals.numpy()
 
 
 def mean(number: float) -> float:

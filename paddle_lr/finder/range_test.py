@@ -16,9 +16,13 @@ from tqdm import tqdm
 from ..config import values
 from ..config.errors import Place, shown
 from ..distributed import ranks
+from ..optim.table import trained_by
 from ..optim.traits import traits_of
 from ..optim.update import apply_update
-from ..paddle_internals.optimizers import scheduler_of, unwrapped
+from ..paddle_internals.fleet import is_expert
+from ..paddle_internals.gradients import average_over_ranks, gradient_of, has_main_gradient, squared_norm, zero_gradient
+from ..paddle_internals.optimizers import innermost, report_overflow, scheduler_of, unscale
+from ..paddle_internals.wrappers import for_main_gradients
 from ..schedules import curves
 from ..schedules.scheduler import Scheduler
 from ..schedules.section_scheduler import SectionScheduler
@@ -53,9 +57,11 @@ def find_lr(
     accumulate = values.whole(1)(accumulate, Place(("accumulate",)))
     if end_lr <= start_lr or smoothing == 1 or values.number(divergence, Place(("divergence",))) <= 1:
         raise ValueError("end_lr must be above start_lr, smoothing below 1, and divergence above 1")
-    if not traits_of(type(unwrapped(optimizer))).follows_schedule:
+    if not traits_of(type(innermost(optimizer))).follows_schedule:
         raise TypeError(f"{type(optimizer).__name__} reads its rate once, and cannot follow a rising one")
     sweep = curves.Exponential(float(start_lr), (end_lr / start_lr) ** (1 / (steps - 1)))
+    if any(map(has_main_gradient, trained_by(optimizer))):
+        optimizer = for_main_gradients(optimizer)
     own = scheduler_of(optimizer)
     scheduler = own._sweeping(sweep) if isinstance(own, SectionScheduler) else Scheduler(sweep, start_lr, -1, False)
     is_shown = progress and paddle.distributed.get_rank() == 0
@@ -110,10 +116,25 @@ def _losses(
             loss = ranks.all_or_none(forward) / accumulate
             (loss if scaler is None else scaler.scale(loss)).backward()
             mean += loss.astype("float64").item()
+        _prepare_main_gradients(optimizer, scaler)
         apply_update(optimizer, scaler)
         scheduler.step(position + 1)  # Even after an update that the scaler skipped.
         mean = ranks.mean(mean)
         yield mean if math.isfinite(mean) else math.nan
+
+
+def _prepare_main_gradients(optimizer: Any, scaler: Any) -> None:
+    """Neither `DataParallel` nor a scaler knows them."""
+    if not (parameters := [own for own in trained_by(optimizer) if has_main_gradient(own)]):
+        return
+    if ranks.are_connected():
+        for parameter in (own for own in parameters if gradient_of(own) is None):
+            zero_gradient(parameter)
+        average_over_ranks([own for own in parameters if not is_expert(own)])
+    if scaler is not None and scaler.is_enable():
+        unscale(scaler, optimizer, gradients := [own for own in map(gradient_of, parameters) if own is not None])
+        if not math.isfinite(ranks.summed([squared_norm(gradients)])[0]):
+            report_overflow(scaler)
 
 
 def _smoothed(losses: Iterable[float], smoothing: float) -> Iterator[float]:

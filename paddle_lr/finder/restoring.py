@@ -12,8 +12,9 @@ from ..checkpoint import weights
 from ..data import global_random
 from ..optim import named_state
 from ..optim.combined import members_of
-from ..paddle_internals import generators, layers
-from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema, on_trial, unwrapped
+from ..paddle_internals import accumulators, generators, layers
+from ..paddle_internals.gradients import has_main_gradient, set_gradient
+from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema, innermost, on_trial
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def restored_afterwards(
     model: paddle.nn.Layer, optimizer: Any, loss_fn: Any, scheduler: Any, scaler: Any
 ) -> Iterator[None]:
     """Within this, the model is in training mode, and the optimizer follows `scheduler`."""
-    tensors, inner = weights.whole_tensors(model, [optimizer]), unwrapped(optimizer)
+    tensors, inner = weights.whole_tensors(model, [optimizer]), innermost(optimizer)
     with ExitStack() as undo:
         undo.callback(generators.keeper())
         undo.callback(global_random.set_state, global_random.get_state())
@@ -33,6 +34,9 @@ def restored_afterwards(
         for own in (inner, *members_of(inner).values()):
             undo.enter_context(on_trial(own, scheduler))
         state = weights.state_of(inner, tensors)
+        for own in members_of(inner).values() or [inner]:
+            if not isinstance(own, WholeStepOptimizer):
+                accumulators.adopt(own, accumulators.with_state_for(own, []))
         named_state.staged(inner, tensors, state)()  # The trial works on copies.
         # Such a state is in objects of its own, which `on_trial` shares.
         if isinstance(inner, WholeStepOptimizer) or has_ema(inner):
@@ -40,4 +44,6 @@ def restored_afterwards(
         if not model.training:  # Else a layer in evaluation mode is meant to be.
             model.train()
         model.clear_gradients()
+        for parameter in filter(has_main_gradient, model.parameters()):
+            set_gradient(parameter, None)
         yield

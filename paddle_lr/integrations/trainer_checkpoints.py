@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from ..optim.table import table_of, trained_by
 from ..paddle_internals import flex
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import is_half
-from ..paddle_internals.fleet import splits_the_model
+from ..paddle_internals.fleet import sharding_option, splits_the_model
 from ..paddle_internals.optimizers import (
     WholeStepOptimizer,
     has_amsgrad,
@@ -29,8 +29,8 @@ from ..paddle_internals.optimizers import (
     innermost,
     is_plain_adamw,
     replaced,
-    unwrapped,
 )
+from ..paddle_internals.sharding import sharding_of
 from ..paddle_internals.trainer import around_restoring, around_restoring_flex, around_saving
 
 _UNIFIED, _FLEX = "unified_checkpoint", "flex_checkpoint"
@@ -67,7 +67,7 @@ def check_state_can_be_kept(trainer: Any, optimizer: Any) -> None:
         _require_whole_state(args, save_format)
     is_combined = isinstance(optimizer, CombinedOptimizer)
     if is_combined and _slices_parameters(args):
-        warnings.warn("under split_param, a section with several optimizers cannot resume; turn it off", stacklevel=1)
+        warnings.warn("under split_param, a section with several optimizers may not resume; turn it off", stacklevel=1)
     always_merges = save_format == _UNIFIED and not hasattr(trainer, "unified_checkpoint_handler")
     if always_merges and args.world_size > 1 and (is_combined or _has_frozen(optimizer)):
         warnings.warn(
@@ -151,7 +151,7 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
     """The trainer restores the scheduler from a file of its own."""
     if checkpoint is None:
         return nullcontext()
-    optimizer, named = unwrapped(trainer.optimizer), named_parameters(trainer.model)
+    optimizer, named = innermost(trainer.optimizer), named_parameters(trainer.model)
     generated_names = _saved_names(trainer.args, checkpoint)
     if generated_names is None:
         if not isinstance(optimizer, WholeStepOptimizer) and not has_ema(optimizer):
@@ -160,10 +160,17 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
 
     def restore(state_dict: Mapping[str, Any]) -> None:
         state = named_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
-        named_state.staged(optimizer, named, _without_extras(state, optimizer, named))()
+        state = _without_extras(state, trainer.optimizer, named)
+        slices = _slices_of(trainer.optimizer, named, state) if sharding_option("split_param") else {}
+        named_state.staged(optimizer, {**named, **slices}, state)()
 
     # On the wrapper, since that of sharding would drop what it does not expect.
     return replaced(trainer.optimizer, {"set_state_dict": restore})
+
+
+def _slices_of(optimizer: Any, named: Mapping[str, paddle.Tensor], names: Iterable[str]) -> dict[str, paddle.Tensor]:
+    sharding = sharding_of(optimizer)
+    return {name: own.tensor for name in names if (own := sharding.updated(named[name]))}
 
 
 def _saved_names(args: Any, checkpoint: str) -> Mapping[str, str] | None:

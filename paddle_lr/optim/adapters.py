@@ -6,10 +6,12 @@ from functools import cache
 from typing import Any
 
 import paddle
+import paddle.distributed as dist
 
 from ..paddle_internals.optimizers import coefficient_of, rate_for
 from .averaging.in_optimizer import Averaging
 from .hooks import ByRow, Exempting, ExemptingInOp, Guarded, RowRegularizer, plain_regularizer
+from .split_lamb import SplitLamb
 from .table import Settings, Table, Values
 from .traits import PADDLES, traits_of
 
@@ -26,6 +28,11 @@ def class_for(cls: type, *, reads_rows: bool = False, is_guarded: bool = False, 
     traits = traits_of(cls)
     reading = ByRow if traits.takes_groups else ExemptingInOp if traits.decays_in_op else Exempting
     mixins = [Averaging] * has_ema + ([reading] if reads_rows else [Guarded] * is_guarded)
+    if (
+        dist.get_world_size() > 1
+        and getattr(cls, "_append_optimize_op", None) is paddle.optimizer.Lamb._append_optimize_op
+    ):
+        mixins.insert(has_ema, SplitLamb)
     return _with_mixins(cls, *mixins) if mixins else cls
 
 
@@ -39,6 +46,7 @@ def _with_mixins(cls: type, *mixins: type) -> type:
 def attach(optimizer: Any, table: Table, given_decay: float) -> None:
     """`given_decay` is all that tells the decay of an optimizer that applies it in a way of its own."""
     optimizer._parameter_table, optimizer._given_decay = table, given_decay
+    optimizer._decays_by_name = vars(optimizer).get("_apply_decay_param_fun")
     is_sgd = isinstance(optimizer, ByRow) and isinstance(optimizer, paddle.optimizer.SGD)
     if is_sgd and (optimizer.regularization or any(settings.decay for settings in table.settings)):
         optimizer.regularization = RowRegularizer(optimizer, optimizer.regularization)

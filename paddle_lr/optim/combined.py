@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals.accumulators import parameters_of
+from ..distributed import ranks
 from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer, keep_master_weights, scheduler_of
 from . import named_state, sparse
 from .counting import Counting
@@ -37,14 +37,16 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
 
     def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
         table, members = self._parameter_table, self._present_members()
-        gradients = table.unfrozen([pair for pair in gradients if pair[1] is not None])
+        gradients = table.unfrozen(gradients)
         sparse.check_clip(grad_clip, gradients, table)
         for parameter in sparse.sparse_parameters(gradients):  # No member may move before another one refuses.
             members[table.settings_of(parameter).owner]._needs_dense(parameter)
-        shares: dict[str, Gradients] = {}
+        # A member may have to add up norms with other ranks, even if it gets nothing on this one.
+        shares: dict[str, Gradients] = {owner: [] for owner in members}
         for pair in table.clipped(grad_clip, gradients):
-            shares.setdefault(table.settings_of(pair[0]).owner, []).append(pair)
-        named_state.call_all([_planned(members[owner], share) for owner, share in shares.items()])
+            shares[table.settings_of(pair[0]).owner].append(pair)
+        busy = [owner for owner in shares if shares[owner] or ranks.are_connected()]
+        named_state.call_all([_planned(members[owner], shares[owner]) for owner in busy])
 
     def state_dict(self) -> dict[str, Any]:
         """The keys start with the parameters' generated names, so those of the members never clash."""
@@ -69,13 +71,10 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
     load_state_dict = set_state_dict
 
     def _staged(self, state: dict[paddle.Tensor, dict[str, Any]]) -> Callable[[], None]:
-        commits = []
-        for member in self._present_members().values():
-            named = {self._parameter_table.name_of(parameter): parameter for parameter in parameters_of(member)}
-            commits.append(
-                named_state.staged(member, named, {name: state[p] for name, p in named.items() if p in state})
-            )
-
+        table, commits = self._parameter_table, []
+        for owner, member in self._present_members().items():
+            named = {table.name_of(tensor): tensor for tensor in state if table.settings_of(tensor).owner == owner}
+            commits.append(named_state.staged(member, named, {name: state[own] for name, own in named.items()}))
         return partial(named_state.call_all, commits)
 
 
@@ -84,6 +83,12 @@ def _planned(member: Any, share: Gradients) -> Callable[[], None]:
     if isinstance(member, RuleOptimizer):
         return member._planned(share, None, member._multi_precision)
     return partial(member._apply_optimize, loss=None, startup_program=None, params_grads=share)
+
+
+def updater_of(optimizer: Any, parameter: paddle.Tensor) -> Any:
+    """The member that has it, or the optimizer itself."""
+    members = members_of(optimizer)
+    return members[optimizer._parameter_table.settings_of(parameter).owner] if members else optimizer
 
 
 def members_of(optimizer: Any) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from prettytable import PrettyTable
 
 from ..config.errors import printable
 from ..config.settings import DEFAULT
+from ..paddle_internals import fleet
 from ..paddle_internals.optimizers import innermost, own_rate_of, scheduler_of
 from ..schedules.section_scheduler import SectionScheduler, readings_of
 from . import adapters
@@ -100,6 +101,9 @@ def describe(optimizer: Any) -> Description:
         raise TypeError(
             f"describe needs an optimizer from from_config or build_optimizer, and this {type(inner).__name__} is not"
         )
+    if (whole := vars(inner).get("_of_whole_model")) is not None:
+        whole._learning_rate = inner._learning_rate
+        return describe(whole)
     members = members_of(inner) or {DEFAULT: inner}
     return Description(_entry(row, table, members[row.settings.owner]) for row in table.rows)
 
@@ -114,7 +118,7 @@ def group_lrs(optimizer: Any) -> dict[str, float]:
 
 def _entry(row: Row, table: Table, optimizer: Any) -> _Entry:
     name, parameter, settings = row
-    elements = math.prod(parameter.shape)
+    elements = math.prod(parameter.shape) * (fleet.axis("model").size if fleet.is_tensor_parallel(parameter) else 1)
     if settings.is_frozen or parameter.stop_gradient:
         still = ParameterSettings(settings.group, settings.optimizer, 0.0, 0.0, {})
         return _Entry(name, still, 1.0, "frozen" if settings.is_frozen else "stop_gradient", elements)

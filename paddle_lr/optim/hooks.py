@@ -13,10 +13,12 @@ from typing import Any
 
 import paddle
 
+from ..paddle_internals import fleet
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.gradients import gradient_of
 from ..paddle_internals.ops import dense, plus_multiple
 from ..paddle_internals.optimizers import Gradients, replaced
+from ..paddle_internals.sharding import parameter_name
 from . import sparse
 from .counting import Counting
 from .row_view import RowState
@@ -46,7 +48,19 @@ class Guarded(Counting):
             chosen = {id(parameter) for parameter in found if self._needs_dense(parameter)}
             pairs = [(p, dense(gradient, p) if id(p) in chosen else gradient) for p, gradient in pairs]
             params_grads = {**params_grads, "params": pairs} if isinstance(params_grads, dict) else pairs
-        return super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
+        with replaced(self, self._under_sharding(pairs)):
+            return super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
+
+    def _under_sharding(self, pairs: Gradients) -> dict[str, Any]:
+        """The attributes that this update needs."""
+        if self._use_multi_tensor and any(parameter_name(p.name) != p.name for p, _ in pairs):
+            raise ValueError("use_multi_tensor would go on updating the slices of the first step; remove that key")
+        own = vars(self)
+        if own.get("_apply_decay_param_fun") is own.get("_decays_by_name"):
+            return {}
+        # Fleet has replaced it by one that knows only its fused buffers, even where it passes the parameters.
+        is_fused = not all(self._parameter_table.has_row_for(tensor) for tensor, _ in pairs)
+        return {} if is_fused or not fleet.axis("sharding").group else {"_apply_decay_param_fun": self._decays_by_name}
 
     def _needs_dense(self, parameter: paddle.Tensor) -> bool:
         name = self._parameter_table.name_of(parameter)

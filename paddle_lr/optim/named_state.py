@@ -15,6 +15,7 @@ from ..config.errors import shown
 from ..paddle_internals import accumulators
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema
+from ..paddle_internals.sharding import fill, parameter_name
 
 SCHEDULER = "LR_Scheduler"
 NAME_TABLE = "StructuredToParameterName@@"
@@ -29,7 +30,7 @@ State = dict[str, dict[str, Any]]
 
 def by_parameter(state_dict: Mapping[str, Any], generated_names: Mapping[str, str]) -> State:
     """Sort a `state_dict()` by parameter. `generated_names` maps structural names to those like `linear_0.w_0`."""
-    owners = {generated: name for name, generated in reversed(list(generated_names.items()))}
+    owners = {parameter_name(generated): name for name, generated in reversed(list(generated_names.items()))}
     state: State = defaultdict(dict)
     for generated, master in state_dict.get(MASTERS, {}).items():
         state[_owner(f"{generated}_master_0", owners)[0]]["master"] = master
@@ -41,7 +42,7 @@ def by_parameter(state_dict: Mapping[str, Any], generated_names: Mapping[str, st
 
 
 def _owner(key: str, owners: Mapping[str, str]) -> tuple[str, str]:
-    head = key
+    head = key = parameter_name(key)
     while head := head.rpartition("_")[0]:
         if head in owners and (slot := _SLOT.fullmatch(key, len(head) + 1)):
             return owners[head], slot[1]
@@ -51,14 +52,18 @@ def _owner(key: str, owners: Mapping[str, str]) -> tuple[str, str]:
 def staged(
     optimizer: Any, named: Mapping[str, paddle.Tensor], state: State, with_ema: bool = True
 ) -> Callable[[], None]:
-    """Check and copy `state`, and give the function that makes it the optimizer's. Until then, nothing changes."""
-    held = set(accumulators.parameters_of(optimizer))
-    if foreign := [name for name in state if named.get(name) not in held]:
+    """Check `state`, and give the function that copies it into the optimizer. Until then, nothing changes.
+
+    Under sharding, `named` has the tensors that the optimizer is given. A value may be a tensor, an array, or anything
+    else with a `shape` and a `dtype` that NumPy can read and slice.
+    """
+    held = {parameter_name(own.name) for own in accumulators.parameters_of(optimizer)}
+    rest = _only(state, lambda slot: slot not in EMA_SLOTS)
+    if foreign := [n for n in state if n not in named or (n in rest and parameter_name(named[n].name) not in held)]:
         raise ValueError(f"there is state for {shown(foreign)}, which this optimizer does not update")
     if not (with_ema and has_ema(optimizer)):
         return _staged_without_ema(optimizer, named, without_averages(state))
     averages = {named[name]: own for name, own in _only(state, EMA_SLOTS.__contains__).items()}
-    rest = _only(state, lambda slot: slot not in EMA_SLOTS)
     return partial(
         call_all, [_staged_without_ema(optimizer, named, rest), optimizer._staged_average(averages, bool(rest))]
     )
@@ -85,7 +90,7 @@ def _only(state: Mapping[Any, Mapping[str, Any]], is_wanted: Callable[[str], boo
 def _staged_without_ema(optimizer: Any, named: Mapping[str, paddle.Tensor], state: State) -> Callable[[], None]:
     if isinstance(optimizer, WholeStepOptimizer):
         return optimizer._staged({named[name]: slots for name, slots in state.items()})
-    scratch = accumulators.with_new_state(optimizer, (named[name] for name in state))
+    scratch = accumulators.with_state_for(optimizer, [named[name] for name in state])
     own_state = scratch._state_without_ema() if has_ema(scratch) else scratch.state_dict()
     targets = by_parameter(own_state, {name: named[name].name for name in state})
     for name, slots in state.items():
@@ -98,5 +103,11 @@ def _staged_without_ema(optimizer: Any, named: Mapping[str, paddle.Tensor], stat
                 raise ValueError(f"the {slot} of {name} has the shape {list(value.shape)}, not {list(target.shape)}")
             if dtype_of(value) != dtype_of(target):
                 raise ValueError(f"the {slot} of {name} is {dtype_of(value)}, not {dtype_of(target)}")
-            target.set_value(value)
-    return partial(accumulators.adopt, optimizer, scratch)
+
+    def commit() -> None:
+        for name, slots in state.items():
+            for slot, value in slots.items():
+                fill(targets[name][slot], value)
+        accumulators.adopt(optimizer, scratch)
+
+    return commit

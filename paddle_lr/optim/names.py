@@ -12,14 +12,17 @@ import paddle
 from ..config.errors import Place
 from ..config.values import one_of
 from ..paddle_internals.layers import own_parameters
+from ..paddle_internals.pipeline import without_chunks
+from ..paddle_internals.wrappers import model_wrappers
 
 Model = Union[paddle.nn.Layer, Mapping[str, paddle.nn.Layer], Sequence[paddle.nn.Layer]]
 
 
 def bare(model: Model) -> paddle.nn.Layer:
-    """One layer. `DataParallel` prefixes every name, and a name must mean the same on one rank as on many."""
+    """One layer. A wrapper prefixes every name, and a name must mean the same on one rank as on many."""
     if isinstance(model, paddle.nn.Layer):
-        return next(model.children()) if isinstance(model, paddle.DataParallel) else model
+        *_, inner = model_wrappers(model)
+        return without_chunks(inner)
     if not isinstance(model, (Mapping, list, tuple)):
         raise TypeError(f"model must be a paddle.nn.Layer, or a mapping or list of them; got {type(model).__name__}")
     layers = list(model.items() if isinstance(model, Mapping) else enumerate(model))
@@ -55,6 +58,11 @@ class ModelIndex:
 
     def __init__(self, model: Model) -> None:
         root = bare(model)
+        wrappers = list(model_wrappers(model))[:-1] if isinstance(model, paddle.nn.Layer) else []
+        # The first release had this before each name, so a section may have it in its patterns.
+        self.old_prefix = "".join(
+            f"{next(own.named_children())[0]}." for own in wrappers if not isinstance(own, paddle.DataParallel)
+        )
         self.parameters = named_parameters(root)
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.layers = [
@@ -72,7 +80,7 @@ class ModelIndex:
 
     @cached_property
     def outer_matrices(self) -> set[str]:
-        """The parameters that face the model's input and output: of embeddings, heads, and a `Linear` after them all."""
+        """The parameters that face the model's input and output: of embeddings, heads, and a last `Linear`."""
 
         def paths(ending: str) -> set[str]:
             return {own.path for name, layers in self._by_class.items() if name.endswith(ending) for own in layers}

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import paddle
 
 from ..config.settings import DEFAULT, Decay, Scheduled
-from ..paddle_internals.accumulators import parameters_of
-from ..paddle_internals.optimizers import Gradients, scheduler_of
+from ..paddle_internals.optimizers import Gradients, innermost, scheduler_of
+from ..paddle_internals.sharding import all_parameters, parameter_name
 from ..schedules.section_scheduler import Readings, readings_of, setting_curves
 
-_SLICE_PREFIX = "slice@"
 _NO_CURVES = Readings(0, None, {}, {})
 
 
@@ -68,6 +67,9 @@ class Table:
         # Copies of the parameters have other identities and other generated names.
         return Table, (self.rows, self.timing, self.clip_groups)
 
+    def only(self, parameters: Collection[paddle.Tensor]) -> Table:
+        return Table((row for row in self.rows if row.parameter in parameters), self.timing, self.clip_groups)
+
     def settings_of(self, tensor: paddle.Tensor) -> Settings:
         """Of a parameter, or of a slice or shard, which Paddle names after it."""
         row = self._by_identity.get(id(tensor))
@@ -76,6 +78,9 @@ class Table:
     def name_of(self, tensor: paddle.Tensor) -> str:
         row = self._by_identity.get(id(tensor)) or self._row_named(tensor.name)
         return tensor.name if row is None else row.name
+
+    def has_row_for(self, tensor: paddle.Tensor) -> bool:
+        return id(tensor) in self._by_identity or self._row_named(tensor.name) is not None
 
     def decays_name(self, generated_name: str) -> bool:
         """AdamW's `apply_decay_param_fun`."""
@@ -119,7 +124,7 @@ class Table:
         return [pair for group in groups.values() for pair in clip(group)]
 
     def _row_named(self, generated_name: str) -> Row | None:
-        name = generated_name.removeprefix(_SLICE_PREFIX)
+        name = parameter_name(generated_name)
         row = self._by_generated_name.get(name)
         # A parameter can be renamed.
         return row or next((own for own in self.rows if own.parameter.name == name), None)
@@ -141,7 +146,7 @@ def _now(setting: float | Scheduled, readings: Readings) -> float:
 
 def table_of(optimizer: Any) -> Table | None:
     """None for an optimizer that was not built from a section."""
-    return getattr(optimizer, "_parameter_table", None)
+    return getattr(innermost(optimizer), "_parameter_table", None)
 
 
 def name_in(optimizer: Any, parameter: paddle.Tensor) -> str:
@@ -153,5 +158,5 @@ def name_in(optimizer: Any, parameter: paddle.Tensor) -> str:
 def trained_by(optimizer: Any) -> list[paddle.Tensor]:
     """Its parameters, without those that are frozen or have `stop_gradient`."""
     table = table_of(optimizer)
-    parameters = (parameter for parameter in parameters_of(optimizer) if not parameter.stop_gradient)
+    parameters = (parameter for parameter in all_parameters(optimizer) if not parameter.stop_gradient)
     return [own for own in parameters if not (table and table.has_frozen and table.settings_of(own).is_frozen)]

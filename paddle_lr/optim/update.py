@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 
 from ..paddle_internals.optimizers import has_skipped, innermost, scheduler_of
+from ..paddle_internals.sharding import is_sharded
 from .combined import members_of
 from .counting import Counting, count_update
 
@@ -35,6 +36,9 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
 def clear_gradients(optimizer: Any) -> None:
     """Under LARS, Lion or Muon, an unused layer with a gradient of zeros would go on moving at the full rate."""
     inner = innermost(optimizer)
+    if is_sharded(optimizer):  # The gradients are parts of buffers, and an unused layer gets zeros anyway.
+        optimizer.clear_grad()
+        return
     if getattr(inner, "_drops_gradients", False):
         optimizer.clear_grad(set_to_zero=False)
         return

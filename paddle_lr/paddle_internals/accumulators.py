@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -16,22 +16,35 @@ def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
     return [p for entry in entries for p in (entry["params"] if isinstance(entry, dict) else [entry])]
 
 
-def with_new_state(optimizer: Any, parameters: Iterable[paddle.Tensor]) -> Any:
-    """A shallow copy that has initial state for just these parameters. `adopt` makes that the optimizer's."""
-    scratch = copy.copy(optimizer)
-    scratch._accumulators, scratch._accumulators_holder, scratch._opti_name_list = defaultdict(dict), {}, []
+def with_state_for(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> Any:
+    """A shallow copy with state for just these parameters. `adopt` makes that the optimizer's.
+
+    It shares the tensors that the optimizer already has for them, and only the others are new.
+    """
+    scratch, names = copy.copy(optimizer), {parameter.name for parameter in parameters}
+    masters = {name: own for name, own in vars(optimizer).get("_master_weights", {}).items() if name in names}
+    owners = names | {own.name for own in masters.values()}
+    kept = {slot: {n: it for n, it in own.items() if n in owners} for slot, own in optimizer._accumulators.items()}
+    scratch._accumulators = defaultdict(dict, {slot: own for slot, own in kept.items() if own})
+    scratch._accumulators_holder, scratch._opti_name_list = {}, []
     for name, value in vars(optimizer).items():
         if name == "_master_weights":
-            scratch._master_weights = {}
+            scratch._master_weights = masters
         elif name.startswith("_already_create_accumulat"):  # The versions spell it differently.
-            setattr(scratch, name, set())
+            setattr(scratch, name, value & names)
         elif isinstance(value, dict) and any(str(key).startswith("FP32_") for key in value):
             # The lists of `use_multi_tensor`, which it fills again when they are empty.
             setattr(scratch, name, {key: lists and [[] for _ in lists] for key, lists in value.items()})
-    scratch.helper = LayerHelper(type(optimizer).__name__)
+    scratch.helper, creator = LayerHelper(type(optimizer).__name__), scratch
+    if is_under_shard_optimizer(optimizer):  # That wrapper places the state, and has no attributes of its own.
+        vars(creator := object.__new__(paddle.distributed.auto_parallel.api._ShardOptimizer))["_inner_opt"] = scratch
     with paddle.no_grad():
-        scratch._create_accumulators(paddle.base.framework.default_main_program().global_block(), list(parameters))
+        creator._create_accumulators(paddle.base.framework.default_main_program().global_block(), list(parameters))
     return scratch
+
+
+def is_under_shard_optimizer(optimizer: Any) -> bool:
+    return "_shard_fn" in vars(optimizer)
 
 
 def adopt(optimizer: Any, scratch: Any) -> None:

@@ -2,32 +2,79 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
+
+AxisName = Literal["data", "sharding", "model", "pipe", "sep"]
+
+
+class Axis(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    group: Any = None
 
 
 def _topology() -> Any:
     return getattr(fleet.fleet, "_hcg", None)
 
 
+def axis(name: AxisName) -> Axis:
+    """`model` is that of tensor parallelism, and `sep` divides each sequence."""
+    if (topology := _topology()) is None or (size := getattr(topology, f"get_{name}_parallel_world_size")()) == 1:
+        return Axis()
+    rank = topology.get_stage_id() if name == "pipe" else getattr(topology, f"get_{name}_parallel_rank")()
+    return Axis(rank, size, getattr(topology, f"get_{name}_parallel_group")())
+
+
 def data_rank_and_count() -> tuple[int, int]:
-    """Ranks that hold parts of one model read the same data. Those that shard the optimizer do not."""
+    """Ranks that hold parts of one model, or of one sequence, read the same data. Those that shard do not."""
     if (topology := _topology()) is None:
         return dist.get_rank(), dist.get_world_size()
-    shards = topology.get_sharding_parallel_world_size()
-    rank = topology.get_data_parallel_rank() * shards + topology.get_sharding_parallel_rank()
-    return rank, topology.get_data_parallel_world_size() * shards
+    # Context-parallel ranks are among those that shard.
+    options = {"with_context_parallel": True} if getattr(topology, "_cp_degree", 1) > 1 else {}
+    shard, shards = topology.get_sharding_parallel_rank(**options), topology.get_sharding_parallel_world_size(**options)
+    return topology.get_data_parallel_rank() * shards + shard, topology.get_data_parallel_world_size() * shards
 
 
-def shards_the_optimizer() -> bool:
-    return (topology := _topology()) is not None and topology.get_sharding_parallel_world_size() > 1
+def model_degrees() -> list[int]:
+    """How many ranks work on one batch, in each way."""
+    return [axis("model").size, axis("pipe").size, axis("sep").size]
+
+
+def leads_its_stage() -> bool:
+    """True on one rank of each stage of a pipeline."""
+    return not any(axis(name).rank for name in ("data", "sharding", "model", "sep"))
+
+
+def sharding_option(name: str) -> bool:
+    """Such as `split_param`. False without sharding."""
+    if axis("sharding").size == 1:
+        return False
+    return bool(getattr(fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"], name))
 
 
 def splits_the_model() -> bool:
     """Whether a rank holds only a part of the weights, or of the optimizer's state."""
-    if (topology := _topology()) is None:
-        return False
-    sizes = ("get_model_parallel_world_size", "get_pipe_parallel_world_size", "get_sharding_parallel_world_size")
-    return any(getattr(topology, size)() > 1 for size in sizes)
+    return any(axis(name).size > 1 for name in ("model", "pipe", "sharding"))
+
+
+def average_gradients(optimizer: Any) -> None:
+    """The first half of the step of fleet's optimizer. With `WITHOUT_AVERAGING`, its step is the second."""
+    optimizer._hybrid_sync_grad(list(optimizer._parameter_list))
+    if sharding_option("split_param"):
+        optimizer._assign_slice_grad()
+
+
+WITHOUT_AVERAGING = {"_hybrid_sync_grad": lambda _: None}
+
+
+def is_tensor_parallel(parameter: paddle.Tensor) -> bool:
+    return bool(getattr(parameter, "is_distributed", False)) and axis("model").size > 1
+
+
+def is_expert(parameter: paddle.Tensor) -> bool:
+    """`DataParallel` leaves such a parameter to its own rank."""
+    return bool(getattr(parameter, "no_sync", False))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 from paddle.base import core
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 cpu_generator = core.default_cpu_generator
 
@@ -25,6 +27,16 @@ def keeper() -> Callable[[], None]:
         cpu_generator().set_state(cpu_state)
 
     return restore
+
+
+def names() -> list[str]:
+    """Those of fleet's own generators, which tensor-parallel layers use for dropout."""
+    return list(get_rng_state_tracker().states_)
+
+
+def named(name: str) -> AbstractContextManager[None]:
+    """Within this, that one takes the place of the device's generator."""
+    return get_rng_state_tracker().rng_state(name)
 
 
 def _fields(state: Any) -> tuple[Any, ...]:

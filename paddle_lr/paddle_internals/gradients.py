@@ -10,14 +10,32 @@ import paddle
 from paddle import _C_ops
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
-from .ops import scale_in_place, sum_of_squares
+from .ops import filled, scale_in_place, sum_of_squares
 
 _WIDE = (paddle.float32, paddle.float64)
 
 
 def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
-    """`grad` is several times slower."""
-    return parameter._grad_ivar()
+    """Under `MixPrecisionLayer` that is `main_grad`. `grad` is several times slower than `_grad_ivar`."""
+    return getattr(parameter, "main_grad", None) if (own := parameter._grad_ivar()) is None else own
+
+
+def has_main_gradient(parameter: paddle.Tensor) -> bool:
+    return hasattr(parameter, "main_grad")
+
+
+def set_gradient(parameter: paddle.Tensor, gradient: paddle.Tensor | None) -> None:
+    if has_main_gradient(parameter):
+        parameter.main_grad = gradient
+        return
+    parameter.clear_gradient(False)
+    if gradient is not None:
+        parameter.grad = gradient
+        parameter._unset_fake_empty()  # Or the next backward pass would replace it, and not add to it.
+
+
+def zero_gradient(parameter: paddle.Tensor) -> None:
+    set_gradient(parameter, filled(parameter, 0, dtype="float32" if has_main_gradient(parameter) else None))
 
 
 def squared_norm(tensors: Iterable[paddle.Tensor]) -> float:

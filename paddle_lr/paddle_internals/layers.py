@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import paddle
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 from paddle.nn.layer.norm import _BatchNormBase
 
+from .gradients import gradient_of, set_gradient
 from .ops import overwrite
 
 
@@ -21,6 +23,18 @@ def can_compute() -> bool:
 def own_parameters(layer: paddle.nn.Layer) -> Iterable[paddle.Tensor]:
     """PaddleNLP's templates override `parameters()`, and leave some out."""
     return (parameter for parameter in layer._parameters.values() if parameter is not None)
+
+
+def empty_parameter(shape: list[int], dtype: str, attributes: Mapping[str, Any]) -> paddle.Tensor:
+    """One without memory."""
+    parameter = paddle.base.framework.EagerParamBase(shape, dtype)
+    for name, value in attributes.items():
+        setattr(parameter, name, value)
+    return parameter
+
+
+def has_memory(tensor: paddle.Tensor) -> bool:
+    return tensor._is_initialized()
 
 
 def is_sparse_embedding(layer: paddle.nn.Layer) -> bool:
@@ -90,7 +104,8 @@ def keeper(model: paddle.nn.Layer) -> Callable[[], None]:
     ]
     # On the host, since a second copy of the model may not fit on the device. An RNN has a buffer without memory.
     arrays = {tensor: tensor.numpy() for tensor in (*model.parameters(), *model.buffers()) if tensor._is_initialized()}
-    gradients = {p: p.grad.clone() if p.grad is not None and p.grad.is_dense() else None for p in model.parameters()}
+    present = {parameter: gradient_of(parameter) for parameter in model.parameters()}
+    gradients = {p: own.clone() if own is not None and own.is_dense() else None for p, own in present.items()}
 
     def restore() -> None:
         for layer, is_training, buffers, passing in layers:
@@ -103,9 +118,6 @@ def keeper(model: paddle.nn.Layer) -> Callable[[], None]:
             else:
                 overwrite(tensor, paddle.to_tensor(array, place=tensor.place))
         for parameter, gradient in gradients.items():
-            parameter.clear_gradient(False)
-            if gradient is not None:
-                parameter.grad = gradient
-                parameter._unset_fake_empty()  # Or the next backward pass would replace it, and not add to it.
+            set_gradient(parameter, gradient)
 
     return restore

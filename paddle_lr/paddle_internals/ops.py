@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,27 @@ def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
 
 def copy_to(value: Any, place: Any) -> paddle.Tensor:
     """Of a tensor or an array. Through NumPy, so that the copy never shares memory with it."""
-    return paddle.to_tensor(value.numpy() if paddle.is_tensor(value) else value, place=place)
+    return paddle.to_tensor(as_array(value), place=place)
+
+
+def as_array(value: Any) -> np.ndarray:
+    return value.numpy() if paddle.is_tensor(value) else np.asarray(value)
+
+
+def fill_from(tensor: paddle.Tensor, array: np.ndarray) -> None:
+    """Its first elements, in its own memory. `set_value` would move it to the current device."""
+    if array.size:
+        target = tensor if array.size == math.prod(tensor.shape) else rows_of(tensor, 0, array.size)
+        target.get_tensor().set(array.reshape(target.shape), _typed(tensor.place))
+
+
+def _typed(place: Any) -> Any:
+    """`set` takes only the class of each kind of device."""
+    if place.is_cpu_place():
+        return paddle.CPUPlace()
+    return (
+        paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.framework._current_expected_place()
+    )
 
 
 def elementwise(op: str, is_in_place: bool) -> Callable[..., paddle.Tensor]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import paddle
+
+from .ops import scale_in_place
+from .wrappers import optimizer_wrappers
 
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]
 # The base of a class that is mixed into optimizers.
@@ -21,19 +24,10 @@ def scheduler_of(optimizer: Any) -> Any:
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
 
 
-def unwrapped(optimizer: Any) -> paddle.optimizer.Optimizer:
-    """Fleet's wrappers pass reads on to the optimizer, but keep writes."""
-    while "_inner_opt" in vars(optimizer):
-        optimizer = optimizer._inner_opt
-    return optimizer
-
-
 def innermost(optimizer: Any) -> Any:
-    """The optimizer inside all wrappers: fleet's, `LookAhead`, and those of `group_sharded_parallel`."""
-    for attribute in ("_inner_opt", "inner_optimizer", "_optim"):
-        if attribute in getattr(optimizer, "__dict__", ()):
-            return innermost(getattr(optimizer, attribute))
-    return optimizer
+    """The optimizer inside all wrappers. Those pass reads on to it, if anything, but keep writes."""
+    *_, inner = optimizer_wrappers(optimizer)
+    return inner
 
 
 @contextmanager
@@ -99,6 +93,14 @@ def is_plain_adamw(optimizer: Any) -> bool:
 def report_overflow(scaler: Any) -> None:
     """After `unscale_`, make the scaler skip this update whatever it has found itself."""
     scaler._found_inf = paddle.ones([1], "bool")
+
+
+def unscale(scaler: Any, optimizer: Any, gradients: Iterable[paddle.Tensor]) -> None:
+    """In place of `scaler.unscale_`, which knows neither `main_grad` nor slices. The caller looks for an overflow."""
+    state, factor = scaler._optimizer_states[id(optimizer)], 1 / scaler._scale.item()
+    state["state"], scaler._found_inf = type(state["state"]).UNSCALED, paddle.zeros([1], "bool")
+    for gradient in gradients:
+        scale_in_place(gradient, factor)
 
 
 def prepared_with(model: paddle.Model) -> tuple[Any, Any]:
@@ -174,4 +176,5 @@ class WholeStepOptimizer(paddle.optimizer.Optimizer):
             self._set_auxiliary_var("found_inf", skips := bool(found_inf))
             if skips:
                 return
-        self._update(params_grads, self._grad_clip, self._multi_precision)
+        # Paddle 2.6's sharding also passes parameters without a gradient.
+        self._update([pair for pair in params_grads if pair[1] is not None], self._grad_clip, self._multi_precision)

@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import sparse
 from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.table import name_in, table_of, trained_by
 from ..optim.update import apply_update, clear_gradients
 from ..paddle_internals.accumulators import parameters_of
+from ..paddle_internals.fleet import is_expert
 from ..paddle_internals.gradients import (
-    average_over_ranks,
     gradient_of,
     outside_auto_cast,
     scale_gradient,
-    squared_norm,
+    zero_gradient,
 )
-from ..paddle_internals.ops import filled
-from ..paddle_internals.optimizers import global_norm_limit, replaced, report_overflow, without_clip
+from ..paddle_internals.optimizers import global_norm_limit, innermost, replaced, report_overflow, unscale, without_clip
+from .across_ranks import DataParallel, Hybrid
 from .running_statistics import RunningStatistics
 
 # No batch weighs more than this in a backward pass, as a large factor could overflow float16.
@@ -47,26 +46,18 @@ class Accumulator:
     _is_updating: bool
     _losses: list[tuple[paddle.Tensor, float]]
 
-    def __init__(self, layers: Sequence[paddle.nn.Layer], optimizer: Any, scaler: Any, size: int) -> None:
+    def __init__(self, layers: Sequence[paddle.nn.Layer], mode: DataParallel, scaler: Any, size: int) -> None:
         sublayers = [own for layer in layers for own in layer.sublayers(include_self=True)]
         self._statistics = RunningStatistics(sublayers)
         self._wrappers = [own for own in sublayers if isinstance(own, paddle.DataParallel)]
-        self._optimizer, self.size = optimizer, size
-        self._scaler = scaler if scaler is not None and scaler.is_enable() else None
+        self._mode, self._optimizer, self.size = mode, mode.optimizer, size
+        mode.check_wrappers(sublayers)
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enable() else None
         self._reset()
 
     @property
     def has_scaler(self) -> bool:
         return self._scaler is not None
-
-    def check_wrappers(self) -> None:
-        wrapped = {id(parameter) for own in self._wrappers for parameter in own.parameters()}
-        if ranks.are_connected() and (bare := [own for own in trained_by(self._optimizer) if id(own) not in wrapped]):
-            names = [name_in(self._optimizer, own) for own in bare]
-            raise ValueError(
-                f"there are {paddle.distributed.get_world_size()} ranks, but {shown(names)} "
-                "would be trained apart on each; pass the model as paddle.DataParallel(model)"
-            )
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -133,64 +124,63 @@ class Accumulator:
         if self._losses and factor != 1:
             self._scale(factor)
         if is_shared:
-            self._average([own for own, is_used in zip(parameters, used_anywhere) if is_used and not _is_expert(own)])
+            self._average([own for own, is_used in zip(parameters, used_anywhere) if is_used and not is_expert(own)])
         if self._scaler:
-            for parameter in set(parameters_of(self._optimizer)).difference(parameters):
-                parameter.clear_gradient(False)  # A frozen one's overflow would skip the update on its rank alone.
-            for parameter in sparse.sparse_parameters([(own, gradient_of(own)) for own in parameters]):
-                raise sparse.refusal(
-                    name_in(self._optimizer, parameter), "GradScaler cannot unscale", "train without a scaler"
-                )
-            self._scaler.unscale_(self._optimizer)
-        norm = self._fused_norm(parameters)
-        is_fused, norm = norm is not None, math.sqrt(self._squared_norm(parameters)) if norm is None else norm
+            self._unscale(parameters)
+        gradients = self._mode.gradients(parameters)
+        fused_norm = self._fused_norm(gradients, parameters)
+        norm = math.sqrt(self._mode.squared_norm(gradients, parameters)) if fused_norm is None else fused_norm
         if self._scaler and not math.isfinite(norm):
             report_overflow(self._scaler)
         elif not math.isfinite(norm):
             clear_gradients(self._optimizer)
             return Outcome(False, loss / total, norm)
-        with self._clipped(parameters, norm, is_fused):
+        with self._clipped(parameters, norm, fused_norm is not None), self._mode.stepping():
             return Outcome(apply_update(self._optimizer, self._scaler), loss / total, norm)
 
+    def _unscale(self, parameters: list[paddle.Tensor]) -> None:
+        gradients = self._mode.gradients(parameters)
+        for parameter in sparse.sparse_parameters(list(gradients.items())):
+            raise sparse.refusal(
+                name_in(self._optimizer, parameter), "GradScaler cannot unscale", "train without a scaler"
+            )
+        if not self._mode.is_plain:
+            return unscale(self._scaler, self._optimizer, gradients.values())
+        for parameter in set(parameters_of(self._optimizer)).difference(parameters):
+            parameter.clear_gradient(False)  # A frozen one's overflow would skip the update on its rank alone.
+        self._scaler.unscale_(self._optimizer)
+
     def _clipped(self, parameters: list[paddle.Tensor], norm: float, is_fused: bool) -> AbstractContextManager[None]:
-        """A clip by the norm that is already known need not compute it again."""
-        limit, table = global_norm_limit(self._optimizer), table_of(self._optimizer)
+        """A clip by the norm that is already known need not compute it again. Fleet's is left to itself."""
+        inner = innermost(self._optimizer)
+        limit, table = global_norm_limit(inner), table_of(inner)
         is_one_norm = all(getattr(own, "need_clip", True) for own in parameters) and not (table and table.clip_groups)
         if limit is None or not is_one_norm:
             return nullcontext()
         if is_fused:
-            return replaced(self._optimizer, {"_known_norm": norm})
+            return replaced(inner, {"_known_norm": norm})
         if limit < norm < math.inf:
             self._scale(limit / norm)
-        return without_clip(self._optimizer)
+        return without_clip(inner)
 
     def _average(self, parameters: list[paddle.Tensor]) -> None:
         for parameter in parameters:
             if (gradient := gradient_of(parameter)) is None:
-                parameter.grad = filled(parameter, 0)
+                zero_gradient(parameter)
             elif gradient.is_selected_rows():
                 raise sparse.refusal(
                     name_in(self._optimizer, parameter), "Run cannot average over the ranks", "use one rank"
                 )
-        average_over_ranks(parameters)
+        self._mode.average(parameters)
 
-    def _fused_norm(self, parameters: list[paddle.Tensor]) -> float | None:
+    def _fused_norm(
+        self, gradients: dict[paddle.Tensor, paddle.Tensor], parameters: list[paddle.Tensor]
+    ) -> float | None:
         """A fused optimizer takes it in one launch, and then clips within its step."""
-        if not isinstance(self._optimizer, RuleOptimizer) or any(map(_is_expert, parameters)):
+        inner = innermost(self._optimizer)
+        if not isinstance(inner, RuleOptimizer) or isinstance(self._mode, Hybrid) or any(map(is_expert, parameters)):
             return None
-        return self._optimizer._fused_norm([own for own in map(gradient_of, parameters) if own is not None])
-
-    def _squared_norm(self, parameters: list[paddle.Tensor]) -> float:
-        """The same on all ranks, so that all skip the same updates."""
-
-        def of(chosen: Iterator[paddle.Tensor]) -> float:
-            return squared_norm(gradient for gradient in map(gradient_of, chosen) if gradient is not None)
-
-        if not ranks.are_connected() or not any(map(_is_expert, parameters)):
-            return of(iter(parameters))
-        return (
-            of(own for own in parameters if not _is_expert(own)) + ranks.summed([of(filter(_is_expert, parameters))])[0]
-        )
+        return inner._fused_norm(list(gradients.values()))
 
     def _scale(self, factor: float) -> None:
         with paddle.no_grad(), outside_auto_cast():
@@ -205,8 +195,3 @@ class Accumulator:
 
     def _reset(self) -> None:
         self.batches, self._unit, self._losses, self._is_updating = 0, 0.0, [], False
-
-
-def _is_expert(parameter: paddle.Tensor) -> bool:
-    """`DataParallel` leaves such a parameter to its own rank."""
-    return getattr(parameter, "no_sync", False)

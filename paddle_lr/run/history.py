@@ -16,6 +16,7 @@ import paddle
 from ..checkpoint import folder
 from ..checkpoint.assembly import Parts, on_all_ranks
 from ..checkpoint.contents import Contents
+from ..checkpoint.loading import read_contents
 from ..checkpoint.protocol import Component, Record
 from ..checkpoint.saving import require_finite, save_components
 from ..distributed import ranks
@@ -101,7 +102,7 @@ class History:
 
     def _read(self, step: int) -> Contents | str:
         try:
-            return Contents(folder.read(self._root / f"step-{step}"))
+            return read_contents(self._root / f"step-{step}")
         except folder.DamagedError as error:
             return str(error)
 

@@ -30,7 +30,7 @@ from ..paddle_internals import generators
 from ..paddle_internals.layers import evaluation_mode
 from ..schedules.adapters import has_plateau
 from ..schedules.loop_watch import BATCHES
-from . import section_record, setup
+from . import across_ranks, section_record, setup
 from .accumulation import Accumulator, Outcome
 from .history import RECORD, History
 from .interruptions import Interruptions
@@ -48,7 +48,8 @@ class Run:
 
     Args:
         config: The path of a file, or its mapping, with `OPTIMIZER` and `epochs` or `max_steps`.
-        model: A layer, or a mapping or list of layers. On several ranks, wrap it in `paddle.DataParallel`.
+        model: A layer, or a mapping or list of layers. On several ranks, wrap it in `paddle.DataParallel`, or with
+            `fleet.distributed_model` for sharding and tensor parallelism. The run wraps the optimizer itself.
         loader: A loader from `create_dataloader`.
         output_dir: Where checkpoints go. Without it, nothing is saved.
         accumulate: The batches in one update.
@@ -68,7 +69,7 @@ class Run:
         updated: Whether the last `backward` changed the weights.
         epoch_ended: Whether the last `backward` ended an epoch, or the run.
         grad_norm: The norm of the last update's gradient, before clipping.
-        optimizer: The optimizer of the config.
+        optimizer: The optimizer of the config, within any wrappers that it needs.
         scheduler: Its scheduler.
 
     Example:
@@ -122,16 +123,16 @@ class Run:
                 Reporter(writer, progress),
             )
             self._layers = layers_of(model)
-            self._accumulator = Accumulator(self._layers, built.optimizer, scaler, size)
-            self._accumulator.check_wrappers()
-            parts = Parts(model, built.optimizer, loader, scaler, state, trainable_only)
+            mode = across_ranks.for_this_mode(built.optimizer)
+            self._accumulator = Accumulator(self._layers, mode, scaler, size)
+            parts = Parts(model, mode.optimizer, loader, scaler, state, trainable_only)
             if output_dir is not None:  # What cannot be saved shows now, and not after an epoch.
                 parts.components()
             return mapping, built, parts
 
         ranks.require_connection()
         mapping, built, parts = ranks.all_or_none(prepare)
-        self.optimizer, self.scheduler = built.optimizer, built.scheduler
+        self.optimizer, self.scheduler = parts.optimizer, built.scheduler
         holders = [self.optimizer, *(own for own in (state or {}).values() if isinstance(own, EMA))]
         self._averager = next((own for own in holders if averages_any(own, trained_by(self.optimizer))), self.optimizer)
         self._section, self._is_stream = section_record.record_of(built.plan), built.num_iters is None

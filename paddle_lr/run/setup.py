@@ -16,10 +16,11 @@ from ..config.errors import Place, shown
 from ..config.timeline import Timeline, UnknownEpochLength
 from ..data.base import BaseLoader
 from ..data.indexed import IndexedLoader
-from ..optim.names import Model, named_parameters
-from ..paddle_internals.fleet import splits_the_model
+from ..optim.names import Model, layers_of, named_parameters
+from ..paddle_internals.fleet import data_rank_and_count
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan
+from .across_ranks import refuse_other_modes
 
 
 class Built(NamedTuple):
@@ -33,14 +34,11 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
     if not isinstance(loader, BaseLoader):
         raise TypeError(f"loader must come from paddle_lr.create_dataloader; got {type(loader).__name__}")
     named = named_parameters(model)
-    if splits_the_model() or any(own.is_dist() or hasattr(own, "main_grad") for own in named.values()):
-        raise ValueError("Run works for one rank and for DataParallel, but not for a split model or with main_grad")
+    refuse_other_modes(layers_of(model))
     num_iters = math.ceil(len(loader) / accumulate) if isinstance(loader, IndexedLoader) else None
     try:
         plan = checked_plan(config, Timeline(num_iters))
-        scheduler = schedule_of(
-            plan, loader.batch_sampler.batch_size * paddle.distributed.get_world_size() * accumulate
-        )
+        scheduler = schedule_of(plan, loader.batch_sampler.batch_size * data_rank_and_count()[1] * accumulate)
     except UnknownEpochLength as error:
         problem = "depends on the number of updates in an epoch, which a stream does not have; write max_steps"
         raise UnknownEpochLength(f"{problem}, and count in steps", error.key_path, error.file, error.line) from None

@@ -13,7 +13,6 @@ from paddle import nn
 
 from paddle_lr import apply_update, create_dataloader, from_config, load_checkpoint, save_checkpoint, set_seed
 from paddle_lr.checkpoint import folder
-from paddle_lr.checkpoint.weights import whole_tensors
 from paddle_lr.paddle_internals import generators, store
 
 from ..run.small import Counter, CursorStream, config, linear, loss_of, rows, values_of
@@ -239,11 +238,11 @@ def test_rank_0_says_that_it_waits_alone(monkeypatch):
     assert len(caught) == 1
 
 
-def test_a_parameter_of_one_rank_is_refused():
-    model = paddle.nn.Linear(1, 1)
-    model.weight.no_sync = True
-    with (
-        mock.patch("paddle_lr.distributed.ranks.are_connected", return_value=True),
-        pytest.raises(ValueError, match="weight has no_sync"),
-    ):
-        whole_tensors(model, [])
+def test_the_library_of_safetensors_reads_the_file(tmp_path):
+    library, model = pytest.importorskip("safetensors.numpy"), paddle.nn.Linear(3, 1)
+    model.register_buffer("odd", paddle.ones([3], "bool"))
+    save_checkpoint(tmp_path, model=model, optimizer=paddle.optimizer.SGD(0.1, model.parameters()))
+    found = library.load_file(next(tmp_path.rglob("*.safetensors")))
+    assert {key: own.tolist() for key, own in found.items()} == {
+        f"model/{n}": it.tolist() for n, it in model.state_dict().items()
+    }

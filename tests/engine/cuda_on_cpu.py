@@ -58,7 +58,7 @@ def load_cuda_kernels(folder):
         return launch
 
     cuda = SimpleNamespace(Device=nullcontext, Stream=None, ExternalStream=nullcontext)
-    cupy = SimpleNamespace(RawKernel=raw_kernel, asarray=np.array, empty=np.empty, cuda=cuda)
+    cupy = SimpleNamespace(RawKernel=raw_kernel, asarray=np.array, asnumpy=np.array, empty=np.empty, cuda=cuda)
     spec = importlib.util.find_spec("paddle_lr.optim.kernels.cuda")
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict(sys.modules, cupy=cupy):

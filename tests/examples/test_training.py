@@ -5,7 +5,7 @@ import sys
 import paddle
 import pytest
 
-from ..support import ROOT, launch_two_ranks, run
+from ..support import ROOT, launch_two_ranks, run, run_isolated
 from ..tiny_bert import write_tiny_bert
 
 
@@ -89,3 +89,16 @@ def test_each_optimizer_trains_the_language_model(tmp_path):
     losses = list(map(float, re.findall(r"final loss ([\d.]+)", output)))
     assert len(losses) == 5 and max(losses) < 4  # Guessing gives 5.5.
     assert (tmp_path / "language_model.png").exists()
+
+
+@pytest.mark.skipif(paddle.__version__ < "3", reason="fleet's options need Paddle 3")
+def test_the_language_model_ends_alike_when_sharded(tmp_path, write):
+    script = ROOT / "examples/language_model/train_model.py"
+    config = write((script.parent / "muon.yaml").read_text().replace("max_steps: 300", "max_steps: 20"))
+    outputs = [
+        run_isolated(tmp_path, sys.executable, script, config, *own)
+        for own in ([], ["--sharded", "--output-dir", "out"])
+    ]
+    alone, sharded = (float(re.findall(r"validation loss ([\d.]+)", own)[-1]) for own in outputs)
+    assert sharded == pytest.approx(alone, abs=2e-3)
+    assert len(list(tmp_path.glob("out/step-20/*/tensors-*"))) == 2

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Optional
 
 import paddle
 
@@ -13,47 +13,79 @@ from ...paddle_internals.dtypes import is_half
 from ...paddle_internals.gradients import outside_auto_cast
 from ...paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
 from ...paddle_internals.ops import copy_of, copy_to
+from ...paddle_internals.sharding import has_passing_slices, may_be_sliced, placed_like, resident
 from ..engine import fused as fused_step
 from ..engine import tensor_ops
 from ..engine.rule import Rule
 from ..engine.slot import Cohort, Slot, layout_of
 from ..kernels.formula import AVERAGE, Share
 from ..names import Model, ModelIndex
+from ..splits import Splits
 from .swapped import require_own_weights
 
 _RULE = Rule(AVERAGE, lambda numbers, **_: (Share(0), numbers))
-WeightOf = Callable[[paddle.Tensor], paddle.Tensor]
+MasterOf = Callable[[paddle.Tensor], Optional[paddle.Tensor]]
 
 
 class Average:
-    """The average of a tensor starts at the first `start` at which it trains, and then goes on."""
+    """The average of a tensor starts at the first `start` that names it, and then goes on.
+
+    It covers what this rank updates, which under sharding is some of the tensors, or slices of them.
+    """
 
     def __init__(
         self, model: ModelIndex, decay: float, warmup: bool, is_fused: bool, frozen: Collection[Any] = ()
     ) -> None:
         moving = [own for _, own, _ in model.layers if running_mean_of(own) is None or not holds_statistics(own)]
-        self._statistics = {tensor for layer in moving for tensor in running_statistics_of(layer)}
-        self.tensors = [own for own in model.parameters.values() if own in self._statistics or own not in frozen]
-        if any(own.is_dist() for own in self.tensors):
-            raise ValueError("an average of distributed tensors is not supported")
+        self.statistics = {tensor for layer in moving for tensor in running_statistics_of(layer)}
+        self.tensors = [own for own in model.parameters.values() if own in self.statistics or own not in frozen]
         self.decay, self.warmup, self.updates, self._is_fused = decay, warmup, 0, is_fused
+        self._splits, self._covered = Splits(model.parameters.values()), set(self.tensors)
         self._slots: dict[paddle.Tensor, Slot] = {}
+        self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
+        self._placements: dict[paddle.Tensor, Any] = {}
         self._addresses: list[int] = []
         self._left_to_kernel: set[paddle.Tensor] = set()
 
-    def start(self, weight_of: WeightOf = lambda tensor: tensor) -> None:
-        """`weight_of` gives a 16-bit tensor's master weight, if there is one."""
-        for tensor in self.tensors:
-            if tensor not in self._slots and (not tensor.stop_gradient or tensor in self._statistics):
-                weight = weight_of(tensor) if is_half(tensor) else tensor
-                self._slots[tensor] = Slot(copy_of(weight).astype(layout_of(tensor, tensor, False).real), _RULE)
-        if self._addresses != (addresses := list(map(paddle.Tensor.data_ptr, self._slots))):  # Moved or cast.
-            for tensor, slot in self._slots.items():
+    def start(self, tensors: Iterable[paddle.Tensor], master_of: MasterOf = lambda _: None) -> None:
+        """For parameters, or slices of them. `master_of` gives a 16-bit parameter's master weight, if it has one."""
+        for tensor in tensors:
+            if (whole := self._noted(tensor)) not in self._slots and whole in self._covered:
+                weight = self._weight(whole, master_of)
+                self._slots[whole] = Slot(copy_of(weight).astype(layout_of(weight, weight, False).real), _RULE)
+
+    def start_all(self, master_of: MasterOf = lambda _: None) -> None:
+        self.start((own for own in self.tensors if not own.stop_gradient or own in self.statistics), master_of)
+
+    def follow_moves(self) -> None:
+        """The model may have gone to another device or dtype."""
+        tensors = [self._local(whole) for whole in self._slots]
+        if self._addresses != (addresses := list(map(paddle.Tensor.data_ptr, tensors))):
+            for tensor, slot in zip(tensors, self._slots.values()):
                 if str(tensor.place) != str(slot.parameter.place):
                     slot.parameter = copy_to(slot.parameter, tensor.place)
                 if (real := getattr(paddle, layout_of(tensor, tensor, False).real)) != slot.parameter.dtype:
                     slot.parameter = slot.parameter.astype(real)
             self._addresses = addresses
+
+    def _noted(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        """Its parameter."""
+        if (whole := self._splits.whole(tensor)) is not tensor:
+            if not has_passing_slices(whole):
+                self._slices[whole] = tensor
+        elif tensor.is_dist():
+            self._placements[whole] = tensor.placements
+        return whole
+
+    def _local(self, whole: paddle.Tensor) -> paddle.Tensor:
+        return self._slices[whole] if whole in self._slices else resident(whole)
+
+    def _weight(self, whole: paddle.Tensor, master_of: MasterOf) -> paddle.Tensor:
+        is_placed = whole in self._placements
+        weight = whole if is_placed else self._local(whole)
+        if (is_half(weight) if is_placed else weight.element_size() == 2) and (master := master_of(whole)) is not None:
+            weight = master
+        return placed_like(weight, self._placements[whole]) if is_placed else weight
 
     @property
     def _share(self) -> float:
@@ -62,17 +94,17 @@ class Average:
 
     def leave_to_kernel(self, cohorts: Sequence[Cohort]) -> fused_step.Averages:
         """A fused step moves the averages of its parameters, and the next `advance` only the others."""
-        averages = {own.parameter: self._slots[own.parameter].parameter for cohort in cohorts for own in cohort.slots}
+        averages = {own.whole: self._slots[own.whole].parameter for cohort in cohorts for own in cohort.slots}
         self._left_to_kernel = set(averages)
         return fused_step.Averages(averages, self._share)
 
-    def advance(self, weight_of: WeightOf = lambda tensor: tensor) -> None:
+    def advance(self, master_of: MasterOf = lambda _: None) -> None:
         cohorts: dict[Any, Cohort] = {}
         done, self._left_to_kernel = self._left_to_kernel, set()
         with paddle.no_grad(), outside_auto_cast():
             for tensor, slot in self._slots.items():
                 if not done or tensor not in done:
-                    weight = tensor if tensor.element_size() > 2 else weight_of(tensor)
+                    weight = self._weight(tensor, master_of)
                     slot.follow(weight := weight if weight.is_contiguous() else weight.contiguous(), False)
                     if slot.size:
                         cohort = cohorts.get(slot.kind) or cohorts.setdefault(
@@ -90,14 +122,16 @@ class Average:
         return ((tensor, slot.parameter) for tensor, slot in self._slots.items())
 
     def staged(self, averages: Mapping[paddle.Tensor, Any], updates: int) -> Callable[[], None]:
-        """Check and copy a state. Nothing changes until the result is called."""
+        """Check a state, by parameters or slices. Nothing changes until the result is called."""
         for tensor, saved in averages.items():
-            if list(saved.shape) != list(tensor.shape):
-                raise ValueError(f"{tensor.name} has the shape {tensor.shape}, but its average has {list(saved.shape)}")
-        slots = {tensor: Slot(copy_to(saved, tensor.place), _RULE) for tensor, saved in averages.items()}
+            shape = list(saved.shape)
+            if shape != resident(tensor).shape and not (len(shape) == 1 and may_be_sliced(tensor)):
+                raise ValueError(f"{tensor.name} has the shape {tensor.shape}, but its average has {shape}")
 
         def commit() -> None:
-            self._slots, self.updates, self._addresses = slots, updates, []
+            self._slots, self.updates, self._addresses = {}, updates, []
+            for tensor, saved in averages.items():
+                self._slots[self._noted(tensor)] = Slot(copy_to(saved, resident(tensor).place), _RULE)
 
         return commit
 
@@ -138,12 +172,13 @@ class EMA(Average):
             first = self.tensors[0]
             layout = layout_of(first, first, False)
             fused_step.require_kernel(first.place, AVERAGE, layout._replace(parameter=layout.real))
-        self.start()
+        self.start_all()
 
     def update(self) -> None:
         """Call this after each update of the optimizer, but not after one that was skipped."""
         require_own_weights(self.tensors, "update the average")
-        self.start()
+        self.start_all()
+        self.follow_moves()
         self.advance()
 
     def state_dict(self) -> dict[str, Any]:

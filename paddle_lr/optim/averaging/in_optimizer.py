@@ -9,11 +9,15 @@ from typing import Any
 
 import paddle
 
-from ...paddle_internals.fleet import shards_the_optimizer
+from ...distributed import ranks
+from ...paddle_internals.accumulators import is_under_shard_optimizer
+from ...paddle_internals.ops import as_array
 from ...paddle_internals.optimizers import Mixin
-from ..combined import members_of
+from ...paddle_internals.sharding import slice_name
+from ..combined import updater_of
 from ..engine.optimizer import RuleOptimizer
 from ..named_state import EMA_SLOTS
+from ..traits import traits_of
 from .ema import Average
 from .swapped import require_own_weights
 
@@ -30,38 +34,54 @@ class Averaging(Mixin):
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """LBFGS, and a user's own `step`, may update without `_apply_optimize`."""
         self._has_applied = False
-        self._start_average()
+        if not ranks.are_connected() or traits_of(type(self)).has_own_step or isinstance(self, paddle.optimizer.LBFGS):
+            self._start_average(None)
         result = super().step(*args, **kwargs)
         if not self._has_applied:
             self._advance_average()
         return result
 
-    def _apply_optimize(self, *args: Any, **kwargs: Any) -> Any:
-        self._start_average()
-        result = super()._apply_optimize(*args, **kwargs)
+    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
+        # Only the gradients tell which parameters a rank updates. Until its first one, a weight is its own average.
+        self._start_average([tensor for tensor, _ in params_grads] if ranks.are_connected() else None)
         self._has_applied = True
+        result = super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
         self._advance_average()
         return result
 
-    def _start_average(self) -> None:
-        require_own_weights(self._average.tensors, "make an update")
-        if shards_the_optimizer():
-            raise ValueError("`ema` does not work under sharding; remove it from the section")
-        self._average.start(self._weight_of)
+    def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
+        """`shard_optimizer` calls only this and the next."""
+        if is_under_shard_optimizer(self):
+            require_own_weights([param_and_grad[0]], "make an update")
+            self._average.start([param_and_grad[0]], self._master_of)
+        return super()._append_optimize_op(block, param_and_grad)
+
+    def _finish_update(self, block: Any, parameters_and_grads: Any) -> None:
+        super()._finish_update(block, parameters_and_grads)
+        if is_under_shard_optimizer(self):
+            self._average.start(self._average.statistics)
+            self._advance_average()
+
+    def _start_average(self, tensors: list[paddle.Tensor] | None) -> None:
+        average = self._average
+        require_own_weights(average.tensors, "make an update")
+        if tensors is None:
+            average.start_all(self._master_of)
+        else:
+            average.start([*tensors, *average.statistics], self._master_of)
+        average.follow_moves()
 
     def _advance_average(self) -> None:
         if not self._get_auxiliary_var("found_inf"):
-            self._average.advance(self._weight_of)
+            self._average.advance(self._master_of)
 
-    def _weight_of(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        for own in members_of(self).values() or [self]:
-            if isinstance(own, RuleOptimizer):
-                master = own._slots[tensor].master if tensor in own._slots else None
-            else:
-                master = getattr(own, "_master_weights", {}).get(tensor.name)
-            if master is not None:
-                return master
-        return tensor
+    def _master_of(self, parameter: paddle.Tensor) -> paddle.Tensor | None:
+        own = updater_of(self, parameter)
+        if isinstance(own, RuleOptimizer):
+            return own._slots[parameter].master
+        # Sharding makes master weights even for an optimizer that does not use them.
+        masters = own._master_weights if getattr(own, "_multi_precision", False) else {}
+        return masters.get(parameter.name, masters.get(slice_name(parameter.name)))
 
     def _state_without_ema(self) -> dict[str, Any]:
         return super().state_dict()
@@ -97,5 +117,5 @@ class Averaging(Mixin):
             raise ValueError(f"the state must have both `{_AVERAGE}` and `{_UPDATES}` for a parameter, or neither")
         if has_other_state and not saved:
             warnings.warn("the saved state has no `ema`, so the average starts anew at the weights", stacklevel=2)
-        updates = max((int(slots[_UPDATES].item()) for slots in saved.values()), default=0)
+        updates = max((int(as_array(slots[_UPDATES]).item()) for slots in saved.values()), default=0)
         return self._average.staged({tensor: slots[_AVERAGE] for tensor, slots in saved.items()}, updates)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import paddle
 
-from ...paddle_internals.accumulators import parameters_of
-from ...paddle_internals.ops import checksum_of, overwrite
+from ...paddle_internals.ops import checksum_of, fill_from, overwrite
 from ...paddle_internals.optimizers import innermost
+from ...paddle_internals.sharding import Sharding, resident, sharding_of
 from ..combined import members_of
 from .ema import Average
 from .swapped import SWAPPED
@@ -35,7 +34,7 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
     """Put the averaged weights into the model, for a `with` block. Afterwards it has its own again, bit for bit.
 
     An update or a checkpoint inside the block is a `RuntimeError`. Meanwhile the model's own weights wait in the host's
-    memory.
+    memory. Under sharding, call this on every rank, with the optimizer's wrapper.
 
     Args:
         optimizer_or_ema: An `EMA`, an optimizer whose section has `ema`, or a `ScheduleFreeAdamW`. With any other
@@ -52,7 +51,8 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
         ...     model.bias.tolist()
         [-0.25, -0.25]
     """
-    tensors, averages = _averages_of(holder := innermost(optimizer_or_ema))
+    tensors = _covered_by(holder := innermost(optimizer_or_ema))
+    sharding = sharding_of(optimizer_or_ema) if tensors and not isinstance(holder, Average) else Sharding()
     if not SWAPPED.isdisjoint(tensors):
         if holder not in _ACTIVE:
             raise RuntimeError("the model already holds the averaged weights of another optimizer or EMA")
@@ -65,33 +65,55 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
         watcher.seen = [*(own for own in watcher.seen if own is not optimizer_or_ema), optimizer_or_ema]
     try:
         with paddle.no_grad():
-            for tensor, average in averages:
-                before[tensor] = tensor.numpy()
-                overwrite(tensor, average.astype(tensor.dtype))
+            # Other ranks will send their parts too.
+            before |= {own: resident(own).numpy() for own in tensors if sharding.is_sharded}
+            for tensor, target, average in _averages_of(holder, sharding):
+                if tensor not in before:
+                    before[tensor] = resident(tensor).numpy()
+                overwrite(target, average.astype(target.dtype))
+            sharding.spread(set(tensors))
         # Paddle's own optimizers and `set_state_dict` do not ask us before they write.
         watched = [own for own in tensors if not own.stop_gradient]
-        checksums = list(map(checksum_of, watched))
+        checksums = [checksum_of(resident(own)) for own in watched]
         yield
-        if checksums != list(map(checksum_of, watched)):
+        if checksums != [checksum_of(resident(own)) for own in watched]:
             raise RuntimeError("the weights were changed inside averaged_weights(), and that change is lost")
     finally:
         for tensor, array in before.items():
-            tensor.set_value(array)
+            fill_from(resident(tensor), array)
         SWAPPED.difference_update(tensors)
         _ACTIVE.remove(holder)
 
 
 def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:
-    return not set(_averages_of(innermost(holder))[0]).isdisjoint(tensors)
+    return not set(_covered_by(innermost(holder))).isdisjoint(tensors)
 
 
-def _averages_of(holder: Any) -> tuple[list[paddle.Tensor], Iterator[tuple[paddle.Tensor, paddle.Tensor]]]:
-    """The tensors that may have an average, and the averages so far. An `ema` outranks the optimizer's own average."""
+def _keepers(holder: Any) -> list[Any]:
+    """An `ema` outranks the optimizer's own average."""
     if not isinstance(holder, (Average, paddle.optimizer.Optimizer)):
         raise TypeError(f"averaged_weights takes an optimizer or an EMA; got {type(holder).__name__}")
     if isinstance(average := vars(holder).get("_average", holder), Average):
-        return average.tensors, average.averages()
-    keepers: list[Any] = [
-        own for own in members_of(holder).values() or [holder] if getattr(own, "_keeps_average", False)
-    ]
-    return [p for own in keepers for p in parameters_of(own)], chain.from_iterable(own._averages() for own in keepers)
+        return [average]
+    return [own for own in members_of(holder).values() or [holder] if getattr(own, "_keeps_average", False)]
+
+
+def _covered_by(holder: Any) -> list[paddle.Tensor]:
+    return [tensor for own in _keepers(holder) for tensor in (own.tensors if isinstance(own, Average) else own._groups)]
+
+
+def _averages_of(holder: Any, sharding: Sharding) -> Iterator[tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor]]:
+    """Each parameter that has an average so far, this rank's part of it, and that part's average."""
+
+    def own_part(parameter: paddle.Tensor) -> paddle.Tensor | None:
+        if not sharding.is_sharded:
+            return resident(parameter)
+        return held.tensor if (held := sharding.own_weight(parameter)) else None
+
+    for keeper in _keepers(holder):
+        for parameter, average in keeper.averages() if isinstance(keeper, Average) else keeper._averages(own_part):
+            target = resident(parameter) if parameter in getattr(keeper, "statistics", ()) else own_part(parameter)
+            if target is not None:
+                if target.shape != average.shape:
+                    raise RuntimeError("the averages are of slices; they cannot be used after get_all_parameters()")
+                yield parameter, target, average

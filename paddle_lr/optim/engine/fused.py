@@ -70,6 +70,13 @@ def step(cohorts: Sequence[Cohort], clip: Clip | None = None, averages: Averages
             backend.step(launch, factor, averages.share if averages else 0.0)
 
 
+def squares(cohort: Cohort) -> np.ndarray:
+    """As in `tensor_ops`."""
+    backend = _backend(cohort.slots[0].parameter.place)
+    with backend.active():
+        return backend.squares(_launch([cohort], None, None))
+
+
 def norm_of(gradients: Sequence[paddle.Tensor]) -> float | None:
     """Of dense, contiguous gradients. None if the kernels do not take their dtype."""
     kinds = defaultdict(list)
@@ -90,11 +97,11 @@ def _squares(place: Any, dtype: str, table: np.ndarray, wanted_column: int) -> A
 
 def _clip_factor(clip: Clip, launches: Sequence[tuple[Any, Launch]]) -> Any:
     if (norm := clip.norm) is None:
-        squares = [_squares(place, own.layout.gradient, own.table, columns.CLIPS) for place, own in launches]
+        sums = [_squares(place, own.layout.gradient, own.table, columns.CLIPS) for place, own in launches]
         if len({str(place) for place, _ in launches}) > 1:
-            squares = list(map(float, squares))
+            sums = list(map(float, sums))
     with _backend(launches[0][0]).active():
-        return clip.limit / np.maximum(np.sqrt(sum(squares)) if norm is None else norm, clip.limit)
+        return clip.limit / np.maximum(np.sqrt(sum(sums)) if norm is None else norm, clip.limit)
 
 
 def _table(gradients: Sequence[paddle.Tensor], sizes: Sequence[int]) -> np.ndarray:
@@ -110,9 +117,9 @@ def _launch(cohorts: Sequence[Cohort], clip: Clip | None, averages: Averages | N
     table[:, columns.PARAMETER : columns.PARAMETER + addresses.shape[1]] = addresses
     table[:, columns.ADAPTS] = np.repeat([own.adapts for own in cohorts], counts)
     if clip:
-        table[:, columns.CLIPS] = [getattr(slot.parameter, "need_clip", True) for slot in slots]
+        table[:, columns.CLIPS] = [getattr(slot.whole, "need_clip", True) for slot in slots]
     if averages:
-        table[:, columns.AVERAGED] = [averages.tensors[slot.parameter].data_ptr() for slot in slots]
+        table[:, columns.AVERAGED] = [averages.tensors[slot.whole].data_ptr() for slot in slots]
     coefficients = np.repeat(np.array([own.coefficients for own in cohorts], np.float64), counts, axis=0)
     kind = cohorts[0].kind
     return Launch(kind.formula, kind.layout._replace(has_average=bool(averages)), table, coefficients)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
 from ...paddle_internals import ops
@@ -82,6 +83,12 @@ class Bound:
                 self._filled[factor] = ops.filled(tensor, factor, shape=[])
             ops.subtract_multiple(tensor, self._filled[factor], other)
         return tensor
+
+
+def on_numbers(program: Program, inputs: Sequence[float]) -> list[float]:
+    operations: dict[str, Any] = {**_ON_HOST, "constant": np.float64, "where": np.where}
+    with np.errstate(all="ignore"):  # A formula also computes the branch that it does not take.
+        return list(map(float, program.run(operations, list(map(np.float64, inputs)))))
 
 
 def _is_tensor(value: Any) -> bool:

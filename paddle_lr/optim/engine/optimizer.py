@@ -13,7 +13,10 @@ from paddle.optimizer.lr import LRScheduler
 from ...config import values
 from ...config.errors import argument
 from ...config.settings import DECAY
+from ...distributed import ranks
+from ...paddle_internals import fleet
 from ...paddle_internals.gradients import outside_auto_cast
+from ...paddle_internals.layers import has_memory
 from ...paddle_internals.ops import dense
 from ...paddle_internals.optimizers import (
     Gradients,
@@ -27,11 +30,13 @@ from .. import sparse
 from ..averaging.swapped import require_own_weights
 from ..counting import Counting
 from ..named_state import SCHEDULER, without_averages
+from ..splits import Splits
 from ..table import Table, Values, name_in
 from . import fused, state, tensor_ops
 from .groups import Group, checked, read_groups
 from .rule import Numbers, Rule
 from .slot import Cohort, Slot, layout_of
+from .whole_norms import with_whole_norms
 
 Overrides = tuple[tuple[str, Any], ...]
 
@@ -46,7 +51,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     _stricter: ClassVar[Mapping[str, values.Check]] = {}
     # Under the rule, a gradient of zeros moves a weight as far as a real one, so an unused layer should have none.
     _drops_gradients = True
-    # Then `_averages()` gives each parameter with its averaged weight.
+    # Then `_averages(tensor_for)` gives each parameter with its averaged weight.
     _keeps_average = False
     _parameter_table: Table | None = None
     _average: Any = None
@@ -70,9 +75,9 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
             for key, check in self._stricter.items():
                 check(group.arguments[key], argument(key))
         self._has_group_clips = any(group.grad_clip for group in self._groups.values())
+        self._splits = Splits(self._groups)
         self._is_fused = values.flag(is_fused, argument("fused"))
-        if self._is_fused:
-            first = next(iter(self._groups))
+        if self._is_fused and (first := next(filter(has_memory, self._groups), None)) is not None:
             fused.require_kernel(first.place, self._rule.formula, layout_of(first, first, bool(multi_precision)))
         # Paddle gets no groups: it would clip each alone, and overwrite the parameters' own multipliers and decays.
         super().__init__(learning_rate, list(self._groups), grad_clip, multi_precision, name)
@@ -100,6 +105,9 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     def _needs_dense(self, parameter: paddle.Tensor) -> bool:
         return True
 
+    def _refuse_splits(self, are_sliced: bool) -> None:
+        """Raise, alike on all ranks, if the rule cannot work on parts of tensors."""
+
     def _check(self, slot: Slot) -> None:
         """For one slot of each kind, before anything changes."""
         if self._is_fused:
@@ -119,6 +127,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     def _planned(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> Callable[[], None]:
         """Check an update. The weights stay as they are until the result is called."""
         with outside_auto_cast():
+            self._refuse_splits(ranks.are_connected() and self._splits.are_sliced([own for own, _ in gradients]))
             gradients, clip = self._prepared(gradients, grad_clip)
             cohorts = self._cohorts(gradients, multi_precision)
             idle = self._idle_numbers(gradients) if self._rule.counts_idle_steps else []
@@ -127,7 +136,12 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
 
         def commit() -> None:
             with outside_auto_cast():
-                self._run([cohort for cohort, _ in cohorts], clip)
+                own, tensors = [cohort for cohort, _ in cohorts], [tensor for tensor, _ in gradients]
+                if self._rule.formula.trust and self._splits.need_totals(tensors):
+                    own = with_whole_norms(
+                        own, tensors, self._splits, (fused if self._is_fused else tensor_ops).squares
+                    )
+                self._run(own, clip)
             for cohort, numbers in cohorts:
                 for slot in cohort.slots:
                     slot.numbers, slot.has_moved = numbers, True
@@ -157,7 +171,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         """Fleet's clip, and a user's subclass, do more than take one norm."""
         table, plain = self._parameter_table, paddle.nn.ClipGradByGlobalNorm
         is_one_norm = vars(type(clip)).get("_plain_class", type(clip)) is plain and not (table and table.clip_groups)
-        return self._is_fused and is_one_norm and not self._has_group_clips
+        return self._is_fused and is_one_norm and not self._has_group_clips and fleet.axis("model").size == 1
 
     def _fused_norm(self, gradients: Sequence[paddle.Tensor]) -> float | None:
         """None if the kernels cannot take it. Whoever puts it in `_known_norm` saves the step that pass."""
@@ -166,13 +180,18 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         return fused.norm_of(gradients)
 
     def _clipped(self, gradients: Gradients, shared_clip: Any) -> Gradients:
-        if self._parameter_table and shared_clip and gradients and not self._has_group_clips:
-            return self._parameter_table.clipped(shared_clip, gradients)
+        """Fleet's clip asks the other ranks, so each rank calls it, even with nothing."""
+        if not (shared_clip or self._has_group_clips) or not (gradients or ranks.are_connected()):
+            return gradients
         if not self._has_group_clips:
-            return shared_clip(gradients) if shared_clip and gradients else gradients
-        by_clip: dict[Any, Gradients] = defaultdict(list)
+            return (
+                self._parameter_table.clipped(shared_clip, gradients)
+                if self._parameter_table
+                else shared_clip(gradients)
+            )
+        by_clip: dict[Any, Gradients] = defaultdict(list, {shared_clip or list: []})
         for pair in gradients:
-            by_clip[self._groups[self._slot_of(pair[0]).parameter].grad_clip or shared_clip or list].append(pair)
+            by_clip[self._groups[self._slot_of(pair[0]).whole].grad_clip or shared_clip or list].append(pair)
         return [pair for clip, pairs in by_clip.items() for pair in clip(pairs)]
 
     def _cohorts(self, gradients: Gradients, multi_precision: bool) -> list[tuple[Cohort, Numbers]]:
@@ -180,6 +199,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         found: dict[Hashable, tuple[list[Slot], list[paddle.Tensor]]] = defaultdict(lambda: ([], []))
         for parameter, gradient in gradients:
             slot = self._slot_of(parameter)
+            slot.parameter = parameter
             if not gradient.is_contiguous():
                 gradient = gradient.detach().contiguous()
             slot.follow(gradient, multi_precision)
@@ -191,25 +211,21 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         return [(Cohort(own, *both), numbers) for (own, numbers), both in zip(advanced, found.values())]
 
     def _idle_numbers(self, gradients: Gradients) -> list[tuple[Slot, Numbers]]:
-        busy, table = {parameter for parameter, _ in gradients}, self._parameter_table
+        busy, table = {self._slot_of(tensor).whole for tensor, _ in gradients}, self._parameter_table
         idle = [(p, slot) for p, slot in self._slots.items() if p not in busy and not p.stop_gradient]
         return [(slot, self._advanced(slot, is_idle=True)[1]) for _, slot in (table.unfrozen(idle) if table else idle)]
 
-    def _slot_of(self, parameter: paddle.Tensor) -> Slot:
-        if (slot := self._slots.get(parameter)) is None:
-            raise ValueError(
-                f"{parameter.name} was not given to {type(self).__name__}, which cannot update slices or fused buffers"
-            )
-        return slot
+    def _slot_of(self, tensor: paddle.Tensor) -> Slot:
+        return self._slots.get(tensor) or self._slots[self._splits.whole(tensor)]
 
     def _likeness(self, slot: Slot) -> Hashable:
         """All that the coefficients of a slot depend on."""
-        parameter, table = slot.parameter, self._parameter_table
+        parameter, table = slot.whole, self._parameter_table
         row = table and table.settings_of(parameter)
         return row, self._groups[parameter], own_rate_of(parameter), self._overrides(parameter), slot.numbers
 
     def _advanced(self, slot: Slot, is_idle: bool = False) -> tuple[Any, Numbers]:
-        parameter, table = slot.parameter, self._parameter_table
+        parameter, table = slot.whole, self._parameter_table
         if table is None:
             settings = self._settings(parameter, Values(float(self.get_lr()), None, {}))
         else:
@@ -249,6 +265,6 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         commit()
 
     def _staged(self, saved: state.Saved) -> Callable[[], None]:
-        return state.staged(saved, self._slots.values())
+        return state.staged({self._splits.whole(key): own for key, own in saved.items()}, self._slots.values())
 
     load_state_dict = set_state_dict

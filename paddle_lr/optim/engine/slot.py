@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ...paddle_internals.dtypes import dtype_of, is_half
+from ...paddle_internals.fleet import is_tensor_parallel
 from ...paddle_internals.ops import copy_of, filled
 from ..kernels.arguments import DTYPES, Layout
 from ..kernels.formula import Formula
@@ -35,14 +36,17 @@ def layout_of(parameter: paddle.Tensor, gradient: paddle.Tensor, multi_precision
 
 
 class Slot:
-    """`numbers` and `states` are empty until the parameter's first update, or until a state is loaded for it."""
+    """`numbers` and `states` are empty until the parameter's first update, or until a state is loaded for it.
+
+    `whole` is the model's parameter. Under sharding, `parameter` becomes this rank's slice of it.
+    """
 
     kind: Kind
     size: int
     shape: list[int]
 
     def __init__(self, parameter: paddle.Tensor, rule: Rule) -> None:
-        self.parameter, self.rule = parameter, rule
+        self.whole, self.parameter, self.rule = parameter, parameter, rule
         self.restore([], None, ())
 
     def restore(self, states: list[paddle.Tensor], master: paddle.Tensor | None, numbers: Numbers) -> None:
@@ -73,8 +77,12 @@ class Slot:
         parameter, device = self.parameter, str(self.parameter.place)
         if parameter.is_dist():
             raise self.refusal("is a distributed tensor, which only Paddle's own optimizers take")
-        if self.rule.formula.trust and getattr(parameter, "is_distributed", False):
-            raise self.refusal("is tensor-parallel, and this optimizer needs the norm of the whole tensor")
+        if (
+            self.rule.formula.trust
+            and getattr(self.whole, "is_distributed", False)
+            and not is_tensor_parallel(self.whole)
+        ):
+            raise self.refusal("is tensor-parallel outside of fleet, so the norm of the whole tensor cannot be found")
         if not parameter.is_contiguous():
             raise self.refusal("is a strided view of another tensor")
         if gradient.shape != parameter.shape or str(gradient.place) != device:
@@ -111,7 +119,7 @@ class Slot:
         return self.parameter if self.parameter.element_size() > 2 else self.parameter.astype("float32")
 
     def refusal(self, problem: str) -> ValueError:
-        return ValueError(f"the parameter {self.parameter.name} {problem}")
+        return ValueError(f"the parameter {self.whole.name} {problem}")
 
 
 class Cohort(NamedTuple):
@@ -120,6 +128,9 @@ class Cohort(NamedTuple):
     coefficients: Any
     slots: list[Slot]
     gradients: list[paddle.Tensor]
+
+    def part(self, indices: list[int]) -> Cohort:
+        return Cohort(self.coefficients, [self.slots[i] for i in indices], [self.gradients[i] for i in indices])
 
     @property
     def kind(self) -> Kind:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -10,7 +11,8 @@ import paddle
 
 from ...config.errors import shown
 from ...paddle_internals.dtypes import dtype_of
-from ...paddle_internals.ops import copy_to
+from ...paddle_internals.ops import as_array, copy_to
+from ...paddle_internals.sharding import may_be_sliced, resident
 from ..named_state import MASTERS, by_parameter
 from .slot import Slot
 
@@ -22,12 +24,12 @@ def dump(slots: Collection[Slot]) -> dict[str, Any]:
     _check_names(slots)
     state: dict[str, Any] = {}
     for slot in slots:
-        rule, prefix = slot.rule, slot.parameter.name
+        rule, prefix = slot.rule, slot.whole.name
         if slot.has_moved and slot.master is not None:
             state.setdefault(MASTERS, {})[prefix] = slot.master
             if rule.is_paddles:  # Paddle finds the moments by the name of the master weight.
                 prefix = slot.master.name = f"{prefix}_fp32_master_0"
-        dtype = "float32" if rule.is_paddles and dtype_of(slot.parameter) != "float64" else "float64"
+        dtype = "float32" if rule.is_paddles and dtype_of(slot.whole) != "float64" else "float64"
         numbers = [paddle.to_tensor([number], dtype, paddle.CPUPlace()) for number in slot.numbers]
         named = (*zip(rule.formula.states, slot.states if slot.has_moved else ()), *zip(rule.numbers, numbers))
         state |= {f"{prefix}_{name}_0": tensor for name, tensor in named}
@@ -36,27 +38,34 @@ def dump(slots: Collection[Slot]) -> dict[str, Any]:
 
 def sorted_by_parameter(state: Mapping[str, Any], slots: Collection[Slot]) -> Saved:
     _check_names(slots)
-    by_name = {slot.parameter.name: slot for slot in slots}
+    by_name = {slot.whole.name: slot for slot in slots}
     try:
         found = by_parameter(state, {name: name for name in by_name})
     except ValueError as error:
         raise ValueError(f"the state is for other parameters or another optimizer: {error}") from None
-    return {by_name[name].parameter: _without_aliases(own, by_name[name]) for name, own in found.items()}
+    return {by_name[name].whole: _without_aliases(own, by_name[name]) for name, own in found.items()}
 
 
 def staged(saved: Saved, slots: Collection[Slot]) -> Callable[[], None]:
-    """Check and copy a state. Nothing changes until the result is called."""
-    restored = [(slot, _read(saved.get(slot.parameter, {}), slot)) for slot in slots]
+    """Check a state. Nothing changes until the result is called, which copies it one tensor at a time."""
+    for slot in slots:
+        _check(saved.get(slot.whole, {}), slot)
 
     def commit() -> None:
-        for slot, arguments in restored:
-            slot.restore(*arguments)
+        for slot in slots:
+            own, place = saved.get(slot.whole, {}), resident(slot.whole).place
+            slot.restore([], None, ())  # The old state goes first, so that the device never has both.
+            slot.restore(
+                [copy_to(own[name], place) for name in slot.rule.formula.states if name in own],
+                copy_to(own[_MASTER], place) if _MASTER in own else None,
+                tuple(float(as_array(own[name]).item()) for name in slot.rule.numbers if name in own),
+            )
 
     return commit
 
 
 def _check_names(slots: Collection[Slot]) -> None:
-    for name, count in Counter(slot.parameter.name for slot in slots).items():
+    for name, count in Counter(slot.whole.name for slot in slots).items():
         if count > 1:
             raise ValueError(f"{count} parameters have the name {name}, so their states cannot be told apart")
 
@@ -68,17 +77,19 @@ def _without_aliases(saved: Mapping[str, Any], slot: Slot) -> dict[str, Any]:
     return {key: value for key, value in saved.items() if key in known or id(value) not in loaded}
 
 
-def _read(saved: Mapping[str, Any], slot: Slot) -> tuple[Any, ...]:
+def _check(saved: Mapping[str, Any], slot: Slot) -> None:
     rule, given = slot.rule, saved.keys() - {_MASTER}
     needed = {*rule.formula.states, *rule.numbers}
     if given and given != needed and not (rule.counts_idle_steps and given == set(rule.numbers)):
         raise slot.refusal(f"has the state {shown(sorted(given))}, but this optimizer keeps {shown(sorted(needed))}")
-    states = [_copy(saved[name], slot) for name in rule.formula.states if name in saved]
-    numbers = tuple(float(saved[name].item()) for name in rule.numbers if name in saved)
-    return states, _copy(saved[_MASTER], slot) if _MASTER in saved else None, numbers
-
-
-def _copy(saved: Any, slot: Slot) -> paddle.Tensor:
-    if list(saved.shape) != list(slot.parameter.shape):
-        raise slot.refusal(f"has the shape {list(slot.parameter.shape)}, but its state has {list(saved.shape)}")
-    return copy_to(saved, slot.parameter.place)
+    for name in saved:
+        shape = list(saved[name].shape)
+        if name in rule.numbers and math.prod(shape) != 1:
+            raise slot.refusal(f"has one number as its {name}, but the state has the shape {shape}")
+        # The length of a slice is checked at the first update.
+        if (
+            name not in rule.numbers
+            and shape != slot.whole.shape
+            and not (len(shape) == 1 and may_be_sliced(slot.whole))
+        ):
+            raise slot.refusal(f"has the shape {list(slot.whole.shape)}, but its state has {shape}")

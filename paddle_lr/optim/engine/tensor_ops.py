@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ...paddle_internals import ops
@@ -41,13 +42,14 @@ def step(cohorts: Sequence[Cohort]) -> None:
                 if len(chosen) < _FEWEST_STACKED:
                     alone += chosen
                 else:
-                    _step_stacked(_part(cohort, chosen))
+                    _step_stacked(cohort.part(chosen))
         if alone:
-            _step_each(_part(cohort, alone))
+            _step_each(cohort.part(alone))
 
 
-def _part(cohort: Cohort, indices: list[int]) -> Cohort:
-    return Cohort(cohort.coefficients, [cohort.slots[i] for i in indices], [cohort.gradients[i] for i in indices])
+def squares(cohort: Cohort) -> np.ndarray:
+    """A row for each tensor: the squares of the two norms that its trust needs."""
+    return paddle.stack(_squares_of_each(cohort), 1).numpy()
 
 
 def _step_stacked(cohort: Cohort) -> None:
@@ -74,9 +76,7 @@ def _step_each(cohort: Cohort) -> None:
     if not cohort.adapts:
         updates: Any = [Bound(programs["update"], coefficients, may_overwrite=True)] * len(slots)
     else:
-        measure = Bound(programs["measure"], coefficients)
-        squares = [_squares(measure, slot, gradient) for slot, gradient in zip(slots, gradients)]
-        rates = _trusted(cohort, *map(paddle.concat, zip(*squares)))
+        rates = _trusted(cohort, *_squares_of_each(cohort))
         updates = Bound(programs["update"], coefficients._replace(rate=rates), may_overwrite=True).split()
     for slot, gradient, update in zip(slots, gradients, updates):
         _update(update, slot, gradient)
@@ -85,6 +85,11 @@ def _step_each(cohort: Cohort) -> None:
 def _trusted(cohort: Cohort, weight_squares: paddle.Tensor, other_squares: paddle.Tensor) -> paddle.Tensor:
     trust = Bound(cohort.kind.formula.programs["trust"], cohort.coefficients)
     return trust(weight_squares.sqrt(), other_squares.sqrt())[0]
+
+
+def _squares_of_each(cohort: Cohort) -> list[paddle.Tensor]:
+    measure = Bound(cohort.kind.formula.programs["measure"], cohort.coefficients)
+    return list(map(paddle.concat, zip(*[_squares(measure, *pair) for pair in zip(cohort.slots, cohort.gradients)])))
 
 
 def _squares(measure: Bound, slot: Slot, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

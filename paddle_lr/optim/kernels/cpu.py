@@ -20,10 +20,20 @@ from .formula import AVERAGE, Formula, Program
 # Reassociation lets a sum use vector lanes. Its order is still fixed when the code is compiled.
 _summing = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 active = nullcontext
+_NO_NORMS = np.zeros((0, 2))
 
 
 def step(launch: Launch, clip_factor: float, average_share: float) -> None:
-    _step(launch.formula, launch.layout)(launch.table, launch.coefficients, float(clip_factor), average_share)
+    _step(launch.formula, launch.layout)(
+        launch.table, launch.coefficients, float(clip_factor), average_share, _NO_NORMS
+    )
+
+
+def squares(launch: Launch) -> np.ndarray:
+    """For each tensor, those of the two norms that its trust needs. Nothing is updated."""
+    norms = np.zeros((len(launch.table), 2))
+    _step(launch.formula, launch.layout)(launch.table, launch.coefficients, 1.0, 0.0, norms)
+    return norms**2
 
 
 def gradient_squares(dtype: str, table: np.ndarray) -> float:
@@ -141,7 +151,7 @@ def _step(formula: Formula, layout: Layout) -> Any:
 
     # A tensor is updated right after its norms are taken, while it is still in the cache.
     @numba.njit(nogil=True, error_model="numpy")
-    def kernel(table: Any, coefficients: Any, clip_factor: float, share: float) -> None:
+    def kernel(table: Any, coefficients: Any, clip_factor: float, share: float, only_norms: Any) -> None:
         narrow = coefficients.astype(real)
         for index in range(len(table)):
             # As a tuple, the row cannot be what a store changes, so the loops keep it in registers.
@@ -150,6 +160,9 @@ def _step(formula: Formula, layout: Layout) -> Any:
             if adapts:  # noqa: SIM102  Only a test of its own is dropped.
                 if row[ADAPTS]:
                     found = norms(row, to_fixed_tuple(narrow[index], width), factor)
+                    if len(only_norms):
+                        only_norms[index, 0], only_norms[index, 1] = found
+                        continue
                     narrow[index, 0] = trust(to_fixed_tuple(coefficients[index], width), found)[0]
             update_tensor(row, to_fixed_tuple(narrow[index], width), factor, real(share))
 

@@ -29,7 +29,7 @@ def _norm_kernel(dtype: str) -> Any:
 
 
 class Launcher:
-    """For one device and one stream. Call its passes within `active()`. None of them is waited for."""
+    """For one device and one stream. Call its passes within `active()`. A step is not waited for."""
 
     def __init__(self, device: int, stream: int) -> None:
         self._device, self._plans = cupy.cuda.Device(device), dict[Hashable, _Plan]()
@@ -51,6 +51,14 @@ class Launcher:
         plan = self._plan_for(dtype, table)
         _norm_kernel(dtype)((len(plan.chunks),), (THREADS,), (plan.table, plan.chunks, plan.squares))
         return plan.squares[:, 0].sum()
+
+    def squares(self, launch: Launch) -> np.ndarray:
+        """For each tensor, those of the two norms that its trust needs. This waits for the device."""
+        formula, layout, table, coefficients = launch
+        plan, factor = self._plan_for((formula, layout), table), cupy.asarray(1.0, "float64")
+        arguments = (plan.table, plan.chunks, cupy.asarray(coefficients), factor, plan.squares)
+        _step_kernel(formula, layout, "sum_squares")((len(plan.chunks),), (THREADS,), arguments)
+        return np.add.reduceat(cupy.asnumpy(plan.squares), cupy.asnumpy(plan.first_chunks)[:-1])
 
     def step(self, launch: Launch, clip_factor: Any, average_share: float) -> None:
         formula, layout, table, _ = launch

@@ -14,12 +14,14 @@ from ...config import values
 from ...config.errors import argument
 from ...config.settings import DECAY
 from ...paddle_internals import ops
+from ...paddle_internals.sharding import may_be_sliced
 from ..engine import tensor_ops
 from ..engine.optimizer import RuleOptimizer
 from ..engine.rule import Numbers, Rule
 from ..engine.slot import Cohort, Slot
 from ..kernels.arguments import DTYPES
 from ..kernels.formula import Formula, Value
+from ..table import name_in
 from . import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -138,7 +140,7 @@ class Muon(RuleOptimizer):
         return _MATRICES if parameter.ndim > 1 and arguments["orthogonalize"] else _OTHERS
 
     def _likeness(self, slot: Slot) -> Any:
-        return super()._likeness(slot), slot.rule is _MATRICES and tuple(slot.parameter.shape)
+        return super()._likeness(slot), slot.rule is _MATRICES and tuple(slot.whole.shape)
 
     def _run(self, cohorts: Sequence[Cohort], clip: Any) -> None:
         super()._run([cohort for cohort in cohorts if cohort.slots[0].rule is not _MATRICES], clip)
@@ -152,9 +154,16 @@ class Muon(RuleOptimizer):
         super()._check(slot)
         if slot.parameter.place.is_cpu_place() and self._ns_dtype in ("float16", "bfloat16"):
             raise ValueError(f"Paddle cannot multiply {self._ns_dtype} matrices on the CPU; remove ns_dtype")
-        for own in self._slots.values():
-            if own.rule is _MATRICES and getattr(own.parameter, "is_distributed", False):
-                raise own.refusal("is tensor-parallel, and Muon needs the whole matrix")
+
+    def _refuse_splits(self, are_sliced: bool) -> None:
+        for parameter in (own for own in self._groups if self._rule_for(own) is _MATRICES and not own.stop_gradient):
+            if getattr(parameter, "is_distributed", False) or (are_sliced and may_be_sliced(parameter)):
+                table = self._parameter_table
+                if not (table and table.settings_of(parameter).is_frozen):
+                    raise ValueError(
+                        f"Muon needs the whole of {name_in(self, parameter)}, but the ranks divide it. Give it a group "
+                        "with `orthogonalize: false`, or shard whole tensors: without split_param, or at the level os_g"
+                    )
 
     def _dtype_for(self, slot: Slot) -> str:
         place, real = slot.parameter.place, slot.kind.layout.real

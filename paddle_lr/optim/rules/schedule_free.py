@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import paddle
@@ -130,8 +130,9 @@ class ScheduleFreeAdamW(RuleOptimizer):
             argument("learning_rate").warn(_DECAYING, "other")
         return coefficients, numbers
 
-    def _averages(self) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
+    def _averages(self, tensor_for: Callable[[Any], Any]) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
         for parameter, slot in self._slots.items():
-            if slot.has_moved:
+            if slot.has_moved and (tensor := tensor_for(parameter)) is not None:
+                slot.parameter = tensor  # A slice is not known after a load, and may be new after each pass.
                 weight, z = slot.weight(), slot.states[0]
                 yield parameter, weight + (1 / slot.numbers[3] - 1) * (weight - z)

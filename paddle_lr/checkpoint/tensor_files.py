@@ -1,0 +1,86 @@
+"""Files in the format of safetensors, written and read one tensor at a time. Its library holds all of them at once."""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+_CODES = {
+    **{
+        f"{kind}{8 * size}": f"{kind[0].upper()}{8 * size}"
+        for kind in ("int", "uint", "float")
+        for size in (1, 2, 4, 8)
+    },
+    **{"complex64": "C64", "bool": "BOOL"},
+}
+_DTYPES = {code: name for name, code in _CODES.items()}
+_STRIDE = 2**23
+
+
+class Entry(NamedTuple):
+    """`fetch` gives the contiguous array, which for a device's tensor is a copy."""
+
+    dtype: str
+    shape: list[int]
+    fetch: Callable[[], np.ndarray]
+
+    @property
+    def bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.shape)
+
+
+def write(file: Path, entries: Mapping[str, Entry]) -> dict[str, Any]:
+    """Gives the file's size and checksum."""
+    keys = sorted(entries, key=lambda key: -np.dtype(entries[key].dtype).itemsize)  # So that each is aligned.
+    header, end, checksum = {}, 0, xxhash.xxh3_128()
+    for key in keys:
+        offsets = [end, end := end + entries[key].bytes]
+        header[key] = {"dtype": _CODES[entries[key].dtype], "shape": entries[key].shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+
+        def add(data: Any) -> None:
+            for first in range(0, len(data), _STRIDE):
+                checksum.update(data[first : first + _STRIDE])
+                stream.write(data[first : first + _STRIDE])
+
+        add(len(text).to_bytes(8, "little") + text)
+        for key in keys:
+            add(entries[key].fetch().reshape(-1).view(np.uint8).data)
+        return {"bytes": stream.tell(), "checksum": checksum.hexdigest()}
+
+
+class Mapped:
+    """It stays readable when the file is removed. Pages that were read count as memory until `release`."""
+
+    def __init__(self, file: Path) -> None:
+        with file.open("rb") as stream:
+            self._pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def checksum(self) -> str:
+        checksum, data = xxhash.xxh3_128(), memoryview(self._pages)
+        for first in range(0, len(data), _STRIDE):
+            checksum.update(data[first : first + _STRIDE])
+            self.release()
+        return checksum.hexdigest()
+
+    def views(self) -> dict[str, np.ndarray]:
+        start = 8 + int.from_bytes(self._pages[:8], "little")
+        data = np.frombuffer(self._pages, np.uint8, offset=start)
+        return {
+            key: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            for key, entry in json.loads(self._pages[8:start]).items()
+        }
+
+    def release(self) -> None:
+        if os.name == "posix":
+            self._pages.madvise(mmap.MADV_DONTNEED)

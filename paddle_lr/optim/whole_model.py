@@ -1,0 +1,74 @@
+"""The whole model of a pipeline, without its values, so that a section means the same on every stage."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import paddle
+
+from ..distributed import ranks
+from ..paddle_internals import fleet
+from ..paddle_internals.dtypes import dtype_of
+from ..paddle_internals.layers import empty_parameter
+from .names import ModelIndex
+
+_BASES = (paddle.nn.Sequential, paddle.nn.LayerList, paddle.nn.Layer)
+_ATTRIBUTES = ("stop_gradient", "is_distributed", "regularizer")
+
+
+class _Parameter(NamedTuple):
+    shape: list[int]
+    dtype: str
+    attributes: dict[str, Any]
+
+
+class _Layer(NamedTuple):
+    """`parameters` go by their names in the whole model."""
+
+    classes: tuple[str, ...]
+    parameters: list[str]
+
+
+def whole_model(own: ModelIndex) -> ModelIndex:
+    """It has this stage's own parameters, and empty ones for those of the others. All ranks must call this."""
+    outline = None
+    if fleet.leads_its_stage():
+        layers = {
+            path: _Layer(tuple(cls.__name__ for cls in type(it).__mro__), names) for path, it, names in own.layers
+        }
+        outline = layers, {name: _outline_of(parameter) for name, parameter in own.parameters.items()}
+    outlines = list(filter(None, ranks.from_every_rank(outline)))
+    layers = {path: layer for stage, _ in outlines for path, layer in stage.items()}
+    with paddle.utils.unique_name.guard("other_stage_"):
+        tensors = {name: empty_parameter(*it) for _, stage in outlines for name, it in stage.items()} | own.parameters
+        built = {path: _class_of(layer.classes)() for path, layer in layers.items()}
+    for path in sorted(layers, key=lambda path: _number_in_pipeline(path, layers)):
+        if path:
+            built[path.rpartition(".")[0]].add_sublayer(path.rpartition(".")[2], built[path])
+        for index, name in enumerate(layers[path].parameters):
+            owner, _, attribute = name.rpartition(".")
+            built[path].add_parameter(attribute if owner == path else f"tied_{index}", tensors[name])
+    return ModelIndex(built[""])
+
+
+def _outline_of(parameter: paddle.Tensor) -> _Parameter:
+    attributes = {name: getattr(parameter, name, None) for name in _ATTRIBUTES}
+    if isinstance(multiplier := parameter.optimize_attr.get("learning_rate"), (int, float)):
+        attributes["optimize_attr"] = {"learning_rate": multiplier}
+    return _Parameter(list(parameter.shape), dtype_of(parameter), attributes)
+
+
+def _number_in_pipeline(path: str, layers: dict[str, _Layer]) -> int:
+    """Virtual stages take turns. All other layers keep their order."""
+    parent, _, name = path.rpartition(".")
+    return int(name) if name.isdigit() and "PipelineLayer" in layers[parent].classes else -1
+
+
+@cache
+def _class_of(names: tuple[str, ...]) -> type:
+    """One without code, whose bases have these names."""
+    cls: type = next(base for base in _BASES if base.__name__ in names)
+    for name in reversed([name for name in names if name not in {base.__name__ for base in cls.__mro__}]):
+        cls = type(name, (cls,), {})
+    return cls

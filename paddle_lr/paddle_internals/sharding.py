@@ -1,0 +1,291 @@
+"""Where each parallel mode keeps a rank's part of a parameter, and which part that rank's optimizer updates."""
+
+from __future__ import annotations
+
+import gc
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+import paddle.distributed as dist
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
+    DygraphShardingOptimizer,
+    DygraphShardingOptimizerV2,
+)
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+
+from ..distributed.parts import Part
+from ..distributed.ranks import are_connected
+from . import fleet
+from .accumulators import parameters_of
+from .ops import as_array, fill_from, filled
+from .wrappers import model_wrappers, optimizer_wrappers
+
+_SLICE_PREFIX = "slice@"
+_MOST_PADDING = 2048  # Elements, on any device.
+_UNWRAPPED = (
+    "the ranks shard the optimizer, but this is not its wrapper; "
+    "pass what fleet.distributed_optimizer or group_sharded_parallel returned"
+)
+
+
+class Held(NamedTuple):
+    """`tensor` starts with the elements of `part`; any rest is padding. Without a part, it is this rank's alone."""
+
+    tensor: paddle.Tensor
+    part: Part | None
+
+    @property
+    def whole_shape(self) -> list[int]:
+        return list(self.tensor.shape if self.part is None else self.part.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.part is None or self.part.is_whole
+
+
+def slice_name(generated_name: str) -> str:
+    return _SLICE_PREFIX + generated_name
+
+
+def parameter_name(generated_name: str) -> str:
+    """Paddle names a slice after its parameter."""
+    return generated_name.removeprefix(_SLICE_PREFIX)
+
+
+def resident(tensor: paddle.Tensor) -> paddle.Tensor:
+    """What this rank has of it, as a plain tensor."""
+    if tensor.is_dist():
+        return tensor._local_value()
+    return tensor if (own := getattr(tensor, "fw_storage", None)) is None else own
+
+
+def has_passing_slices(parameter: paddle.Tensor) -> bool:
+    """Stage 3 makes a new slice for each update."""
+    return hasattr(parameter, "fw_storage")
+
+
+def may_be_sliced(parameter: paddle.Tensor) -> bool:
+    return has_passing_slices(parameter) or fleet.sharding_option("split_param")
+
+
+def group_of_slices(slices: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> Any:
+    """The ranks among which these slices, each after its parameter, are divided. None stands for all."""
+    _, size, group = fleet.axis("sharding")
+    count = size if group else dist.get_world_size()
+    for parameter, own in slices:
+        if (
+            hasattr(parameter, "fw_storage")
+            and not 0 <= own.shape[0] * count - parameter._numel() < _MOST_PADDING + count
+        ):
+            raise ValueError(
+                f"the norm of the whole {parameter.name} is needed, but its slices are in an unknown group of ranks; "
+                "give group_sharded_parallel all ranks, or fleet's sharding group"
+            )
+    return group
+
+
+def box_of(tensor: paddle.Tensor) -> Part:
+    """Of a distributed tensor, a tensor-parallel one, or a whole one."""
+    shape, corner, size = list(tensor.shape), [0] * len(tensor.shape), list(tensor.shape)
+    if tensor.is_dist():
+        mesh = tensor.process_mesh
+        if dist.get_rank() not in mesh.process_ids or any(own.is_partial() for own in tensor.placements):
+            raise ValueError(f"{tensor.name} is partial, or its mesh lacks some ranks; that is not supported")
+        position = mesh.process_ids.index(dist.get_rank())
+        for index, placement in enumerate(tensor.placements):
+            if placement.is_shard():
+                along, rank = placement.get_dim(), position // math.prod(mesh.shape[index + 1 :]) % mesh.shape[index]
+                step = -(-size[along] // mesh.shape[index])
+                corner[along], size[along] = corner[along] + rank * step, max(0, min(step, size[along] - rank * step))
+    elif fleet.is_tensor_parallel(tensor):
+        if (along := getattr(tensor, "split_axis", None)) is None:
+            raise ValueError(f"{tensor.name} is tensor-parallel, but does not say along which axis; set its split_axis")
+        rank, count, _ = fleet.axis("model")
+        shape[along], corner[along] = count * size[along], rank * size[along]
+    return Part.box(shape, corner, size)
+
+
+def fill(tensor: paddle.Tensor, value: Any) -> None:
+    """From a value of the tensor's shape. One that has `elements` gives only those before the padding."""
+    if tensor.is_dist() and paddle.is_tensor(value) and value.is_dist():
+        value = placed_like(value, tensor.placements)
+    elif tensor.is_dist():
+        box = box_of(tensor)
+        value = value[tuple(slice(first, first + size) for first, size in zip(box.corner, box.size))]
+    fill_from(resident(tensor), value.elements() if hasattr(value, "elements") else as_array(value))
+
+
+def placed_like(tensor: paddle.Tensor, placements: Any) -> paddle.Tensor:
+    """This rank's part of a distributed tensor under these placements. An update leaves others for a moment."""
+    if not tensor.is_dist():
+        return tensor
+    is_there = tensor.placements == placements
+    return (tensor if is_there else dist.reshard(tensor.detach(), tensor.process_mesh, placements))._local_value()
+
+
+class Sharding:
+    """Of an optimizer that updates all that its rank holds. Each way to shard has a subclass."""
+
+    is_sharded = False
+
+    def __init__(self, wrapper: Any = None) -> None:
+        self._wrapper = wrapper
+
+    def held(self, tensor: paddle.Tensor) -> Held:
+        """Of any tensor of the model."""
+        is_own = (
+            getattr(tensor, "is_distributed", False) and not fleet.is_tensor_parallel(tensor) and not tensor.is_dist()
+        )
+        if are_connected() and (is_own or (fleet.is_expert(tensor) and not tensor.stop_gradient)):
+            if self.is_sharded:
+                raise ValueError(f"{tensor.name} differs between the ranks, which is not supported under sharding")
+            return Held(tensor, None)
+        if not self.is_sharded and getattr(tensor, "fw_storage", None) is not None:
+            raise ValueError("the ranks shard the model; pass what group_sharded_parallel returned")
+        return Held(resident(tensor), box_of(tensor))
+
+    def updated(self, parameter: paddle.Tensor) -> Held | None:
+        """The tensor that the optimizer is given for it. None if that is left to other ranks."""
+        return self.held(parameter)._replace(tensor=parameter)
+
+    def own_weight(self, parameter: paddle.Tensor) -> Held | None:
+        """The part of its values that this rank answers for."""
+        return self.held(parameter)
+
+    def spread(self, parameters: Collection[paddle.Tensor]) -> None:
+        """Give each rank's own weights, at least of these, to the others. All ranks must call this."""
+
+
+class _WholeTensors(Sharding):
+    """Fleet's V1, and the levels `os` and `os_g`."""
+
+    is_sharded = True
+
+    def updated(self, parameter: paddle.Tensor) -> Held | None:
+        is_fleets = isinstance(wrapper := self._wrapper, DygraphShardingOptimizer)
+        owners, rank = (
+            (wrapper._param2rank, wrapper._sharding_rank) if is_fleets else (wrapper.param2rank, wrapper._rank)
+        )
+        return self.held(parameter) if owners.get(parameter.name, rank) == rank else None
+
+    own_weight = updated
+
+    def spread(self, parameters: Collection[paddle.Tensor]) -> None:
+        if isinstance(self._wrapper, GroupShardedOptimizerStage2):
+            return self._wrapper._broadcast_params()
+        group = fleet.axis("sharding").group
+        for rank, owned in self._wrapper._rank2params.items():  # Its own method leaves out some.
+            for parameter in (own for own in owned if own in parameters):
+                dist.broadcast(parameter, group.ranks[rank], group)
+
+
+class _Buffers(Sharding):
+    """Fleet's V2. The parameters lie in flat buffers, which the ranks divide evenly."""
+
+    is_sharded = True
+
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(wrapper)
+        if not wrapper._comm_buffer_list:
+            raise ValueError("with sharding_comm_overlap, fleet does not say before the first update who owns what")
+        self._views = {
+            n: view for own in wrapper._comm_buffer_list for n, view in own._sharding_param_grad_view.items()
+        }
+
+    def updated(self, parameter: paddle.Tensor) -> Held | None:
+        if (view := self._views.get(parameter.name)) is None:
+            return self.held(parameter)
+        box, (start, stop) = self.held(parameter).part, (view._param_begin - view._index, view._param_end - view._index)
+        if start >= stop:
+            return None
+        view.fill_slice_param(own := self._wrapper._slice_params[parameter.name])
+        return Held(own, box and box.sliced(start, stop))
+
+    own_weight = updated
+
+    def spread(self, parameters: Collection[paddle.Tensor]) -> None:
+        for buffer in self._wrapper._comm_buffer_list:
+            buffer.sync_params()
+
+
+class _Slices(Sharding):
+    """The level `p_g_os`. Between two passes, a rank has only its slice of each large parameter."""
+
+    is_sharded = True
+
+    def held(self, tensor: paddle.Tensor) -> Held:
+        held = super().held(tensor)
+        if held.part is None or getattr(tensor, "fw_storage", None) is None:
+            return held
+        return held._replace(part=held.part.sliced(*self._range_of(tensor)))
+
+    def updated(self, parameter: paddle.Tensor) -> Held | None:
+        if not hasattr(parameter, "fw_storage"):
+            return self.held(parameter)
+        start, stop = self._range_of(parameter)
+        own = EagerParamBase([stop - start], parameter.dtype, name=slice_name(parameter.name))
+        storage = filled(parameter, 0, shape=own.shape) if parameter.fw_storage is None else parameter.fw_storage
+        storage._share_buffer_to(own)
+        return Held(own, box_of(parameter).sliced(start, stop))
+
+    def _range_of(self, parameter: paddle.Tensor) -> tuple[int, int]:
+        return self._wrapper._param2buffer[parameter.name][self._wrapper._rank]
+
+
+def _sharding_wrapper(optimizer: Any) -> Any:
+    for own in optimizer_wrappers(optimizer):
+        if isinstance(own, (DygraphShardingOptimizer, DygraphShardingOptimizerV2, GroupShardedOptimizerStage2)):
+            return own
+        if "update_slice" in getattr(own, "__dict__", ()):
+            return own.update_slice.__self__
+    return None
+
+
+def is_sharded(optimizer: Any) -> bool:
+    return _sharding_wrapper(optimizer) is not None
+
+
+def all_parameters(optimizer: Any) -> list[paddle.Tensor]:
+    """Those of the model. Sharding leaves the optimizer itself only some of them, or slices."""
+    wrapper = _sharding_wrapper(optimizer)
+    return list(wrapper._ori_parameter_list) if isinstance(wrapper, GroupShardedStage3) else parameters_of(optimizer)
+
+
+def sharding_of(optimizer: Any) -> Sharding:
+    if (wrapper := _sharding_wrapper(optimizer)) is None:
+        if fleet.axis("sharding").size > 1 or (are_connected() and _is_inside_a_wrapper(optimizer)):
+            raise ValueError(_UNWRAPPED)
+        return Sharding()
+    if getattr(wrapper, "offload", False) or getattr(wrapper, "_offload", False):
+        raise ValueError("sharding with offload=True keeps the state in a form that is not supported")
+    if isinstance(wrapper, DygraphShardingOptimizer) and (wrapper.tensor_fusion or wrapper.comm_overlap):
+        raise ValueError(
+            "with tensor_fusion or comm_overlap, the state belongs to no single parameter; use split_param"
+        )
+    if isinstance(wrapper, GroupShardedStage3):
+        return _Slices(wrapper)
+    return _Buffers(wrapper) if isinstance(wrapper, DygraphShardingOptimizerV2) else _WholeTensors(wrapper)
+
+
+def sharding_of_model(layers: Sequence[paddle.nn.Layer]) -> Sharding:
+    """For weights without an optimizer."""
+    wrappers = (own for layer in layers for own in model_wrappers(layer) if isinstance(own, GroupShardedStage3))
+    return next(map(_Slices, wrappers), Sharding())
+
+
+def _is_inside_a_wrapper(optimizer: Any) -> bool:
+    """The levels `os` and `os_g` leave no mark on it. The search is slow, so it waits for a parameter in a buffer."""
+    parameters = parameters_of(optimizer)
+    if any(
+        hasattr(own, "fw_storage") or hasattr(own, "unslice") or own.name.startswith(_SLICE_PREFIX)
+        for own in parameters
+    ):
+        return True
+    if not any(own._offset() for own in parameters if not own.is_dist() and own._is_initialized()):
+        return False
+    wrappers = (own for own in gc.get_objects() if type(own) is GroupShardedOptimizerStage2)
+    return any(optimizer is inner for own in wrappers for inner in optimizer_wrappers(own))

@@ -1,0 +1,49 @@
+"""What Paddle's parallel modes put around a model or an optimizer. None has a public way to look inside."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
+
+FLEET_MODELS = (MetaParallelBase,)
+GROUP_SHARDED_MODELS = (GroupShardedStage2, GroupShardedStage3)
+_MODEL_WRAPPERS = (paddle.DataParallel, MixPrecisionLayer, *FLEET_MODELS, *GROUP_SHARDED_MODELS)
+# What such a wrapper puts before each name. The first release left it there, except for `DataParallel`.
+WRAPPER_PREFIXES = ("_layers.", "_layer.")
+
+
+def model_wrappers(layer: paddle.nn.Layer) -> Iterator[paddle.nn.Layer]:
+    """From the outermost to the model itself."""
+    yield layer
+    if isinstance(layer, _MODEL_WRAPPERS):
+        yield from model_wrappers(next(layer.children()))
+
+
+def optimizer_wrappers(optimizer: Any) -> Iterator[Any]:
+    """From the outermost to the optimizer itself: fleet's, `LookAhead`, and those of `group_sharded_parallel`."""
+    yield optimizer
+    own = getattr(optimizer, "__dict__", {})
+    # Stage 3 wraps nothing, and makes the optimizer its own `_optim`.
+    inner = (
+        own[name] for name in ("_inner_opt", "inner_optimizer", "_optim") if own.get(name, optimizer) is not optimizer
+    )
+    if (found := next(inner, None)) is not None:
+        yield from optimizer_wrappers(found)
+
+
+def without_prefixes(name: str) -> str:
+    while name.startswith(WRAPPER_PREFIXES):
+        name = name.partition(".")[2]
+    return name
+
+
+def for_main_gradients(optimizer: Any) -> Any:
+    """Paddle's optimizers neither read nor clear `main_grad` by themselves."""
+    is_wrapped = any(isinstance(own, MixPrecisionOptimizer) for own in optimizer_wrappers(optimizer))
+    return optimizer if is_wrapped else MixPrecisionOptimizer(optimizer)

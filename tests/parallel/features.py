@@ -1,0 +1,68 @@
+"""What a section can say, the modes that it must hold in, and the table of the two in the manual."""
+
+from .shims import SHIMS
+
+RATE = {"name": "WarmupCosine", "learning_rate": 0.02, "warmup": 2}
+CLIP = {"name": "ClipGradByGlobalNorm", "value": 0.2}
+# A large epsilon keeps rounding in a gradient near 0 from becoming a full step.
+ADAMW = {"name": "AdamW", "learning_rate": RATE, "epsilon": 1e-3, "weight_decay": 0.4, "grad_clip": CLIP}
+LARS = {"name": "LARS", "learning_rate": 0.2, "eta": 0.1, "weight_decay": 0.1, "grad_clip": CLIP}
+LAMB = ADAMW | {"name": "Lamb", "one_dim_param_no_weight_decay": True}
+WIDE = {"params": "*.wide.*", "learning_rate": 0.05}
+EMA = {"ema": {"decay": 0.7, "warmup": True}}
+
+
+def falling(start, end):
+    return {"phases": [{"shape": "linear", "from": start, "to": end}]}
+
+
+SECTIONS = {
+    "Exemptions from weight decay": ADAMW | {"no_weight_decay_name": "norm narrow.weight"},
+    "Groups, freezing": ADAMW | {"groups": {"first": {"params": "0.*", "frozen": True}, "wide": WIDE | {"beta2": 0.8}}},
+    "Layer decay, `types`": ADAMW
+    | {
+        "groups": {
+            "norms": {"types": "LayerNorm"},
+            "all": {"params": "*", "layer_decay": {"rate": 0.5, "layers": "Block"}},
+        }
+    },
+    "Scheduled settings": ADAMW | {"weight_decay": falling(0.8, 0), "beta1": falling(0.9, 0.5)},
+    "`per_group` clip": ADAMW | {"grad_clip": CLIP | {"per_group": True}, "groups": {"last": {"params": "5.bias"}}},
+    "`ClipGradByNorm`": {"name": "SGD", "learning_rate": 0.5, "grad_clip": {"name": "ClipGradByNorm", "value": 0.05}},
+    "`ema`": ADAMW | EMA,
+    "A group's own optimizer": ADAMW
+    | EMA
+    | {"groups": {"own": {"params": "1.wide.*", "optimizer": "LARS", "weight_decay": 0.1}}},
+    "LARS": LARS,
+    "Lamb": LAMB | {"beta1": falling(0.9, 0.5), "groups": {"wide": WIDE}},
+    "Fused LARS": LARS | EMA | {"fused": True},
+    "Fused Lamb": LAMB | {"fused": True},
+    "ScheduleFreeAdamW": ADAMW | {"name": "ScheduleFreeAdamW", "learning_rate": 0.02},
+    "Muon": {"name": "Muon", "learning_rate": RATE, "adam_epsilon": 1e-3, "ns_steps": 2, "grad_clip": CLIP},
+    "`main_grad`": ADAMW | {"main_grad": True},
+}
+# With the number of ranks.
+MODES = {
+    **dict.fromkeys(("v1", "v2", "os", "os_g", "p_g_os", "mp", "pp", "auto", "auto1", "auto2", "auto3"), 2),
+    **dict.fromkeys(("v2+mp", "v1+pp"), 4),
+}
+TITLES = {"v1": "V1", "v2": "V2", "mp": "Tensor", "pp": "Pipeline", "auto": "`shard_optimizer`"}
+TITLES |= {f"auto{stage}": f"with stage {stage}" for stage in (1, 2, 3)}
+
+
+def refusal(mode, feature):
+    """What the error must say, or None if the mode takes the feature."""
+    section = SECTIONS[feature]
+    if mode.startswith("auto") and (section["name"] not in ("AdamW", "SGD") or feature == "A group's own optimizer"):
+        return "only supports AdamW and SGD" if feature == "Lamb" else "shard_optimizer does not take"
+    if mode.startswith("auto") and "main_grad" in section:
+        return "only supports AdamW and SGD"
+    return "Muon needs the whole of" if feature == "Muon" and {"v2", "p_g_os", "mp"} & {*mode.split("+")} else None
+
+
+def table():
+    titles = [" + ".join(TITLES.get(part, f"`{part}`") for part in mode.split("+")) for mode in MODES]
+    rows = [["", *titles], ["---"] * (len(MODES) + 1)]
+    rows += [[name, *("Refused" if refusal(mode, name) else "Yes" for mode in MODES)] for name in SECTIONS]
+    rows.append(["Ran only with patches", *("Yes" if SHIMS.keys() & {*mode.split("+")} else "No" for mode in MODES)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)

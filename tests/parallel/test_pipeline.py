@@ -1,0 +1,104 @@
+"""What only a pipeline has: stages that see one section, tied weights, and virtual stages."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
+
+import paddle_lr
+
+from ..test_docs import ROOT, snippets
+from .features import CLIP, SECTIONS
+from .forking import on_ranks
+from .test_checkpoints import error_of
+from .test_modes import needs_paddle_3
+from .training import BATCH, INPUTS, START, TARGETS, UPDATES, Training, connect, network, started
+
+pytestmark = needs_paddle_3
+SGD = {"name": "SGD", "learning_rate": 1.0, "grad_clip": CLIP}
+LAYER_DECAY = SECTIONS["Layer decay, `types`"]
+TIED = np.linspace(-1, 1, 36, dtype="float32").reshape(6, 6)
+
+
+def built(model, section):
+    return paddle_lr.from_config({"max_steps": UPDATES, "OPTIMIZER": section}, model)[0]
+
+
+def tied_step():
+    tied = SharedLayerDesc("tied", nn.Linear, None, "weight", 6, 6, bias_attr=False)
+    model = PipelineLayer([tied, LayerDesc(nn.Tanh), LayerDesc(nn.Tanh), tied], num_stages=2, loss_fn=nn.MSELoss())
+    (weight,) = model.parameters()
+    weight.set_value(TIED)
+    optimizer = fleet.distributed_optimizer(built(model, SGD))
+    fleet.distributed_model(model).train_batch([paddle.to_tensor(INPUTS[0]), paddle.zeros([BATCH, 6])], optimizer)
+    return weight.numpy()
+
+
+def try_stages(folder):
+    connect("pp")
+    found = {"tied": tied_step()}
+    found["typo"] = error_of(lambda: built(network(["pp"]), SGD | {"groups": {"last": {"params": "5.wieght"}}}))
+    virtual = network(["pp"], num_virtual_pipeline_stages=2, seg_method="layer:Block")
+    found["virtual"] = str(paddle_lr.describe(optimizer := built(virtual, LAYER_DECAY)))
+    paddle_lr.load_checkpoint(f"{folder}/start", model=virtual, optimizer=optimizer)
+    paddle_lr.save_checkpoint(found.setdefault("path", f"{folder}/virtual"), model=virtual, optimizer=optimizer)
+    found["surplus"] = error_of(lambda: Training(SGD, "pp").load(f"{folder}/longer"))
+    return found
+
+
+def on_two_stages(folder):
+    Training(LAYER_DECAY).save(f"{folder}/start")
+    longer = nn.Sequential(*network(), nn.Linear(4, 4))
+    paddle_lr.save_checkpoint(f"{folder}/longer", model=longer, optimizer=built(longer, SGD))
+    return on_ranks(2, try_stages, folder)
+
+
+def test_a_tied_weight_counts_once_in_the_clip(job):
+    weight = paddle.to_tensor(TIED, stop_gradient=False)
+    ((paddle.to_tensor(INPUTS[0]) @ weight).tanh().tanh() @ weight).square().mean().backward()
+    expected = TIED - CLIP["value"] * weight.grad.numpy() / np.linalg.norm(weight.grad.numpy())
+    for found in job(on_two_stages):
+        np.testing.assert_allclose(found["tied"], expected, atol=1e-6)
+
+
+def test_errors_are_those_of_the_whole_model_on_every_stage(job):
+    for found in job(on_two_stages):
+        assert "matches no parameter" in found["typo"] and "'5.weight'" in found["typo"]
+        assert "has a surplus ['6.bias', '6.weight']" in found["surplus"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_virtual_stages_have_the_names_of_the_whole_model(job, rank):
+    found, alone = job(on_two_stages)[rank], Training(LAYER_DECAY, scale=0)
+    assert found["virtual"] == str(paddle_lr.describe(alone.optimizer))
+    assert all(np.array_equal(own, START[name]) for name, own in alone.load(found["path"]).weights().items())
+
+
+def follow_the_manual(folder, index):
+    """Twice, so that the second time resumes a finished run."""
+    os.chdir(folder)
+    if index:
+        connect("pp")
+    found = []
+    for scale in (1, 0):
+        loader = paddle_lr.create_dataloader(list(zip(INPUTS[0], TARGETS[0])), "train", BATCH, seed=0)
+        names = {"model": started(["pp"] * index, scale), "samples": INPUTS[0], "paddle_lr": paddle_lr, "fleet": fleet}
+        exec(snippets(ROOT / "docs/parallel.md", "python")[index], names := {**names, "loader": loader})
+        found.append([own.tolist() for own in names["model"].parameters()])
+    return found, [own.tolist() for own in started(["pp"] * index).parameters()]
+
+
+def manual_on_two_ranks(folder, index):
+    Path(folder, "config.yaml").write_text(snippets(ROOT / "README.md", "yaml")[0])
+    return on_ranks(2, follow_the_manual, folder, index)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_loops_of_the_manual_train_and_resume(job, index):
+    for (trained, resumed), start in job(manual_on_two_ranks, index):
+        assert trained == resumed != start
