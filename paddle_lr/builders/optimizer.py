@@ -93,8 +93,11 @@ def _optimizer_for(
     builder = _Builder(table, rate, master_weights, sparse.may_be_sparse(own))
     optimizer = builder.of_section(section, choices, decays, bool(ema))
     _check_parallel_mode(optimizer, section, own)
-    if whole is not own:  # The first one is never stepped. It has made the checks, and answers `describe`.
-        described, table = optimizer, table.only(set(own.parameters.values()))
+    takes_untrained = not fleet.sharding_option("split_param")
+    updated = {parameter for parameter in own.parameters.values() if takes_untrained or not parameter.stop_gradient}
+    if whole is not own or len(updated) < len(own.parameters):
+        # The first one is never stepped. It has made the checks, and answers `describe`.
+        described, table = optimizer, table.only(updated)
         optimizer = replace(builder, table=table).of_section(section, choices, decays, bool(ema))
         optimizer._of_whole_model = described
     settle_statistics(own, owners)
@@ -226,7 +229,8 @@ class _Builder:
         exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
         reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself)
         watch = getattr(self.rate, "_watch", None)
-        is_guarded = self.may_be_sparse or bool(watch and watch.follows_step) or _is_guarded_on_ranks(arguments)
+        is_on_ranks = paddle.distributed.get_world_size() > 1  # Sharding may come later, and needs our checks.
+        is_guarded = self.may_be_sparse or bool(watch and watch.follows_step) or is_on_ranks
         cls = adapters.class_for(choice.cls, reads_rows=reads_rows, is_guarded=is_guarded, has_ema=has_ema)
         if issubclass(cls, ByRow) and can_compute():
             with constructing(choice.name, choice.place):
@@ -251,11 +255,6 @@ class _Builder:
             problem = f"{choice.name} reads its rate once and cannot follow a schedule; give a number"
             raise choice.place.at("learning_rate").error(problem)
         return self.rate()
-
-
-def _is_guarded_on_ranks(arguments: Mapping[str, Any]) -> bool:
-    is_on_several = paddle.distributed.get_world_size() > 1
-    return fleet.axis("sharding").size > 1 or (is_on_several and bool(arguments.get("use_multi_tensor")))
 
 
 @cache

@@ -55,8 +55,13 @@ def table_for(
     timing: object,
 ) -> Table:
     factors, exemptions = _layer_factors(section, model, owners), section.exemptions
+    exempt = {name for name, parameter in model.parameters.items() if exemptions.one_dim and parameter.ndim <= 1}
     for part in exemptions.name_parts:
-        if not exemptions.are_implied and not any(part in model.old_prefix + name for name in model.parameters):
+        matches = [name for name in model.parameters if part in name]
+        if not matches and not exemptions.are_implied:
+            matches = [name for name in model.parameters if part in model.old_prefix + name]
+        exempt.update(matches)
+        if not exemptions.are_implied and not matches:
             problem = f"{shown(part)} is in no parameter's name; the model has {shown(list(model.parameters))}"
             exemptions.place.warn(problem, "other")
 
@@ -75,8 +80,7 @@ def table_for(
     rows = []
     for name, parameter in model.parameters.items():
         group = owners[name].name if name in owners else DEFAULT
-        is_exempt = exemptions.covers(model.old_prefix + name, parameter.ndim)
-        settings = shared(group, factors.get(name, 1.0), is_exempt, gets_adamw(name, by_group[group]))
+        settings = shared(group, factors.get(name, 1.0), name in exempt, gets_adamw(name, by_group[group]))
         rows.append(Row(name, parameter, settings))
     is_clipped_apart = section.groups and section.clip and section.clip.per_group
     return Table(rows, timing, sorted(by_group) if is_clipped_apart else ())

@@ -47,7 +47,7 @@ class Parts:
         found |= {name: OptimizerState(own, name, weights) for name, own in self.optimizers.items()}
         if optimizers:
             found |= {
-                "gradients": ZeroedGradients(weights.tensors, weights.is_sharded),
+                "gradients": ZeroedGradients(weights.tensors, optimizers if weights.is_sharded else ()),
                 "random": RandomState(is_settled),
             }
         return found

@@ -16,6 +16,7 @@ from ..paddle_internals import generators
 from ..paddle_internals.fleet import model_degrees
 from ..paddle_internals.gradients import gradient_of, has_main_gradient, set_gradient, zero_gradient
 from ..paddle_internals.optimizers import scheduler_of
+from ..paddle_internals.sharding import drop_gradients
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
 from .protocol import Commit, Component, Saved, nothing
@@ -69,19 +70,23 @@ class ZeroedGradients(Component):
 
     is_per_stage = True
 
-    def __init__(self, tensors: Mapping[str, paddle.Tensor], is_sharded: bool) -> None:
-        """Sharding keeps the gradients itself, and never leaves one out."""
+    def __init__(self, tensors: Mapping[str, paddle.Tensor], sharded: Sequence[Any]) -> None:
+        """Under `sharded` optimizers, Paddle keeps the gradients itself, and never leaves one out."""
         self._trained = {name: tensor for name, tensor in tensors.items() if not tensor.stop_gradient}
-        self._is_sharded = is_sharded
+        self._sharded = sharded
 
     def dump(self) -> Saved:
-        if self._is_sharded:
+        if self._sharded:
             return Saved(list(self._trained))
         gradients = {name: gradient_of(tensor) for name, tensor in self._trained.items()}
         return Saved([name for name, gradient in gradients.items() if gradient is not None and gradient.is_dense()])
 
     def check(self, saved: Saved | None) -> Commit:
-        return nothing if self._is_sharded else partial(self._reset, set(saved.state if saved else ()))
+        return self._drop if self._sharded else partial(self._reset, set(saved.state if saved else ()))
+
+    def _drop(self) -> None:
+        for optimizer in self._sharded:
+            drop_gradients(optimizer)
 
     def _reset(self, zeroed: set[str]) -> None:
         for name, tensor in self._trained.items():

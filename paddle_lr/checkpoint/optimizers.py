@@ -69,7 +69,7 @@ class OptimizerState(Component):
                 and not _uses_master(optimizer, self._tensors[name], slots)
             ):
                 del slots["master"]
-            if updated := self._updated(name):
+            if name not in self._weights.tied_copies and (updated := self._updated(name)):
                 arrays |= {f"{slot}/{name}": _held(name, slot, value, updated) for slot, value in slots.items()}
         return Saved(state, arrays)
 
@@ -93,6 +93,7 @@ class OptimizerState(Component):
         def restore() -> None:
             restore_state()
             restore_scheduler()
+            self._optimizer._has_unsharded_state = bool(state) and not self._sharding.is_sharded
 
         return restore
 

@@ -20,11 +20,14 @@ from ..paddle_internals.fleet import leads_its_stage, model_degrees, splits_the_
 from ..paddle_internals.layers import own_parameters, running_statistics_of
 from ..paddle_internals.ops import checksum_of, fill_from
 from ..paddle_internals.optimizers import innermost
-from ..paddle_internals.pipeline import stages_in
+from ..paddle_internals.pipeline import shared_parameters, stages_in
 from ..paddle_internals.sharding import all_parameters, sharding_of, sharding_of_model
 from ..paddle_internals.wrappers import optimizer_wrappers, without_prefixes
 from .changes import warn_of_changes
 from .protocol import Commit, Component, Saved
+
+# In the name of a later stage's copy of a parameter that is in a shared layer, but is not tied.
+_COPY = "@copy"
 
 
 def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Tensor]:
@@ -65,7 +68,14 @@ class Weights(Component):
     is_per_stage = True
 
     def __init__(self, model: Model, optimizers: Sequence[Any], trainable_only: bool = False) -> None:
-        self.tensors, self._is_resuming = all_tensors(model, optimizers), bool(optimizers)
+        tensors, self._is_resuming = all_tensors(model, optimizers), bool(optimizers)
+        stages = stages_in(bare(model)) if ranks.are_connected() else []
+        copies = [own for stage in stages for own in shared_parameters(stage) if own[1]]
+        suffixes = {tensor: f"{_COPY}{earlier}" for tensor, earlier, is_tied in copies if not is_tied}
+        tied = {tensor for tensor, _, is_tied in copies if is_tied}
+        self.tensors = {name + suffixes.get(tensor, ""): tensor for name, tensor in tensors.items()}
+        # The first stage saves these. Under sharding, its ranks may cut them in other places.
+        self.tied_copies = {name for name, tensor in tensors.items() if tensor in tied}
         if optimizers:
             require_own_weights(self.tensors.values(), "save or load a checkpoint")
         shardings = [(sharding_of(own), set(trained_by(own))) for own in optimizers]
@@ -73,7 +83,7 @@ class Weights(Component):
         self._held = {name: of_model.held(tensor) for name, tensor in self.tensors.items()}
         self._updaters = {name: own for own, its in shardings for name, it in self.tensors.items() if it in its}
         self.trained = {name: self.tensors[name] for name in self._updaters}
-        self.is_stage = ranks.are_connected() and bool(stages_in(bare(model)))
+        self.is_stage = bool(stages)
         are_parts = any(not own.is_whole or own.part is None for own in self._held.values())
         self.is_sharded = of_model.is_sharded or any(own.is_dist() for own in self.tensors.values())
         self.is_split = self.is_stage or self.is_sharded or are_parts
@@ -103,7 +113,8 @@ class Weights(Component):
             "per_rank": {name: _layout() for name, held in self._held.items() if held.part is None},
         }
         own = self._held | {name: it.own_weight(self.tensors[name]) for name, it in self._updaters.items()}
-        return Saved(state, {name: held for name, held in own.items() if held and name not in self._left_out})
+        unsaved = self._left_out | self.tied_copies
+        return Saved(state, {name: held for name, held in own.items() if held and name not in unsaved})
 
     def untrained_checksums(self) -> dict[str, str]:
         """Of what no gradient keeps alike on all ranks, such as the statistics of a BatchNorm."""
@@ -115,17 +126,20 @@ class Weights(Component):
     def check(self, saved: Saved | None) -> Commit:
         assert saved is not None
         require_own_weights(self.tensors.values(), "load a checkpoint")
-        own_name = self.naming(saved)
-        described = {own_name(name): own for name, own in saved.state["tensors"].items()}
+        described = self._by_own_names(saved, saved.state["tensors"])
         if others := [name for name, layout in saved.state.get("per_rank", {}).items() if layout != _layout()]:
             raise ValueError(
                 f"it has other values of {shown(others)} for each of {saved.state['per_rank'][others[0]][0]} ranks, "
                 "so it needs the same ranks in the same layout"
             )
         check_descriptions(self._descriptions(), {n: it for n, it in described.items() if self.expects(n)})
-        left_out = {name: own for name, own in saved.state["left_out"].items() if name in self.tensors}
+        left_out = {
+            name: own
+            for name, own in self._by_own_names(saved, saved.state["left_out"]).items()
+            if name in self.tensors
+        }
         self._check_frozen(left_out)
-        arrays = {own_name(name): own for name, own in saved.arrays.items()}
+        arrays = self._by_own_names(saved, saved.arrays)
         stored = {name: held for name, held in self._held.items() if name not in left_out}
 
         def restore() -> None:
@@ -136,6 +150,12 @@ class Weights(Component):
 
         return restore
 
+    def _by_own_names(self, saved: Saved, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy that the saved run did not have gets the value of the first stage."""
+        found = dict(zip(map(self.naming(saved), values), values.values()))
+        new = {name: name.partition(_COPY)[0] for name in self.tensors if name not in saved.state["tensors"]}
+        return found | {name: found[first] for name, first in new.items() if first in found}
+
     def naming(self, saved: Saved) -> Callable[[str], str]:
         """From a saved name to today's. The first release stored the prefix of some wrappers."""
         names = saved.state["tensors"]
@@ -143,14 +163,20 @@ class Weights(Component):
 
     def expects(self, name: str) -> bool:
         """A stage leaves the other tensors to the other stages."""
-        return not self.is_stage or name in self.tensors
+        return name in self.tensors or not (self.is_stage or _COPY in name)
 
     def check_all_stages(self, saved: Saved) -> None:
         """All ranks must call this."""
-        if self.is_stage:
-            stages = ranks.from_every_rank(list(self.tensors) if leads_its_stage() else [])
-            if surplus := sorted(saved.state["tensors"].keys() - {name for own in stages for name in own}):
-                raise ValueError(f"it is for another model: it has a surplus {shown(surplus)}")
+        stages = ranks.from_every_rank([*self.tensors] * leads_its_stage()) if self.is_stage else [self.tensors]
+        unused = sorted(saved.state["tensors"].keys() - {name for own in stages for name in own})
+        if self.is_stage and (surplus := [name for name in unused if _COPY not in name]):
+            raise ValueError(f"it is for another model: it has a surplus {shown(surplus)}")
+        if copies := [name.partition(_COPY)[0] for name in unused if _COPY in name]:
+            warnings.warn(
+                f"the stages of the saved pipeline each had their own {shown(copies)}, and this model takes that of "
+                "the first stage; if a later stage trained one of them, load into a pipeline that shares them too",
+                stacklevel=2,
+            )
 
     def _check_frozen(self, checksums: Mapping[str, str]) -> None:
         whole = set(self._whole_names())

@@ -45,9 +45,6 @@ class Exemptions:
     place: Place
     are_implied: bool
 
-    def covers(self, name: str, rank: int) -> bool:
-        return (self.one_dim and rank <= 1) or any(part in name for part in self.name_parts)
-
 
 @dataclass(frozen=True)
 class BatchScaling:

@@ -15,7 +15,7 @@ from ..config.errors import shown
 from ..paddle_internals import accumulators
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema
-from ..paddle_internals.sharding import fill, parameter_name
+from ..paddle_internals.sharding import all_parameters, fill, parameter_name
 
 SCHEDULER = "LR_Scheduler"
 NAME_TABLE = "StructuredToParameterName@@"
@@ -57,7 +57,7 @@ def staged(
     Under sharding, `named` has the tensors that the optimizer is given. A value may be a tensor, an array, or anything
     else with a `shape` and a `dtype` that NumPy can read and slice.
     """
-    held = {parameter_name(own.name) for own in accumulators.parameters_of(optimizer)}
+    held = {parameter_name(own.name) for own in all_parameters(optimizer)}
     rest = _only(state, lambda slot: slot not in EMA_SLOTS)
     if foreign := [n for n in state if n not in named or (n in rest and parameter_name(named[n].name) not in held)]:
         raise ValueError(f"there is state for {shown(foreign)}, which this optimizer does not update")

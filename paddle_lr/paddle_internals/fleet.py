@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 AxisName = Literal["data", "sharding", "model", "pipe", "sep"]
 
@@ -66,6 +68,21 @@ def average_gradients(optimizer: Any) -> None:
     optimizer._hybrid_sync_grad(list(optimizer._parameter_list))
     if sharding_option("split_param"):
         optimizer._assign_slice_grad()
+        prepare_new_slices(own for own in optimizer._local_parameter_list if own._is_initialized())
+
+
+def prepare_new_slices(slices: Iterable[paddle.Tensor], parameters: Iterable[paddle.Tensor] = ()) -> None:
+    """Under `split_param`, once the slices have their gradients. It does what fleet forgets for their first update.
+
+    Fleet averages over the data-parallel ranks before it fills the slices, and does not copy a tied weight's mark.
+    """
+    if not (new := [own for own in slices if not hasattr(own, "_is_prepared")]):
+        return
+    marks = {own.name: getattr(own, "is_firstly_shared", True) for own in parameters}
+    for own in new:
+        own._is_prepared, own.is_firstly_shared = True, marks.get(own.name, True)
+    if axis("data").size * axis("sep").size > 1:
+        fused_allreduce_gradients(new, _topology())
 
 
 WITHOUT_AVERAGING = {"_hybrid_sync_grad": lambda _: None}

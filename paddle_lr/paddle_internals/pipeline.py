@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
+from collections.abc import Iterator
 
 import paddle
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
@@ -26,9 +27,17 @@ def without_chunks(layer: paddle.nn.Layer) -> paddle.nn.Layer:
     return view
 
 
+def shared_parameters(stage: PipelineLayer) -> Iterator[tuple[paddle.Tensor, int, bool]]:
+    """Those of layers that several stages have: each, how many earlier stages have it, and whether it is tied."""
+    for shared in stage.shared_comm.values():
+        names, layer = shared["weight_attr"], shared["layer"]
+        tied = {getattr(layer, name) for name in ([names] if isinstance(names, str) else names)}
+        for parameter in layer.parameters():
+            yield parameter, sorted(shared["ranks"]).index(stage.global_rank), parameter in tied
+
+
 def count_shared_weights_once(stage: PipelineLayer) -> None:
     """Fleet's clip looks for this mark, but Paddle 3 never sets it, and so counts a tied weight on each stage."""
-    for shared in stage.shared_comm.values():
-        names = shared["weight_attr"]
-        for name in [names] if isinstance(names, str) else names:
-            getattr(shared["layer"], name).is_firstly_shared = stage.global_rank == min(shared["ranks"])
+    for parameter, earlier, is_tied in shared_parameters(stage):
+        if is_tied:
+            parameter.is_firstly_shared = not earlier

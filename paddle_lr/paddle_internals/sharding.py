@@ -159,6 +159,10 @@ class Sharding:
     def spread(self, parameters: Collection[paddle.Tensor]) -> None:
         """Give each rank's own weights, at least of these, to the others. All ranks must call this."""
 
+    def put_back(self, tensor: paddle.Tensor, array: Any) -> None:
+        """`array` is an earlier value of `resident(tensor)`. All ranks must call this."""
+        fill_from(resident(tensor), array)
+
 
 class _WholeTensors(Sharding):
     """Fleet's V1, and the levels `os` and `os_g`."""
@@ -232,6 +236,13 @@ class _Slices(Sharding):
         storage._share_buffer_to(own)
         return Held(own, box_of(parameter).sliced(start, stop))
 
+    def put_back(self, tensor: paddle.Tensor, array: Any) -> None:
+        if list(array.shape) != resident(tensor).shape and resident(tensor) is tensor:  # By get_all_parameters().
+            slices: list[paddle.Tensor] = []
+            dist.all_gather(slices, paddle.to_tensor(array), self._wrapper._group)
+            array = paddle.concat(slices).numpy()[: math.prod(tensor.shape)].reshape(tensor.shape)
+        super().put_back(tensor, array)
+
     def _range_of(self, parameter: paddle.Tensor) -> tuple[int, int]:
         return self._wrapper._param2buffer[parameter.name][self._wrapper._rank]
 
@@ -253,6 +264,16 @@ def all_parameters(optimizer: Any) -> list[paddle.Tensor]:
     """Those of the model. Sharding leaves the optimizer itself only some of them, or slices."""
     wrapper = _sharding_wrapper(optimizer)
     return list(wrapper._ori_parameter_list) if isinstance(wrapper, GroupShardedStage3) else parameters_of(optimizer)
+
+
+def drop_gradients(optimizer: Any) -> None:
+    """Stage 3 can clear them by itself only after an update."""
+    if not isinstance(wrapper := _sharding_wrapper(optimizer), GroupShardedStage3):
+        return optimizer.clear_grad()
+    for parameter in filter(has_passing_slices, wrapper._ori_parameter_list):
+        parameter.bw_storage = None
+    for storage in wrapper._grad_storages.values():
+        storage.buffer.zero_()
 
 
 def sharding_of(optimizer: Any) -> Sharding:

@@ -24,6 +24,7 @@ def refuse_other_modes(layers: Sequence[paddle.nn.Layer]) -> None:
     sublayers = [own for layer in layers for own in layer.sublayers(include_self=True)]
     modes = {
         "a pipeline, whose train_batch runs the loop": fleet.axis("pipe").size > 1,
+        "sep_degree, under which fleet adds the gradients and does not average them": fleet.axis("sep").size > 1,
         "group_sharded_parallel": any(isinstance(own, GROUP_SHARDED_MODELS) for own in sublayers),
         "distributed tensors": any(own.is_dist() for layer in layers for own in layer.parameters()),
         **{f"the sharding option {name}": fleet.sharding_option(name) for name in ("tensor_fusion", "comm_overlap")},
@@ -37,8 +38,7 @@ def for_this_mode(optimizer: Any) -> DataParallel:
     if any(has_main) and not all(has_main):
         raise ValueError("only some parameters have main_grad; wrap all that trains in MixPrecisionLayer")
     optimizer = for_main_gradients(optimizer) if any(has_main) else optimizer
-    is_hybrid = fleet.splits_the_model() or fleet.axis("sep").size > 1
-    return (Hybrid if is_hybrid else DataParallel)(optimizer, any(has_main))
+    return (Hybrid if fleet.splits_the_model() else DataParallel)(optimizer, any(has_main))
 
 
 class DataParallel:
@@ -103,7 +103,7 @@ class Hybrid(DataParallel):
         parts = squared_norm(own for key, own in gradients.items() if fleet.is_tensor_parallel(key))
         copies = squared_norm(own for key, own in gradients.items() if not fleet.is_tensor_parallel(key))
         (total,) = ranks.summed([parts + copies / fleet.axis("model").size])
-        return total / (fleet.axis("data").size * fleet.axis("sep").size)
+        return total / fleet.axis("data").size
 
     def stepping(self) -> AbstractContextManager[None]:
         return replaced(self.optimizer, fleet.WITHOUT_AVERAGING)

@@ -108,7 +108,7 @@ def _stages():
 
 
 def a_store_for_each_group():
-    """All of gloo's groups meet under the same keys, so those that form at the same time take each other's."""
+    """All of gloo's groups meet under the same keys, so among more than two ranks, one may read another group's."""
     create, stores = dist.collective._new_process_group_impl, []
 
     def with_own_store(backend, shared, rank, size, name, pg_options, group_id=0, **others):

@@ -11,13 +11,14 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 
 import paddle_lr
+from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
 from ..test_docs import ROOT, snippets
 from .features import CLIP, SECTIONS
 from .forking import on_ranks
 from .test_checkpoints import error_of
 from .test_modes import needs_paddle_3
-from .training import BATCH, INPUTS, START, TARGETS, UPDATES, Training, connect, network, started
+from .training import BATCH, INPUTS, START, TARGETS, UPDATES, Training, connect, distance, network, started
 
 pytestmark = needs_paddle_3
 SGD = {"name": "SGD", "learning_rate": 1.0, "grad_clip": CLIP}
@@ -77,6 +78,60 @@ def test_virtual_stages_have_the_names_of_the_whole_model(job, rank):
     found, alone = job(on_two_stages)[rank], Training(LAYER_DECAY, scale=0)
     assert found["virtual"] == str(paddle_lr.describe(alone.optimizer))
     assert all(np.array_equal(own, START[name]) for name, own in alone.load(found["path"]).weights().items())
+
+
+def with_a_shared_layer(topology=None):
+    """Only the weight is tied. The wide layer moves the places at which the last stage's buffer is cut."""
+    shared = SharedLayerDesc("tied", nn.Linear, None, "weight", 6, 6)
+    layers = [shared, LayerDesc(nn.Linear, 6, 60), LayerDesc(nn.Linear, 60, 6), shared]
+    if topology:
+        model = PipelineLayer(layers, topology=topology, loss_fn=nn.MSELoss())
+    else:  # The same names, in one process.
+        own = {str(index): layers[index].build_layer() for index in (1, 2)}
+        model = nn.LayerDict({"shared_layers": nn.LayerDict({"tied": shared.build_layer()}), **own})
+    for parameter in model.parameters():
+        parameter.set_value(np.random.default_rng(1).normal(0, 0.3, parameter.shape).astype("float32"))
+    return model, built(model, SGD | {"name": "Momentum"})
+
+
+def resume_a_shared_layer(folder, mode):
+    connect(mode)
+    (rank, count), endings = data_rank_and_count(), []
+    for resumes in (False, True):
+        model, optimizer = with_a_shared_layer(fleet.get_hybrid_communicate_group().topology())
+        parts = {"model": fleet.distributed_model(model), "optimizer": fleet.distributed_optimizer(optimizer)}
+        for step in range(2 * resumes, 4):
+            if step == 2:
+                (paddle_lr.load_checkpoint if resumes else paddle_lr.save_checkpoint)(f"{folder}/{mode}", **parts)
+            inputs = paddle.to_tensor(INPUTS[step][rank::count])
+            parts["model"].train_batch([inputs, paddle.ones_like(inputs)], parts["optimizer"])
+        endings.append({name: own.numpy() for name, own in model.named_parameters()})
+    return endings
+
+
+def load_a_shared_layer(folder):
+    connect("pp")
+    model, optimizer = with_a_shared_layer(fleet.get_hybrid_communicate_group().topology())
+    paddle_lr.load_checkpoint(f"{folder}/one", model=model, optimizer=optimizer)
+    return model.shared_layers["tied"].bias.tolist()
+
+
+def share_a_layer(folder):
+    found = [on_ranks(count, resume_a_shared_layer, folder, mode) for mode, count in (("pp", 2), ("v2+pp", 4))]
+    model, optimizer = with_a_shared_layer()
+    with pytest.warns(UserWarning, match=r"each had their own \['shared_layers.tied.bias'\]"):
+        paddle_lr.load_checkpoint(f"{folder}/v2+pp", model=model, optimizer=optimizer)
+    paddle_lr.save_checkpoint(f"{folder}/one", model=model, optimizer=optimizer)
+    return *found, model.shared_layers["tied"].bias.tolist(), on_ranks(2, load_a_shared_layer, folder)
+
+
+def test_a_shared_layer_trains_alike_under_sharding_and_each_stage_keeps_its_bias(job):
+    plain, sharded, bias, loaded = job(share_a_layer)
+    assert loaded == [bias, bias]
+    assert (plain[0][0]["shared_layers.tied.bias"] != plain[1][0]["shared_layers.tied.bias"]).any()
+    for whole, resumed in (*plain, *sharded):
+        expected = next(own for own, _ in plain if own.keys() == whole.keys())
+        assert distance(resumed, whole) == 0 and distance(whole, expected) < 2e-5
 
 
 def follow_the_manual(folder, index):

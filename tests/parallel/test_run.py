@@ -72,12 +72,13 @@ def try_run(folder, mode, case, expected):
 
 
 def run_under(folder, mode, case):
-    return on_ranks(2 ** len(mode.split("+")), try_run, folder, mode, case, trained(case))
+    (expected,) = on_ranks(1, trained, case)  # A loader's thread in this process could hold a lock as it forks.
+    return on_ranks(2 ** len(mode.split("+")), try_run, folder, mode, case, expected)
 
 
 @needs_paddle_3
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("mode", ["dp", "v1", "v2", "mp", "dp+mp", "v2+mp"])
+@pytest.mark.parametrize("mode", ["dp", "v1", "v2", "mp", "dp+mp", "dp+v2", "v2+mp"])
 def test_a_run_equals_one_process_with_a_skip_and_a_preemption(job, mode, case):
     if CASES[case][2]:
         enabled_scaler()

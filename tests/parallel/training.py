@@ -52,7 +52,7 @@ def connect(mode, **sharding_options):
     parts = mode.split("+")
     for part in filter(SHIMS.__contains__, parts):
         SHIMS[part]()
-    if len(parts) > 1:
+    if dist.get_world_size() > 2:
         a_store_for_each_group()
     if parts[0] not in AXES:
         return dist.init_parallel_env()

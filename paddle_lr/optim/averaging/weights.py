@@ -10,7 +10,7 @@ from weakref import WeakSet
 import numpy as np
 import paddle
 
-from ...paddle_internals.ops import checksum_of, fill_from, overwrite
+from ...paddle_internals.ops import checksum_of, overwrite
 from ...paddle_internals.optimizers import innermost
 from ...paddle_internals.sharding import Sharding, resident, sharding_of
 from ..combined import members_of
@@ -73,16 +73,18 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
                 overwrite(target, average.astype(target.dtype))
             sharding.spread(set(tensors))
         # Paddle's own optimizers and `set_state_dict` do not ask us before they write.
-        watched = [own for own in tensors if not own.stop_gradient]
-        checksums = [checksum_of(resident(own)) for own in watched]
+        watched = {own: (resident(own).shape, checksum_of(resident(own))) for own in tensors if not own.stop_gradient}
         yield
-        if checksums != [checksum_of(resident(own)) for own in watched]:
+        # Another shape means that stage 3 has gathered the tensor, for an export.
+        if any(
+            resident(own).shape == shape and checksum_of(resident(own)) != old for own, (shape, old) in watched.items()
+        ):
             raise RuntimeError("the weights were changed inside averaged_weights(), and that change is lost")
     finally:
-        for tensor, array in before.items():
-            fill_from(resident(tensor), array)
         SWAPPED.difference_update(tensors)
         _ACTIVE.remove(holder)
+        for tensor, array in before.items():
+            sharding.put_back(tensor, array)
 
 
 def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:
@@ -90,7 +92,7 @@ def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:
 
 
 def _keepers(holder: Any) -> list[Any]:
-    """An `ema` outranks the optimizer's own average."""
+    """An `ema` is used in place of the optimizer's own average."""
     if not isinstance(holder, (Average, paddle.optimizer.Optimizer)):
         raise TypeError(f"averaged_weights takes an optimizer or an EMA; got {type(holder).__name__}")
     if isinstance(average := vars(holder).get("_average", holder), Average):
