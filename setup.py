@@ -39,11 +39,15 @@ setup(
         # One for each version of CUDA that Paddle is built for.
         **{f"cuda{version}": [f"cupy-cuda{version}x>=13,<15"] for version in (11, 12, 13)},
         "cuda": ["cupy-cuda12x>=13,<15"],
+        # The theme does not work with MkDocs 2.
+        "docs": ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings-python"],
         "dev": [
             "hypothesis",
+            "jsonschema",
             "matplotlib",
             "mypy",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "safetensors",
             "scikit-learn",

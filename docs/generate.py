@@ -14,13 +14,15 @@ from paddle_lr.cli.plot import figure_of
 from paddle_lr.schedules import plots
 
 DOCS = Path(__file__).parent
-RUN = Namespace(iters_per_epoch=100, global_batch_size=4096, epochs=None, optimizer=None, overrides=[])
+RUN = Namespace(iters_per_epoch=100, global_batch_size=4096, epochs=None, max_steps=None, optimizer=None, overrides=[])
 NUM_ITERS, STEPS, COLUMNS = 5, 41, 3
 PREFACE = """# Catalogue
 
-`make docs` writes this page from the code, and `paddle-lr list` prints the same. `t` counts ticks: updates or epochs,
-by the [clock](schedulers.md#clocks). [Schedulers](schedulers.md) has the arguments that all of them share, and notes on
-each family. The pictures show 40 updates of an example.
+These are all named schedulers. `paddle-lr list` prints the same. `t` is the number of steps so far, which are
+[updates or epochs](schedulers.md#steps-and-epochs). The pictures show 40 updates of an example.
+[Scheduler classes](api-schedulers.md) explains each argument, and [Schedulers](schedulers.md) has notes on each family.
+
+<!-- `make docs` writes this page from the code. -->
 """
 
 
@@ -31,8 +33,8 @@ def picture_of(family: str) -> str:
 def catalogue() -> str:
     lines = [PREFACE]
     for family, entries in families().items():
-        lines += [f"## {family}", "", f"![The rates of each scheduler]({picture_of(family)})", ""]
-        lines += ["| Name | Arguments | Rate |", "|---|---|---|"]
+        lines += [f"## {family}", "", f"![The learning rates of each scheduler](../{picture_of(family)})", ""]
+        lines += ["| Name | Arguments | Learning rate |", "|---|---|---|"]
         for entry in entries:
             formula = re.sub(r"`[^`]*`|\*", lambda match: r"\*" if match[0] == "*" else match[0], entry.formula)
             lines.append(f"| `{entry.name}` | `{', '.join(entry.arguments)}` | {formula} |")
@@ -64,8 +66,10 @@ def draw_family(family: str, entries: list[Entry]) -> None:
 
 
 def draw_sections(page: Path) -> None:
-    """Those that have a picture right below them."""
-    for text, image in re.findall(r"```yaml\n([^`]*)```\n\n!\[.*?\]\((.*?)\)", page.read_text(encoding="utf-8")):
+    """Those that have a picture right below them, or below their loop."""
+    for text, image in re.findall(
+        r"```yaml\n([^`]*)```\n\n(?:```python\n[^`]*```\n\n)?!\[.*?\]\((.*?)\)", page.read_text(encoding="utf-8")
+    ):
         with TemporaryDirectory() as folder:
             (file := Path(folder, "config.yaml")).write_text(text, encoding="utf-8")
             plots.save(figure_of({"": previews(str(file), RUN)}), page.parent / image)
@@ -73,12 +77,12 @@ def draw_sections(page: Path) -> None:
 
 def main() -> None:
     sys.path.insert(0, str(DOCS.parent))
-    (DOCS / "catalogue.md").write_text(catalogue(), encoding="utf-8")
-    page, table = DOCS / "parallel.md", importlib.import_module("tests.parallel.features").table()
+    (DOCS / "reference/catalogue.md").write_text(catalogue(), encoding="utf-8")
+    page, table = DOCS / "reference/parallel.md", importlib.import_module("tests.parallel.features").table()
     page.write_text(re.sub(r"(?m)^\|  \| V1 .*\n(\|.*\n)+", lambda _: table, page.read_text(encoding="utf-8")), "utf-8")
     for family, entries in families().items():
         draw_family(family, entries)
-    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+    for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
         draw_sections(page)
 
 

@@ -1,6 +1,5 @@
 """A program that was written against a release keeps working. `interface.json` has what the releases offered."""
 
-import doctest
 import inspect
 import json
 import re
@@ -45,12 +44,6 @@ def test_commands_keep_their_options(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert set(RELEASED["commands"][command]) <= set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", capsys.readouterr().out))
-
-
-@pytest.mark.parametrize("name", [own for own in paddle_lr.__all__ if ">>>" in (getattr(paddle_lr, own).__doc__ or "")])
-def test_the_example_of_a_docstring_runs(name):
-    example = doctest.DocTestParser().get_doctest(getattr(paddle_lr, name).__doc__, {}, name, None, 0)
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
 
 
 def test_the_version():

@@ -1,4 +1,4 @@
-"""The order of imports that docs/architecture.md gives."""
+"""The order of imports that CONTRIBUTING.md gives."""
 
 import ast
 import importlib.util
@@ -10,7 +10,7 @@ import pytest
 from .support import ROOT, run
 
 PACKAGE = ROOT / "paddle_lr"
-_TABLE = re.findall(r"(?m)^\| ((?:`\w+/`,? )+)\|", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+_TABLE = re.findall(r"(?m)^\| ((?:`\w+/`,? )+)\|", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"))
 ROWS = {name: row for row, cell in enumerate(_TABLE) for name in re.findall(r"\w+", cell)}
 MODULES = sorted(PACKAGE.glob("*/**/*.py"))
 WITHOUT_PADDLE = [

@@ -6,6 +6,8 @@ import pytest
 from . import two_ranks
 from .support import launch_two_nodes, launch_two_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=[launch_two_ranks, launch_two_nodes])
 def ranks(tmp_path_factory, request):

@@ -60,10 +60,10 @@ class Choice:
 
     def require_groups(self, place: Place, wish: str) -> None:
         if not self.traits.takes_groups:
-            remedy = "; if it takes its rate from _create_param_lr, give its class `takes_groups = True`"
+            remedy = "; if it takes its learning rate from _create_param_lr, give its class `takes_groups = True`"
             raise place.error(
-                f"{self.name} is not known to update each parameter by its own settings, and cannot honour {wish}"
-                + remedy * self.traits.follows_schedule
+                f"{self.name} is not known to update each parameter by its own settings, so it cannot take {wish}. "
+                "Choose another optimizer" + remedy * self.traits.follows_schedule
             )
 
 
@@ -107,7 +107,7 @@ def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled
     for key, value in group.arguments.items():
         place = group.place.at(key)
         if group.is_frozen:
-            place.warn("has no effect in a frozen group", "no-effect")
+            place.warn("has no effect in a frozen group; remove it", "no-effect")
         elif choice.arguments.get("use_multi_tensor"):
             raise place.error(f"with use_multi_tensor, all parameters share one {key}; remove one of the two keys")
         checked[key] = value if isinstance(value, Scheduled) else _CHECKS.get(key, values.rate)(value, place)
@@ -163,7 +163,9 @@ def _choice(owner: str, written: OptimizerChoice, own_keys: Collection[str], sup
 def _argument(cls: type, traits: Traits, key: str, value: Any, place: Place) -> Any:
     if isinstance(value, Scheduled):
         if key not in traits.arguments:
-            raise place.error(f"{cls.__name__} reads {key} in a way of its own, and cannot follow a schedule for it")
+            raise place.error(
+                f"{cls.__name__} reads {key} in a way of its own, and cannot follow a schedule for it; give a number"
+            )
         return value
     if is_scheduled(value) and key in traits.arguments:
         raise place.error("expected a number; only weight_decay, momentum and beta1 can follow a schedule")

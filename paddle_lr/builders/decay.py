@@ -32,7 +32,9 @@ def decays_of(section: Section, choices: Mapping[str, Choice]) -> dict[str, Deca
                 "not, so one number cannot serve both; write the group's own, or 0 for none"
             )
         for key in filter(main.arguments.get, EXEMPTION_ARGUMENTS):
-            raise main.place.at(key).error(f"does not reach the optimizer of {name!r}; give that group a weight_decay")
+            raise main.place.at(key).error(
+                f"is not applied by the optimizer of {name!r}; give that group a weight_decay"
+            )
         decays[name] = section.decay or Decay(default_decay(main), False, choice.place)
     return decays
 
@@ -46,14 +48,14 @@ def default_decay(choice: Choice) -> float:
 
 def check_kind(decay: Decay | None, choice: Choice) -> None:
     if decay and decay.is_l1 and (not choice.traits.takes_l1 or exemption_argument(choice)):
-        raise decay.place.error(f"{choice.name} has its own decay, which cannot be L1; give a number or L2")
+        raise decay.place.error(f"{choice.name} has its own weight decay, which cannot be L1; give a number or L2")
 
 
 def decay_arguments(choice: Choice, decay: Decay, strength: float) -> dict[str, Any]:
     key, schema = _argument_of(choice), choice.schema
     if choice.traits.decay_argument is None or not schema.takes(key):
         if strength:
-            raise decay.place.error(f"{choice.name} does not apply a weight_decay that it is given")
+            raise decay.place.error(f"{choice.name} does not apply a weight_decay that it is given; remove this key")
         return {}
     if key in choice.arguments:
         raise decay.place.error(f"says the same thing as {key}; keep one of them")
@@ -73,7 +75,9 @@ def exemption_arguments(choice: Choice, table: Table) -> dict[str, Any]:
     if (key := exemption_argument(choice)) is None:
         return {}
     if choice.arguments.get(key) is not None:
-        raise choice.place.at(key).error("cannot be combined with the section's exemptions from decay")
+        raise choice.place.at(key).error(
+            "cannot be combined with no_weight_decay_name or one_dim_param_no_weight_decay; keep one of them"
+        )
     return {key: dict(zip(EXEMPTION_ARGUMENTS, (table.decays_name, table.exempts)))[key]}
 
 

@@ -33,11 +33,21 @@ def build_lr(
     epochs: float | None = None,
     max_steps: int | None = None,
 ) -> Scheduler:
-    """Build the schedule that a `learning_rate` mapping, or a number, describes. `cfg` is not changed.
+    """Build a scheduler from the value of a `learning_rate` key. For a whole file, use `schedule_from_config`.
 
-    `num_iters` is the number of optimizer updates in an epoch, if anything counts epochs. Step the result after every
-    update if its `iter_step` is true, and after every epoch otherwise. `epochs` or `max_steps` is the length of the
-    run, which percentages need.
+    Step the result after each update if its `iter_step` is true, and else after each epoch.
+
+    Args:
+        cfg: A mapping with `name` and that scheduler's arguments, or a number. It is not changed.
+        num_iters: The number of updates in an epoch. It is needed only if something counts epochs.
+        epochs: The length of the run in epochs. Percentages need this or `max_steps`.
+        max_steps: The length of the run in updates.
+
+    Example:
+        >>> import paddle_lr
+        >>> cfg = {"name": "WarmupCosine", "learning_rate": 0.1, "warmup": "10%"}
+        >>> paddle_lr.build_lr(cfg, max_steps=40).lr_at(2)
+        0.05
     """
     place = place_of(cfg, Place(("learning_rate",)))
     if isinstance(cfg, Mapping) and (SECTION in cfg or place.path == (SECTION,)):
@@ -70,9 +80,11 @@ class _Enclosure:
 def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timeline: Timeline) -> Scheduler:
     place = place_of(cfg, place)
     if outer.depth >= MAX_LEVELS:
-        raise place.error(f"the schedule contains itself, or is nested more than {MAX_LEVELS} levels deep")
+        raise place.error(
+            f"the schedule contains itself, or is nested more than {MAX_LEVELS} levels deep; write it with fewer levels"
+        )
     if next(outer.nodes) > MAX_PHASES:
-        raise place.error(f"with its repeats, the schedule has more than {MAX_PHASES:,} parts")
+        raise place.error(f"with its repeats, the schedule has more than {MAX_PHASES:,} parts; use fewer repeats")
     cls = SCHEDULERS.named_in(cfg, place)
     schema = schema_of(cls)
     settled = _settled_iter_step(cls, cfg, place, outer)
@@ -88,7 +100,10 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timelin
     inner = replace(outer, iter_step=settled, depth=outer.depth + 1)
     arguments = {key: _argument(key, value, schema, place.at(key), inner, timeline) for key, value in given.items()}
     if not issubclass(cls, Scheduler) and any(map(has_plateau, arguments.values())):
-        raise place.error(f"{cls.__name__} is not from custom_lr, so metrics would not reach the plateau inside it")
+        raise place.error(
+            f"{cls.__name__} is not from custom_lr, so metrics would not reach the ReduceOnPlateau inside it; "
+            "nest it in Phases or LinearWarmup"
+        )
     with during(Construction(timeline, partial(_build_node, inner))), constructing(cls.__name__, place):
         scheduler = as_scheduler(_construct(cls, arguments), place)
     scheduler.iter_step, scheduler.num_iters = iter_step, timeline.num_iters
@@ -117,7 +132,7 @@ def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _
         written = values.flag(cfg["iter_step"], place.at("iter_step"))
         if outer.iter_step and not written:
             place.at("iter_step").warn(
-                "has no effect: the enclosing schedule counts updates, and so does this one", "no-effect"
+                "has no effect: the enclosing schedule counts updates, and so does this one; remove it", "no-effect"
             )
         return outer.iter_step or written
     if outer.iter_step is not None or not getattr(cls, "iter_step", False):
@@ -125,7 +140,7 @@ def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _
     if outer.depth:
         place.warn(
             f"{cls.__name__} counts updates, but the enclosing schedule counts epochs and reads it once an epoch; "
-            "set iter_step on the outermost schedule to put both on one clock",
+            "set iter_step on the outermost schedule so that both count the same",
             "units",
         )
     return True
@@ -138,10 +153,14 @@ def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, timel
     written, num_iters = given.get("num_iters"), timeline.num_iters
     if not timeline.iter_step:
         if "num_iters" not in given and "num_iters" in schema.required:
-            raise place.at("num_iters").error("is supplied only to a schedule with iter_step: true")
+            raise place.at("num_iters").error(
+                "is supplied only to a schedule with iter_step: true; write that, or write num_iters"
+            )
     elif num_iters is not None:
         if "num_iters" in given and values.with_numbers(written) != num_iters:
-            place.at("num_iters").warn(f"{shown(written)} is replaced by the run's {num_iters}", "no-effect")
+            place.at("num_iters").warn(
+                f"{shown(written)} is replaced by the run's {num_iters}; remove this key", "no-effect"
+            )
         given["num_iters"] = num_iters
     elif written is None and "num_iters" in schema.parameters:
         required_iters(num_iters, place, "this schedule")

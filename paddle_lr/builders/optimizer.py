@@ -47,10 +47,21 @@ def build_optimizer(
     use_amp: bool = False,
     amp_level: str | None = None,
 ) -> paddle.optimizer.Optimizer:
-    """Build the optimizer of an `OPTIMIZER` section for `model`. Only `freeze_statistics` changes the model.
+    """Build the optimizer of an `OPTIMIZER` section. `from_config` builds it together with its scheduler.
 
-    The rate comes from `lr_scheduler`; for a section with `groups`, `scale_lr` or a scheduled setting, that must be
-    the result of `schedule_from_config`. Under `use_amp` with the level `O2`, the optimizer keeps master weights.
+    Args:
+        cfg: The section's mapping. Only its key `freeze_statistics` changes the model.
+        lr_scheduler: A scheduler or a number, which is used in place of the section's `learning_rate`. With `groups`,
+            `scale_lr` or a scheduled setting, it must come from `schedule_from_config` on the same section.
+        model: A layer, or a mapping or list of layers.
+        use_amp: Whether the run uses mixed precision.
+        amp_level: With `use_amp`, the level `"O2"` makes the optimizer keep float32 master weights.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> optimizer = paddle_lr.build_optimizer({"name": "Momentum", "momentum": 0.8}, 0.1, paddle.nn.Linear(2, 2))
+        >>> isinstance(optimizer, paddle.optimizer.Momentum), optimizer.get_lr()
+        (True, 0.1)
     """
     section = Section.read(cfg, place_of(cfg, Place((SECTION,))))
     # The section comes without its file here, but knows the keys of that file.
@@ -83,7 +94,7 @@ def _optimizer_for(
 ) -> paddle.optimizer.Optimizer:
     """Under a pipeline, `own` is this rank's stage."""
     if not own.parameters:
-        raise ValueError("the model has no parameters to optimize")
+        raise ValueError("the model has no parameters to optimize; pass it after its layers are created")
     choices = _checked_choices(section, rate)
     decays = decay.decays_of(section, choices)
     by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), whole)
@@ -136,14 +147,16 @@ def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, C
     if section.clip and len(choices) == 1:
         main = choices[DEFAULT]
         if not main.traits.clips or not main.schema.takes("grad_clip"):
-            raise section.clip.place.error(f"{main.name} does not clip gradients")
+            raise section.clip.place.error(f"{main.name} does not clip gradients; remove this key")
     for owner, choice in choices.items():
         if section.groups:
             choice.require_groups(place.at("groups") if owner == DEFAULT else choice.place, "groups")
         elif section.scheduled:
             choice.require_groups(section.scheduled[0].place, "a schedule for this setting")
         if len(choices) > 1 and choice.traits.has_own_step:
-            raise choice.place.error(f"{choice.name} has a step() of its own, and cannot be one of several optimizers")
+            raise choice.place.error(
+                f"{choice.name} has a step() of its own, and cannot be one of several optimizers; use it alone"
+            )
     return choices
 
 
@@ -209,7 +222,9 @@ class _Builder:
         arguments |= {} if own_decay is None else decay.decay_arguments(choice, own_decay, strength or 0.0)
         asks_masters = self.master_weights and "multi_precision" in choice.schema.parameters
         if asks_masters and not arguments.setdefault("multi_precision", True):
-            raise choice.place.at("multi_precision").error("is false, but the AMP level O2 needs master weights")
+            raise choice.place.at("multi_precision").error(
+                "is false, but the AMP level O2 needs master weights; remove this key"
+            )
         exempt = [row.parameter for row in rows if row.settings.is_exempt]
         cls = self._class_for(choice, arguments, exempt, has_ema) if rows else choice.cls
         arguments |= decay.exemption_arguments(choice, self.table) if exempt else {}
@@ -220,7 +235,9 @@ class _Builder:
         decay.check_reach(optimizer, choice, strength, [row.settings for row in rows])
         adapters.attach(optimizer, self.table, decay.default_decay(choice) if strength is None else strength)
         if self.master_weights and "multi_precision" not in arguments and not keep_master_weights(optimizer):
-            raise choice.place.at("name").error(f"{choice.name} keeps no master weights, which the AMP level O2 needs")
+            raise choice.place.at("name").error(
+                f"{choice.name} keeps no master weights, which the AMP level O2 needs; use O1, or another optimizer"
+            )
         return optimizer
 
     def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any], has_ema: bool) -> type:
@@ -238,7 +255,7 @@ class _Builder:
             if problem:
                 raise choice.place.at("name").error(
                     f"{choice.name} cannot give each parameter its own settings "
-                    f"in Paddle {paddle.__version__}: {problem}"
+                    f"in Paddle {paddle.__version__}: {problem}. Choose another optimizer"
                 )
         return cls
 
@@ -252,7 +269,7 @@ class _Builder:
         if choice.traits.follows_schedule:
             return self.rate
         if not is_constant(self.rate):
-            problem = f"{choice.name} reads its rate once and cannot follow a schedule; give a number"
+            problem = f"{choice.name} reads its learning rate once and cannot follow a schedule; give a number"
             raise choice.place.at("learning_rate").error(problem)
         return self.rate()
 

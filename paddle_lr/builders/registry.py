@@ -81,16 +81,23 @@ class Registry:
             claims.add(self._namespace[name])
         if len(claims) > 1:
             rivals = " and ".join(sorted(f"{cls.__module__}.{cls.__qualname__}" for cls in claims))
-            raise place.at("name").error(f"the {self._kind} name {name!r} is claimed by {rivals}")
+            raise place.at("name").error(
+                f"the {self._kind} name {name!r} is claimed by {rivals}; rename or uninstall one of them"
+            )
         return claims.pop()
 
     def _load(self, entry: metadata.EntryPoint, place: Place) -> type:
         try:
             cls = entry.load()
         except Exception as error:
-            raise place.error(f"the entry point {entry.value} failed to load: {error!r}") from error
+            raise place.error(
+                f"the entry point {entry.value} failed to load: {error!r}; repair or uninstall its package"
+            ) from error
         if not self._accepts(cls):
-            raise place.error(f"the entry point {entry.value} is not a subclass of {self._base.__name__}")
+            raise place.error(
+                f"the entry point {entry.value} is not a subclass of {self._base.__name__}; "
+                "repair or uninstall its package"
+            )
         return cls
 
     def _accepts(self, value: object) -> bool:
@@ -113,10 +120,43 @@ OPTIMIZERS = Registry(
 
 
 def register_lr_scheduler(cls: type | None = None, name: str | None = None) -> Any:
-    """Name an `LRScheduler` class for configs: as `@decorator`, as `@decorator(name=...)`, or by a call."""
+    """Let configs name a scheduler of your own. Use it as `@decorator`, as `@decorator(name=...)`, or call it.
+
+    Args:
+        cls: A subclass of `paddle.optimizer.lr.LRScheduler`. Its arguments are the keys of its config.
+        name: The name in configs. By default, that of the class.
+
+    Raises:
+        ValueError: The name is taken.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> @paddle_lr.register_lr_scheduler
+        ... class Halving(paddle.optimizer.lr.LRScheduler):
+        ...     def get_lr(self):
+        ...         return self.base_lr / 2**self.last_epoch
+        >>> paddle_lr.build_lr({"name": "Halving", "learning_rate": 1, "iter_step": True}).lr_at(2)
+        0.25
+    """
     return SCHEDULERS.register(cls, name)
 
 
 def register_optimizer(cls: type | None = None, name: str | None = None) -> Any:
-    """Name an `Optimizer` class for configs: as `@decorator`, as `@decorator(name=...)`, or by a call."""
+    """Let configs name an optimizer of your own. Use it as `@decorator`, as `@decorator(name=...)`, or call it.
+
+    Args:
+        cls: A subclass of `paddle.optimizer.Optimizer`. Its arguments are the keys of its config.
+        name: The name in configs. By default, that of the class.
+
+    Raises:
+        ValueError: The name is taken.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> @paddle_lr.register_optimizer(name="MySGD")
+        ... class Custom(paddle.optimizer.SGD):
+        ...     pass
+        >>> isinstance(paddle_lr.build_optimizer({"name": "MySGD"}, 0.1, paddle.nn.Linear(2, 2)), Custom)
+        True
+    """
     return OPTIMIZERS.register(cls, name)

@@ -36,9 +36,21 @@ def schedule_from_config(
     max_steps: int | None = None,
     global_batch_size: int | None = None,
 ) -> Scheduler:
-    """Build the schedule of a config, ours or a suite's. The arguments are those of `from_config`.
+    """Build the scheduler of a config, without the optimizer. Step it after each update, also if it counts epochs.
 
-    Step the result after every update: a schedule that counts epochs becomes a staircase.
+    Args:
+        config: The path of a file, a whole file's mapping, or the config object that a suite has made of it.
+        num_iters: The number of updates in an epoch. It is needed only if something counts epochs.
+        epochs: The length of the run, in place of the file's.
+        max_steps: The length of the run in updates, in place of the file's.
+        global_batch_size: The samples in one update over all ranks, for `scale_lr`.
+
+    Example:
+        >>> import paddle_lr
+        >>> rate = {"name": "StepDecay", "learning_rate": 1, "step_size": "2 epochs", "gamma": 0.5}
+        >>> scheduler = paddle_lr.schedule_from_config({"OPTIMIZER": {"learning_rate": rate}}, num_iters=100)
+        >>> scheduler.lr_at(199), scheduler.lr_at(200)
+        (1.0, 0.5)
     """
     plan = checked_plan(loaded(config), Timeline.given(num_iters, epochs, max_steps))
     scheduler = schedule_of(plan, global_batch_size)

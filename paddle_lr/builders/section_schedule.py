@@ -59,10 +59,15 @@ def _following(curve: curves.Curve, ref: Ref, timeline: Timeline) -> curves.Curv
     place = ref.place.at("delay")
     delay = round(durations.span_with_unit(ref.delay, place, timeline))
     if delay and (length := timeline.updates) is not None and delay >= length:
-        place.warn(f"takes {delay} steps and the run has {round(length)}, so the group never moves", "zero-rate")
+        place.warn(
+            f"takes {delay} steps and the run has {round(length)}, so the group never moves; shorten the delay",
+            "zero-rate",
+        )
     following = curves.scaled(curve, ref.scale, delay)
     if not math.isfinite(following.at(delay)):
-        raise ref.place.at("scale").error("with the scales of the groups that it follows, the rate is not finite")
+        raise ref.place.at("scale").error(
+            "with the scales of the groups that it follows, the learning rate is not finite; lower the scales"
+        )
     return following
 
 
@@ -73,7 +78,7 @@ def _setting_curve(setting: Scheduled, timeline: Timeline) -> curves.Curve:
     entries = {own: Located(value, place.at(own)) for own, value in setting.written.items()}
     phases = build_schedule(assembled(place, {"name": "Phases", **base, **entries}), place, timeline)
     if has_plateau(phases):
-        raise place.error(f"{key} cannot follow ReduceOnPlateau; only a learning rate can")
+        raise place.error(f"{key} cannot follow ReduceOnPlateau; only a learning rate can. Use shapes in its phases")
     highest = analysis.peak(phases._curve)
     if key != DECAY and (highest > 1 or (key == "beta1" and highest == 1)):
         raise place.error(f"reaches {highest:g}, but {key} must stay below 1; `from` and `to` are absolute values")

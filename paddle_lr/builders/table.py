@@ -62,7 +62,10 @@ def table_for(
             matches = [name for name in model.parameters if part in model.old_prefix + name]
         exempt.update(matches)
         if not exemptions.are_implied and not matches:
-            problem = f"{shown(part)} is in no parameter's name; the model has {shown(list(model.parameters))}"
+            problem = (
+                f"{shown(part)} is in no parameter's name; the model has {shown(list(model.parameters))}. "
+                "Correct or remove it"
+            )
             exemptions.place.warn(problem, "other")
 
     @cache
@@ -94,6 +97,9 @@ def _layer_factors(section: Section, model: ModelIndex, owners: Mapping[str, Gro
     for group in section.groups.values():
         if (names := members[group.name]) and not group.is_frozen:
             if all(model.parameters[name].stop_gradient for name in names):
-                group.place.warn("will not move: all of its parameters have stop_gradient", "other")
+                group.place.warn(
+                    "will not move: all of its parameters have stop_gradient. Turn that off, or write `frozen: true`",
+                    "other",
+                )
             factors.update(zip(names, depths.factors(group.layer_decay, names)))
     return factors

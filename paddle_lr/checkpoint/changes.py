@@ -21,7 +21,11 @@ def warn_of_changes(changes: Mapping[str, str]) -> None:
         for change, names in listed[:_MOST_LINES]
     ]
     if rest := sum(len(names) for _, names in listed[_MOST_LINES:]):
-        lines.append(f"and {rest:,} more parameters; describe(optimizer) has today's settings")
+        lines.append(f"and {rest:,} more parameters; describe(optimizer) has the present settings")
     if lines:
         text = "".join(f"\n  {printable(line)}" for line in lines)
-        warnings.warn(f"these parameters go on with other settings than in the saved run:{text}", stacklevel=2)
+        warnings.warn(
+            "these parameters go on with other settings than in the saved run; "
+            f"if you did not mean that, restore the old config:{text}",
+            stacklevel=2,
+        )

@@ -115,7 +115,10 @@ class ScalerState(Component):
         if not scaler.is_enable() or not scaler.is_use_dynamic_loss_scaling():
             return nothing
         if saved is None or saved.state is None:
-            warnings.warn("the checkpoint has no scaler, so this one keeps its scale", stacklevel=2)
+            warnings.warn(
+                "the checkpoint has no scaler, so this one keeps its scale; pass scaler= to save_checkpoint too",
+                stacklevel=2,
+            )
             return nothing
         return partial(scaler.load_state_dict, {**scaler.state_dict(), **saved.state, "scale": [saved.state["scale"]]})
 
@@ -126,7 +129,8 @@ class LoaderPosition(Component):
     def __init__(self, loader: Any, name: str, optimizers: Sequence[Any]) -> None:
         if not isinstance(loader, BaseLoader):
             raise TypeError(
-                "loader must come from create_dataloader; Paddle's own does not tell read from consumed batches"
+                "loader must come from create_dataloader; "
+                "Paddle's own DataLoader does not know which batches the loop has used"
             )
         self.loader, self._name, self.is_per_rank = loader, name, loader.batch_sampler.nranks == 1
         self._schedulers = [own for own in map(scheduler_of, optimizers) if own is not None]
@@ -139,7 +143,11 @@ class LoaderPosition(Component):
 
     def check(self, saved: Saved | None) -> Commit:
         if saved is None:
-            warnings.warn(f"the checkpoint has no {self._name}, so this one keeps its position", stacklevel=2)
+            warnings.warn(
+                f"the checkpoint has no {self._name}, so this one keeps its position; "
+                "pass loader= to save_checkpoint too",
+                stacklevel=2,
+            )
             return nothing
         # Today's scheduler says for itself whether it waits. Of another kind, only the saved run could tell.
         reenters = any(
@@ -173,8 +181,15 @@ class UserState(Component):
 
     def check(self, saved: Saved | None) -> Commit:
         if saved is None:
-            warnings.warn(f"the checkpoint has no {self._name}, so that stays as it is", stacklevel=2)
+            warnings.warn(
+                f"the checkpoint has no {self._name}, so that stays as it is; pass it to save_checkpoint too",
+                stacklevel=2,
+            )
             return nothing
         if not saved.is_own:
-            warnings.warn(f"the saved run had fewer ranks, so this one takes the {self._name} of rank 0", stacklevel=2)
+            warnings.warn(
+                f"the saved run had fewer ranks, so this one takes the {self._name} of rank 0; "
+                "if each rank needs its own, set it after the load",
+                stacklevel=2,
+            )
         return partial(self._set, unpacked(saved.state, saved.arrays))

@@ -55,7 +55,9 @@ def require_whole(keys: Iterable[str]) -> None:
         else:
             whole.add(key)
     if wrong := [key for (key, size), length in lengths.items() if length != size or key in whole]:
-        raise ValueError(f"the ranks' parts of {shown(wrong)} do not make a whole; all must be at the same update")
+        raise ValueError(
+            f"the ranks' parts of {shown(wrong)} do not make a whole; save when all are at the same update"
+        )
 
 
 def _parsed(key: str) -> tuple[int | None, Part | None, str]:

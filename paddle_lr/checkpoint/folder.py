@@ -77,7 +77,7 @@ def write_tensors(file: Path, entries: Mapping[str, tensor_files.Entry], approve
     try:
         entry = tensor_files.write(file, entries)
     except OSError as error:
-        raise OSError(f"{file} could not be written: {error}") from error
+        raise OSError(f"{file} could not be written: {error}. Check the free space and the permissions") from error
     with ThreadPoolExecutor(1) as pool:
         synced = pool.submit(_sync, file)
         approve()
@@ -105,7 +105,9 @@ def _write_manifest(subfolder: Path, state: Mapping[str, Any], files: Mapping[st
     manifest = {"format": FORMAT, "version": VERSION, "folder": subfolder.name, "files": files, "state": state}
     manifest = json.loads(json.dumps(manifest))  # As it will be read: JSON joins a surrogate pair, for one.
     if len(text := json.dumps({**manifest, "checksum": _checksum(manifest)})) > _LARGEST_MANIFEST:
-        raise ValueError(f"with its extra, {MANIFEST} would be larger than the limit of 256 MiB")
+        raise ValueError(
+            f"with its extra, {MANIFEST} would be larger than the limit of 256 MiB; pass large data as arrays in state="
+        )
     (subfolder / MANIFEST).write_text(text, encoding="ascii")
     _sync(subfolder / MANIFEST)
 
@@ -130,7 +132,9 @@ def read(folder: Path, rank: int = 0, ranks: int = 1) -> Files:
 
 def manifest_of(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
-        raise FileNotFoundError(f"{folder} is not a checkpoint's folder: there is no {folder / MANIFEST}")
+        raise FileNotFoundError(
+            f"{folder} is not a checkpoint's folder: there is no {folder / MANIFEST}. Check the path"
+        )
     manifest = _read_manifest(folder / MANIFEST)
     if manifest["version"] == 1:
         manifest |= {"folder": manifest["tensors"]["folder"], "files": {TENSORS: manifest["tensors"]}}

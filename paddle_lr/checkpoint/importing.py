@@ -32,10 +32,30 @@ def import_paddle_checkpoint(
     optimizer: paddle.optimizer.Optimizer,
     clock: Literal["steps", "epochs"],
 ) -> None:
-    """Go on from what `paddle.save` wrote of a model's and an optimizer's `state_dict()`. Call it on every rank.
+    """Continue a run that was saved with `paddle.save`. Call it on every rank.
 
-    The files do not say whether the old scheduler counted `steps` or `epochs`, so `clock` must.
-    They are pickles: import only files that you trust.
+    The files are pickles, so import only files that you trust. They hold no position in the data: call
+    `loader.batch_sampler.set_epoch(epoch)` yourself.
+
+    Args:
+        pdparams: The file with the model's `state_dict()`.
+        pdopt: The file with the optimizer's `state_dict()`.
+        model: The model to load into.
+        optimizer: The optimizer to load into, with a scheduler from paddle_lr.
+        clock: What the old scheduler counted, `"steps"` or `"epochs"`. The files do not say.
+
+    Example:
+        >>> import tempfile, paddle, paddle_lr
+        >>> model = paddle.nn.Linear(2, 2)
+        >>> old = paddle.optimizer.SGD(paddle.optimizer.lr.StepDecay(0.1, 5, last_epoch=2), model.parameters())
+        >>> config = {"OPTIMIZER": {"name": "SGD", "learning_rate": 0.1}}
+        >>> optimizer, scheduler = paddle_lr.from_config(config, model, num_iters=100)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     paddle.save(model.state_dict(), weights := f"{folder}/old.pdparams")
+        ...     paddle.save(old.state_dict(), state := f"{folder}/old.pdopt")
+        ...     paddle_lr.import_paddle_checkpoint(weights, state, model=model, optimizer=optimizer, clock="epochs")
+        >>> scheduler.last_epoch
+        300
     """
 
     def stage() -> tuple[dict[str, float], list[Commit]]:
@@ -77,12 +97,14 @@ def _on_our_clock(saved: Mapping[str, Any] | None, counts_steps: bool, optimizer
     if saved is None or scheduler is None:
         return saved
     if not isinstance(scheduler, Scheduler):
-        raise ValueError("the optimizer's scheduler must come from paddle_lr, which knows its clock")
+        raise ValueError("the optimizer's scheduler must come from paddle_lr; build it with from_config or build_lr")
     ticks = values.non_negative(saved["last_epoch"], Place((named_state.SCHEDULER, "last_epoch")))
     if counts_steps and ticks != int(ticks):
         raise ValueError(f"its scheduler is at {ticks}, a fractional epoch as in PaddleVideo; pass clock='epochs'")
     if counts_steps != scheduler.iter_step and scheduler.num_iters is None:
-        raise ValueError("to change the clock, the scheduler must know num_iters; build it with build_lr")
+        raise ValueError(
+            "to convert between steps and epochs, the scheduler must know num_iters; build it with build_lr"
+        )
     num_iters = scheduler.num_iters or 1
     steps = round(ticks if counts_steps else ticks * num_iters)
     position = {"last_epoch": steps if scheduler.iter_step else steps // num_iters}

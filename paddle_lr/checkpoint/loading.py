@@ -30,15 +30,43 @@ def load_checkpoint(
     scaler: paddle.amp.GradScaler | None = None,
     state: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Go on from the checkpoint in the folder `path`, and give its `extra`. Call it on every rank.
+    """Restore what `save_checkpoint` saved. Call it on every rank. Nothing changes unless all of it fits, on all ranks.
 
-    The arguments are those of `save_checkpoint`. Nothing changes unless all of it fits, on all ranks. Rates come from
-    today's config, at the saved step. With `optimizer=None`, the random state stays as it is too.
+    The learning rates come from the present config, at the saved step.
+
+    Args:
+        path: The checkpoint's folder.
+        model: A layer, or a list or mapping of layers, in the form in which it was saved.
+        optimizer: An optimizer, or a list or mapping of them. With None, the optimizer and the random state are not
+            loaded.
+        loader: A loader from `create_dataloader`, or a list or mapping of them.
+        scaler: A `GradScaler`.
+        state: Maps names to objects with `state_dict` and `set_state_dict`.
+
+    Returns:
+        The `extra` that was saved.
+
+    Example:
+        >>> import tempfile, paddle, paddle_lr
+        >>> saved, model = paddle.nn.Linear(2, 2), paddle.nn.Linear(2, 2)
+        >>> optimizer = paddle.optimizer.SGD(0.1, parameters=saved.parameters())
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     paddle_lr.save_checkpoint(folder, model=saved, optimizer=optimizer)
+        ...     paddle_lr.load_checkpoint(folder, model=model, optimizer=None)
+        >>> model.weight.tolist() == saved.weight.tolist()
+        True
     """
-    contents = on_all_ranks(lambda: read_contents(folder.located(path)))
+    contents = on_all_ranks(lambda: _undamaged(folder.located(path)))
     load_components(contents, Parts(model, optimizer, loader, scaler, state))
     extra = contents.get("extra")
     return extra and extra.state
+
+
+def _undamaged(path: Path) -> Contents:
+    try:
+        return read_contents(path)
+    except folder.DamagedError as error:
+        raise folder.DamagedError(f"{error}. Copy it again, or load an older checkpoint") from None
 
 
 def read_contents(path: Path) -> Contents:
@@ -58,7 +86,11 @@ def load_components(contents: Contents, parts: Parts) -> None:
             commits = {name: own.check(contents.get(name, rank)) for name, own in components.items()}
         unused = sorted(own for own in contents.names - components.keys() if own.startswith(("state.", "optimizer")))
         if unused and parts.optimizers:
-            warnings.warn(f"the checkpoint also has {shown(unused)}, which this load does not restore", stacklevel=2)
+            warnings.warn(
+                f"the checkpoint also has {shown(unused)}, which this load does not restore; "
+                "pass them to load_checkpoint too",
+                stacklevel=2,
+            )
         return components, commits
 
     components, commits = on_all_ranks(check)

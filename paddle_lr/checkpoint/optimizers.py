@@ -88,7 +88,11 @@ class OptimizerState(Component):
         restore_state = named_state.staged(self._optimizer, {name: held.tensor for name, held in own.items()}, state)
         restore_scheduler = stage_scheduler(self._optimizer, saved.state["scheduler"])
         if saved.state["class"] != (present := type(self._optimizer).__name__):
-            warnings.warn(f"the checkpoint is from {saved.state['class']}, and goes on with {present}", stacklevel=2)
+            warnings.warn(
+                f"the checkpoint is from {saved.state['class']}, and goes on with {present}; "
+                "if you did not mean that, restore the old config",
+                stacklevel=2,
+            )
 
         def restore() -> None:
             restore_state()
@@ -146,7 +150,10 @@ def _held(name: str, slot: str, value: paddle.Tensor, updated: Held) -> Held:
     if updated.part is None or (value.shape == resident(updated.tensor).shape and not _is_number(slot, value.shape)):
         return Held(value, updated.part)
     if math.prod(value.shape) != 1 and not (updated.is_whole and list(updated.part.shape) == updated.tensor.shape):
-        raise ValueError(f"the ranks divide {name}, and its {slot} has another shape, so its parts cannot be joined")
+        raise ValueError(
+            f"the ranks divide {name}, and its {slot} has another shape, so its parts cannot be joined; "
+            "choose another optimizer, or shard whole tensors"
+        )
     return Held(value, Part.whole(value.shape))
 
 
@@ -177,7 +184,7 @@ def stage_scheduler(optimizer: Any, saved: Mapping[str, Any] | None) -> Commit:
             return nothing
         raise ValueError(
             "it was saved without a scheduler, so it has no step for this optimizer's; "
-            "load it under a constant rate, and save it again"
+            "load it under a constant learning rate, and save it again"
         )
     if isinstance(scheduler, Scheduler):
         return scheduler._staged(saved)
@@ -204,4 +211,8 @@ def warn_of_new_rates(optimizer: Any, old_rates: Mapping[str, float]) -> None:
         if name in old_rates and not math.isclose(rate, old_rates[name], rel_tol=1e-7)
     ]
     if changes:
-        warnings.warn(f"today's config changes the rate at the saved step: {', '.join(changes)}", stacklevel=3)
+        warnings.warn(
+            f"the present config changes the learning rate at the saved step: {', '.join(changes)}. "
+            "If you did not mean that, restore the old config",
+            stacklevel=3,
+        )

@@ -17,7 +17,9 @@ _STORED_DTYPES = {*"?bBhHiIlLqQefdF"}
 
 def _check_depth(name: str, depth: int) -> None:
     if depth > _DEEPEST:
-        raise ValueError(f"{name[:40]}... contains itself, or is nested more than {_DEEPEST} levels deep")
+        raise ValueError(
+            f"{name[:40]}... contains itself, or is nested more than {_DEEPEST} levels deep; give it a flatter form"
+        )
 
 
 def as_json(value: Any, name: str, depth: int = 0) -> Any:
@@ -29,12 +31,17 @@ def as_json(value: Any, name: str, depth: int = 0) -> Any:
         value = numbers_of(value).tolist()
     if isinstance(value, Mapping):
         if keys := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"{name} has the key {shown(keys[0])}, and the keys of JSON are strings")
+            raise TypeError(
+                f"{name} has the key {shown(keys[0])}, and the keys of JSON are strings; convert it with str()"
+            )
         return {key: as_json(item, f"{name}[{key!r}]", depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [as_json(item, f"{name}[{index}]", depth + 1) for index, item in enumerate(value)]
     if value is not None and not isinstance(value, (str, int, float)):
-        raise TypeError(f"{name} is a {type(value).__name__}, which JSON cannot hold")
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which JSON cannot hold; "
+            "convert it to numbers, text, lists and mappings"
+        )
     return value
 
 
@@ -58,7 +65,7 @@ def packed(value: Any, name: str, arrays: dict[str, Any], depth: int = 0) -> Any
         value.numpy() if kind == "tensor" else np.frombuffer(value, np.uint8) if kind == "bytes" else np.array(value)
     )
     if array.dtype.char not in _STORED_DTYPES:
-        raise TypeError(f"{name} is an array of {array.dtype}, which cannot be saved")
+        raise TypeError(f"{name} is an array of {array.dtype}, which cannot be saved; convert it to numbers or a list")
     key = str(len(arrays))
     arrays[key] = array
     return {kind: key}

@@ -35,7 +35,10 @@ def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.T
     tensors = all_tensors(model, optimizers)
     is_split = any(getattr(tensor, "is_distributed", False) or tensor.is_dist() for tensor in tensors.values())
     if is_split or splits_the_model() or any(sharding_of(own).is_sharded for own in optimizers):
-        raise ValueError("this works for data-parallel runs; here a rank has only a part of the model or its state")
+        raise ValueError(
+            "this works for data-parallel runs; here a rank has only a part of the model or its state. "
+            "Do this in a run without sharding"
+        )
     return tensors
 
 
@@ -45,14 +48,17 @@ def all_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Ten
     tensors = without_ties(stored_tensors(model))
     for name, tensor in tensors.items():
         if dtype_of(tensor).startswith(("float8", "complex128")):
-            raise TypeError(f"{name} is {dtype_of(tensor)}, which cannot be saved")
+            raise TypeError(f"{name} is {dtype_of(tensor)}, which cannot be saved; cast it, or use paddle.save")
     for optimizer in optimizers:
         if not isinstance(optimizer and innermost(optimizer), paddle.optimizer.Optimizer):
             raise TypeError(f"optimizer must be a paddle.optimizer.Optimizer, got {type(optimizer).__name__}")
         if isinstance(innermost(optimizer), paddle.optimizer.LBFGS):
-            raise TypeError("the history of LBFGS belongs to no single parameter, and cannot be saved")
+            raise TypeError("the history of LBFGS belongs to no single parameter, and cannot be saved; use paddle.save")
         if any("inner_optimizer" in vars(own) for own in optimizer_wrappers(optimizer)):
-            raise TypeError(f"{type(optimizer).__name__} keeps state outside its state_dict(), which cannot be saved")
+            raise TypeError(
+                f"{type(optimizer).__name__} keeps state outside its state_dict(), which cannot be saved; "
+                "train without this wrapper"
+            )
         sharding_of(optimizer)  # Its refusals name the cause better.
         if strays := set(all_parameters(optimizer)).difference(tensors.values()):
             names = shown(sorted(name_in(innermost(optimizer), own) for own in strays))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import shutil
 import textwrap
 from argparse import Namespace
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from ..builders.registry import SCHEDULERS
 from ..config.arguments import schema_of
+from ..config.docstrings import summary_of
 from ..config.errors import ConfigError, Place, printable
 from .output import BOLD, UsageError, styled
 
@@ -37,8 +37,7 @@ class Entry(NamedTuple):
 def entry_of(name: str, cls: type) -> Entry:
     parameters = (own for key, own in schema_of(cls).parameters.items() if key not in _COMMON_ARGUMENTS)
     arguments = [own.name if own.default is own.empty else f"{own.name}={_as_yaml(own.default)}" for own in parameters]
-    formula = " ".join(inspect.cleandoc(cls.__doc__ or "").split())
-    return Entry(name, arguments, formula, bool(getattr(cls, "iter_step", False)))
+    return Entry(name, arguments, summary_of(cls), bool(getattr(cls, "iter_step", False)))
 
 
 def _as_yaml(value: object) -> str:
@@ -66,9 +65,9 @@ def run(args: Namespace) -> int:
             raise UsageError(error.problem) from None
         entry = entry_of(cls.__name__, cls)
         print(
-            *_lines(entry), f"      By default, a tick is an {'update' if entry.counts_updates else 'epoch'}.", sep="\n"
+            *_lines(entry), f"      By default, a step is an {'update' if entry.counts_updates else 'epoch'}.", sep="\n"
         )
-    print("t counts ticks: updates with `iter_step: true`, and else epochs. A length may have a unit, as in `10%`.")
+    print("t counts steps: updates with `iter_step: true`, and else epochs. A length may have a unit, as in `10%`.")
     return 0
 
 

@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         help="silence these; commas separate several",
     )
     add("--format", type=str.lower, choices=("text", "json"), default="text", help="by default, text")
-    add = command("show", "draw a schedule in the terminal, or list its rates", run, choice)
+    add = command("show", "draw a schedule in the terminal, or list its learning rates", run, choice)
     add("files", nargs=1, metavar="FILE")
     add("--format", type=str.lower, choices=("chart", "csv", "json"), default="chart", help="by default, chart")
     add = command("plot", "draw schedules as a picture", run, choice)
@@ -107,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     add("files", nargs=1, metavar="FILE")
     add = command("list", "list the schedulers, or explain one")
     add("name", nargs="?", metavar="NAME")
+    command("schema", "print the JSON Schema of a config, with which an editor completes and checks keys")
     add = command("run", "run the training script of a Paddle suite with our optimizer and scheduler")
     add("script", metavar="SCRIPT", help="such as tools/train.py")
     add("arguments", nargs="*", metavar="ARGS", help="the script's own arguments")

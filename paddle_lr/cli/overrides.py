@@ -19,7 +19,9 @@ def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> 
         suite, words = suite_of(config), path.split(".")
         container, place = config, place_of(config, Place())
         if words[0] in replaced_keys(config):
-            raise place.at(words[0]).error(f"-o {shown(path)} would have no effect, as OPTIMIZER replaces this key")
+            raise place.at(words[0]).error(
+                f"-o {shown(path)} would have no effect, as OPTIMIZER replaces this key; change the key in OPTIMIZER"
+            )
         for depth, word in enumerate(words, 1):
             key = _key_in(container, word, place, path)
             is_new, place = isinstance(container, dict) and key not in container, place.at(key)

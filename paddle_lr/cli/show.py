@@ -52,7 +52,7 @@ def _page(file: str, preview: Preview) -> Iterator[str]:
         yield from ("", styled(printable(setting_label(setting)), BOLD))
         yield from _group(preview, curve, is_charted=index < _MOST_CHARTS)
     if preview.has_plateau:
-        yield "\nA plateau is shown at its first rate, since its cuts depend on the metrics."
+        yield "\nReduceOnPlateau is shown at its first learning rate, since the later ones depend on the metrics."
 
 
 def _group(preview: Preview, curve: curves.Curve, is_charted: bool) -> Iterator[str]:

@@ -55,7 +55,7 @@ class Schema:
         valid = {*self.parameters, *(key for key in given if self.is_open and isinstance(key, str))}
         for key in sorted(valid.difference(self.parameters, extra, ["num_iters"])):
             if hint := nearest(key, self.parameters, cutoff=0.8):
-                place.at(key).warn(f"goes to **kwargs unchecked{hint}", "misspelt-key")
+                place.at(key).warn(f"goes to **kwargs unchecked{hint}; check its spelling", "misspelt-key")
         required = [key for key in self.required if key not in supplied]
         check_keys(given, valid.difference(supplied).union(extra), required, place)
 
@@ -104,7 +104,8 @@ def schema_of(cls: type) -> Schema:
     signatures: list[list[Parameter]] = []
     for parent in cls.__mro__[:-1]:
         if "__init__" in vars(parent):
-            signatures.append(list(inspect.signature(vars(parent)["__init__"]).parameters.values())[1:])
+            init = vars(parent)["__init__"]
+            signatures.append(list(inspect.signature(getattr(init, "_with_checks", init)).parameters.values())[1:])
             if not _has_kwargs(signatures[-1]):
                 break
     own = signatures[0]

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Annotated, Any, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Optional, Union
 
 from . import values
 from .errors import Place, nearest, shown
@@ -44,7 +44,7 @@ def _read(value: Any, place: Place) -> _Duration:
         raise place.error(f"unknown unit in {shown(value)}{nearest(word, ['steps', 'epochs'], 0.5)}; write {_EXAMPLES}")
     amount = values.exact(values.non_negative(number, place))
     if _UNITS[word] == "steps" and amount.denominator != 1:
-        raise place.error(f"steps are whole, got {shown(value)}")
+        raise place.error(f"steps are whole numbers, got {shown(value)}")
     return _Duration(amount, _UNITS[word])
 
 
@@ -105,7 +105,7 @@ class Measure(DurationCheck):
             ticks = timeline.whole_ticks(_ticks(duration, place, timeline), place)
             amount = Fraction(ticks, self._ticks_per_unit(place, timeline))
         if not amount and not self.may_be_zero:
-            raise place.error(f"must be greater than 0, but {shown(value)} rounds to 0 in this run")
+            raise place.error(f"must be greater than 0, but {shown(value)} rounds to 0 in this run; make it longer")
         return int(amount) if amount.denominator == 1 else amount
 
     def _is_in_own_unit(self, duration: _Duration, timeline: Timeline) -> bool:
@@ -134,12 +134,18 @@ class _Points(Measure):
 
 TICKS, EPOCHS = Measure(counts_epochs=False), Measure(counts_epochs=True)
 
-Length = Annotated[float, replace(TICKS, may_be_zero=False)]
-WarmupLength = Annotated[float, TICKS]
-Boundaries = Annotated[Sequence[float], _Points(counts_epochs=False)]
+# A caller may pass text such as "10%", but the constructor's body gets the number. Only Any lets a checker accept both.
+if TYPE_CHECKING:
+    _Text = Any
+else:
+    _Text = str
 
-Epochs = Annotated[float, replace(EPOCHS, may_be_zero=False)]
-WarmupEpochs = Annotated[float, EPOCHS]
-EpochBoundaries = Annotated[Sequence[float], _Points(counts_epochs=True)]
+Length = Annotated[Union[float, _Text], replace(TICKS, may_be_zero=False)]
+WarmupLength = Annotated[Union[float, _Text], TICKS]
+Boundaries = Annotated[Sequence[Union[float, _Text]], _Points(counts_epochs=False)]
 
-Span = Annotated[Union[Fraction, int], _Span()]
+Epochs = Annotated[Union[float, _Text], replace(EPOCHS, may_be_zero=False)]
+WarmupEpochs = Annotated[Union[float, _Text], EPOCHS]
+EpochBoundaries = Annotated[Sequence[Union[float, _Text]], _Points(counts_epochs=True)]
+
+Span = Annotated[Union[int, _Text], _Span()]

@@ -80,7 +80,23 @@ class Finding(Exception):
 
 
 class ConfigError(Finding, ValueError):
-    """A mistake in a config."""
+    """A mistake in a config. It is a `ValueError`, and reads as `file:line: key.path: problem`.
+
+    Args:
+        problem: What is wrong, and what to do about it.
+        key_path: The key, such as `OPTIMIZER.weight_decay`.
+        file: The config's file, if it has one.
+        line: The key's line in that file.
+        code: The kind of mistake, such as `invalid`, as `paddle-lr check` prints it.
+
+    Example:
+        >>> import paddle_lr
+        >>> try:
+        ...     paddle_lr.schedule_from_config({"OPTIMIZER": {"learning_rate": -1}})
+        ... except paddle_lr.ConfigError as error:
+        ...     error.key_path, error.problem
+        ('OPTIMIZER.learning_rate', 'must not be negative, got -1')
+    """
 
     code: Code = "invalid"
 

@@ -78,7 +78,10 @@ def in_dependency_order(groups: Mapping[str, Group]) -> list[Group]:
         return [groups[name] for name in graphlib.TopologicalSorter(referred).static_order() if name != DEFAULT]
     except graphlib.CycleError as error:
         members = error.args[1][::-1]
-        problem = f"these groups refer to each other in a cycle: {' -> '.join(map(shown, members))}"
+        problem = (
+            f"these groups refer to each other in a cycle: {' -> '.join(map(shown, members))}; "
+            "give one of them its own learning rate"
+        )
         raise groups[members[0]].place.at("learning_rate", "ref").error(problem) from None
 
 
@@ -86,7 +89,10 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
     if not isinstance(name, str):
         raise place.error(f"a group's name must be text; put {shown(name)} in quotes")
     if name == DEFAULT:
-        raise place.error("this name is for the parameters outside all groups, which the section's own keys govern")
+        raise place.error(
+            "this name is for the parameters outside all groups, which get the section's own settings; "
+            "choose another name"
+        )
     if values.mapping(cfg, place).keys().isdisjoint(_SELECTING_KEYS):
         require_key(cfg, "params", place, others=_SELECTING_KEYS[1:])
     regex = cfg.get("regex", [])
@@ -109,9 +115,11 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
     )
     for key in _TRAINING_KEYS:
         if group.is_frozen and cfg.get(key) is not None:
-            place.at(key).warn("has no effect in a frozen group", "no-effect")
+            place.at(key).warn("has no effect in a frozen group; remove it", "no-effect")
     if group.freeze_statistics and not group.is_frozen:
-        place.at("freeze_statistics").warn("has no effect without `frozen: true`", "no-effect")
+        place.at("freeze_statistics").warn(
+            "has no effect without `frozen: true`; add that, or remove this key", "no-effect"
+        )
     return group
 
 
@@ -138,7 +146,9 @@ def _check_target(name: str, ref: Ref, groups: Mapping[str, Group]) -> None:
         names = [DEFAULT, *(other for other in groups if other != name)]
         raise place.error(f"unknown group {shown(target)}{nearest(target, names)}; there are {shown(names)}")
     if target != DEFAULT and groups[target].is_frozen:
-        raise place.error(f"the group {shown(target)} is frozen, and has no rate to follow")
+        raise place.error(
+            f"the group {shown(target)} is frozen, and has no learning rate to follow; name another group"
+        )
 
 
 def _read_layer_decay(cfg: Any, place: Place) -> LayerDecay | None:
@@ -151,7 +161,9 @@ def _read_layer_decay(cfg: Any, place: Place) -> LayerDecay | None:
         raise place.at("layers").error("this key is missing; name the class of the blocks, such as BasicBlock")
     for key in ("numbered", "count"):
         if key in cfg and "layers" in cfg:
-            raise place.at(key).error("cannot stand beside `layers`, which counts the layers by their class")
+            raise place.at(key).error(
+                "cannot stand beside `layers`, which counts the layers by their class; keep one of them"
+            )
     return LayerDecay(
         _layer_rate(cfg["rate"], place.at("rate")),
         place,
@@ -173,5 +185,7 @@ def _read_optimizer(cfg: Any, owner: str, place: Place) -> OptimizerChoice | Non
         if key in cfg:
             raise place.at(key).error("belongs to the group; write it beside `optimizer`, and not inside it")
     if "grad_clip" in cfg:
-        raise place.at("grad_clip").error("belongs to the section, which has one clip for all its optimizers")
+        raise place.at("grad_clip").error(
+            "belongs to the section, which has one clip for all its optimizers; move it there"
+        )
     return OptimizerChoice(cfg, read_arguments(cfg, ["name"], owner, place), place)

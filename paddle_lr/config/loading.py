@@ -19,7 +19,23 @@ _DETECTION, _SEG = INCLUDE_KEYS = ("_BASE_", "_base_")
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """Read a YAML or JSON file, with the includes of PaddleDetection (`_BASE_`) and PaddleSeg (`_base_`)."""
+    """Read a YAML or JSON file as a `dict`. It remembers its lines, so that later errors can name them.
+
+    The includes of PaddleDetection (`_BASE_`) and PaddleSeg (`_base_`) are followed. No code in the file runs.
+
+    Args:
+        path: The file.
+
+    Raises:
+        ConfigError: The file is not valid YAML or JSON, or it is too large.
+
+    Example:
+        >>> import pathlib, tempfile, paddle_lr
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "config.yaml").write_text("OPTIMIZER: {learning_rate: 1e-3}")
+        ...     paddle_lr.load_config(f"{folder}/config.yaml")
+        {'OPTIMIZER': {'learning_rate': 0.001}}
+    """
     allow_dumping()
     return read_config(path)
 
@@ -42,7 +58,9 @@ class _Includer:
         config, nodes = read_file(name)
         self.files, self._nodes = self.files + 1, self._nodes + nodes
         if self._nodes > MAX_NODES:
-            raise Place(file=chain[0]).error(f"with its includes, the file has more than {MAX_NODES:,} nodes", 1)
+            raise Place(file=chain[0]).error(
+                f"with its includes, the file has more than {MAX_NODES:,} nodes; move data out of the config", 1
+            )
         keys = [key for key in INCLUDE_KEYS if key in config]
         if len(keys) > 1:
             raise config.place.at(_SEG).error(f"merges in another order than {_DETECTION}; keep one of them")
@@ -67,11 +85,11 @@ class _Includer:
         if os.path.realpath(short := os.path.normpath(name)) == os.path.realpath(name):
             name = short
         if any(os.path.samefile(name, other) for other in chain):
-            raise place.error(f"the includes form a cycle: {' -> '.join((*chain, name))}")
+            raise place.error(f"the includes form a cycle: {' -> '.join((*chain, name))}; remove one of them")
         if len(chain) >= MAX_CHAIN:
-            raise place.error(f"the chain of includes is longer than {MAX_CHAIN} files")
+            raise place.error(f"the chain of includes is longer than {MAX_CHAIN} files; merge some of them")
         if self.files >= MAX_FILES:
-            raise place.error(f"with its includes, the config has more than {MAX_FILES} files")
+            raise place.error(f"with its includes, the config has more than {MAX_FILES} files; merge some of them")
         try:
             return self.whole(name, chain)
         except OSError as error:

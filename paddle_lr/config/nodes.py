@@ -13,7 +13,7 @@ from .errors import ConfigError, Place, shown
 MAX_BYTES = 2**20
 MAX_LEVELS = 32
 MAX_NODES = 100_000
-_TOO_DEEP = f"the file is nested more than {MAX_LEVELS} levels deep"
+_TOO_DEEP = f"the file is nested more than {MAX_LEVELS} levels deep; write it with fewer levels"
 _LOOKALIKES = {
     "\t": "indent with spaces, not tabs",
     "\N{NO-BREAK SPACE}": "replace the no-break space with a plain one",
@@ -56,7 +56,7 @@ def _line(event: Any) -> int:
 def parse(data: bytes, file: Place) -> Node:
     """The root of the file's one document."""
     if len(data) > MAX_BYTES:
-        raise file.error("the file is larger than the limit of 1 MiB")
+        raise file.error("the file is larger than the limit of 1 MiB; move data out of the config")
     try:
         # Only libyaml's parser reaches the node limit within a second.
         return _Composer(yaml.parse(data, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader)), file).document()
@@ -95,9 +95,11 @@ class _Composer:
         filled = (root for root in roots if getattr(root.event, "value", None) != "")
         root = next(filled, None)
         if root is None:
-            raise self._file.error("the file is empty", 1)
+            raise self._file.error("the file is empty; write an OPTIMIZER section in it", 1)
         if (second := next(filled, None)) is not None:
-            raise self._file.error("a second YAML document starts here; a config is one document", second.line)
+            raise self._file.error(
+                "a second YAML document starts here; a config is one document, so remove the `---`", second.line
+            )
         return root
 
     def _node(self, event: Any) -> Node:
@@ -106,7 +108,9 @@ class _Composer:
         node = self._aliased(event) if is_alias else Node(event, [], levels=int(is_collection))
         self._size += node.size
         if self._size > MAX_NODES:
-            raise self._error(f"the file has more than {MAX_NODES:,} nodes, with aliases expanded", event)
+            raise self._error(
+                f"the file has more than {MAX_NODES:,} nodes, with aliases expanded; move data out of the config", event
+            )
         if len(self._open) + node.levels > MAX_LEVELS:
             raise self._error(_TOO_DEEP, event)
         if event.anchor and not is_alias:
@@ -127,9 +131,11 @@ class _Composer:
     def _aliased(self, event: Any) -> Node:
         node = self._anchors.get(event.anchor)
         if node is None:
-            raise self._error(f"the alias {shown(event.anchor)} has no anchor before it", event)
+            raise self._error(
+                f"the alias {shown(event.anchor)} has no anchor before it; if it is a pattern, put it in quotes", event
+            )
         if node in self._open:
-            raise self._error(f"the alias {shown(event.anchor)} contains itself", event)
+            raise self._error(f"the alias {shown(event.anchor)} contains itself; write its value out", event)
         return node
 
     def _error(self, problem: str, event: Any) -> Exception:

@@ -87,7 +87,7 @@ class _Reader:
         for key_node, child in zip(mapping.children[::2], mapping.children[1::2]):
             key = self._key(key_node)
             if key in first_lines and _is_ours((*path, key)):
-                problem = f"duplicate key; it is also on line {first_lines[key]}"
+                problem = f"duplicate key; it is also on line {first_lines[key]}. Remove one of them"
                 raise self._file.at(*path, key).error(problem, key_node.line)
             if key in first_lines:
                 shadowed[key] = first_lines[key]

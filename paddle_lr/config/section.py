@@ -19,7 +19,7 @@ _BY_NAME, _BY_RANK = "no_weight_decay_name", "one_dim_param_no_weight_decay"
 SECTION_KEYS = ("name", "learning_rate", DECAY, "grad_clip", "groups", "scale_lr", _BY_NAME, _BY_RANK)
 # It is the section's, unless the optimizer's constructor has an argument of this name.
 EMA = "ema"
-_CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
+CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,10 @@ class Section:
                 f"expected a mapping such as {{name: ClipGradByGlobalNorm, value: 1.0}}, got {shown(cfg)}"
             )
         check_keys(cfg, ("name", "value", "per_group"), ("name", "value"), place)
-        name = values.one_of(_CLIPS, cfg["name"], place.at("name"), "gradient clip")
+        name = values.one_of(CLIPS, cfg["name"], place.at("name"), "gradient clip")
         per_group = values.flag(cfg.get("per_group", False), place.at("per_group"))
         if per_group and not self.groups:
-            place.at("per_group").warn("has no effect without groups", "no-effect")
+            place.at("per_group").warn("has no effect without groups; remove it", "no-effect")
         return Clip(name, float(values.positive(cfg["value"], place.at("value"))), per_group, place)
 
     @cached_property

@@ -13,7 +13,8 @@ from .errors import Place
 
 DEFAULT = "default"
 DECAY = "weight_decay"
-_SCHEDULABLE_ARGUMENTS = ("momentum", "beta1")
+DECAY_KINDS = ("L1", "L2", "L1Decay", "L2Decay")
+SCHEDULABLE_ARGUMENTS = ("momentum", "beta1")
 
 
 class SettingName(NamedTuple):
@@ -60,7 +61,7 @@ def read_decay(cfg: Any, owner: str, place: Place) -> Decay | None:
     is_l1, strength_place = False, place
     if isinstance(cfg, Mapping) and not is_scheduled(cfg):
         check_keys(cfg, ("name", "value", "phases"), ("name", "value"), place)
-        kind = values.one_of(("L1", "L2", "L1Decay", "L2Decay"), cfg["name"], place.at("name"), "weight decay")
+        kind = values.one_of(DECAY_KINDS, cfg["name"], place.at("name"), "weight decay")
         is_l1, cfg, strength_place = kind.startswith("L1"), cfg["value"], place.at("value")
     if is_scheduled(cfg):
         return Decay(_scheduled(cfg, SettingName(owner, DECAY), strength_place), is_l1, place)
@@ -70,7 +71,7 @@ def read_decay(cfg: Any, owner: str, place: Place) -> Decay | None:
 def read_arguments(cfg: Mapping[str, Any], own_keys: Collection[str], owner: str, place: Place) -> Mapping[str, Any]:
     """The keys of `cfg` that are for the optimizer."""
     arguments = {key: value for key, value in cfg.items() if key not in own_keys}
-    for key in _SCHEDULABLE_ARGUMENTS:
+    for key in SCHEDULABLE_ARGUMENTS:
         if is_scheduled(arguments.get(key)):
             arguments[key] = _scheduled(arguments[key], SettingName(owner, key), place.at(key))
     return MappingProxyType(arguments)

@@ -1,4 +1,13 @@
-"""The named schedulers. `build_lr` looks names up here, and `register_lr_scheduler` adds to them."""
+"""The named schedulers. `build_lr` looks names up here, and `register_lr_scheduler` adds to them.
+
+In the formulas, `t` is the number of steps so far. In a config, a length may have a unit, as in `500 steps`,
+`2 epochs` or `10%`. In Python, epochs and percentages need the length of the run, which `build_lr` takes.
+
+Example:
+    >>> from paddle_lr import custom_lr
+    >>> custom_lr.WarmupLinear(1.0, warmup="10 steps", total=100).lr_at(5)
+    0.5
+"""
 
 from ._mead import clr, composite, cosine, default, exponential, invtime, piecewise, sgdr, warmup_linear, zaremba
 from ._paddle import (

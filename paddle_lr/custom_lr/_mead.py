@@ -20,7 +20,7 @@ class _CountsUpdates(Scheduler):
 
 def _base_rate(lr: Optional[float], eta: Optional[float]) -> float:
     if lr is not None and eta not in (None, lr):
-        argument("eta").warn("has no effect beside lr", "no-effect")
+        argument("eta").warn("has no effect beside lr; keep one of them", "no-effect")
     return next(rate for rate in (lr, eta, 1.0) if rate is not None)
 
 
@@ -31,7 +31,17 @@ def _steps_after(boundaries: Sequence[float]) -> list[int]:
 
 @checked_arguments
 class default(_CountsUpdates):
-    """The base rate throughout."""
+    """The base learning rate throughout.
+
+    Args:
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.default(lr=0.5).lr_at(9)
+        0.5
+    """
 
     def __init__(
         self,
@@ -47,7 +57,18 @@ class default(_CountsUpdates):
 
 @checked_arguments
 class warmup_linear(_CountsUpdates):
-    """lr * min(1, t / warmup_steps)."""
+    """lr * min(1, t / warmup_steps).
+
+    Args:
+        warmup_steps: The length of the warm-up.
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.warmup_linear(10, lr=1.0).lr_at(5)
+        0.5
+    """
 
     def __init__(
         self,
@@ -64,7 +85,19 @@ class warmup_linear(_CountsUpdates):
 
 @checked_arguments
 class clr(_CountsUpdates):
-    """Triangles from `lr` to `max_lr` and back, `decay_steps` each way."""
+    """Triangles from `lr` to `max_lr` and back, `decay_steps` each way.
+
+    Args:
+        max_lr: The highest learning rate.
+        decay_steps: The length of half a triangle.
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.clr(1.0, 10, lr=0.0).lr_at(15)
+        0.5
+    """
 
     def __init__(
         self,
@@ -82,7 +115,18 @@ class clr(_CountsUpdates):
 
 @checked_arguments
 class sgdr(_CountsUpdates):
-    """Cosine decays to 0. The first takes `first_decay_steps`, and each later one twice the last."""
+    """Cosine decays to 0, each twice as long as the one before (Loshchilov and Hutter, 2017).
+
+    Args:
+        first_decay_steps: The length of the first decay.
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.sgdr(10, lr=1.0).lr_at(10)
+        1.0
+    """
 
     def __init__(
         self,
@@ -99,7 +143,17 @@ class sgdr(_CountsUpdates):
 
 @checked_arguments
 class piecewise(_CountsUpdates):
-    """`values[k]` once `k` boundaries are passed."""
+    """`values[k]` once `k` boundaries are passed. A boundary step still has the old value.
+
+    Args:
+        boundaries: The steps at which the learning rate changes, in increasing order.
+        values: The learning rates: one more than there are boundaries.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.piecewise([10], [1.0, 0.1]).lr_at(11)
+        0.1
+    """
 
     def __init__(
         self, boundaries: Boundaries, values: Rates, *, last_epoch: LastEpoch = -1, verbose: bool = False
@@ -109,7 +163,19 @@ class piecewise(_CountsUpdates):
 
 @checked_arguments
 class zaremba(_CountsUpdates):
-    """lr / decay_rate ** (the number of boundaries passed)."""
+    """lr / decay_rate ** (the number of boundaries passed).
+
+    Args:
+        boundaries: The steps at which the learning rate changes, in increasing order.
+        decay_rate: As in the formula.
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.zaremba([10, 20], 2, lr=1.0).lr_at(25)
+        0.25
+    """
 
     def __init__(
         self,
@@ -131,7 +197,19 @@ class zaremba(_CountsUpdates):
 
 @checked_arguments
 class cosine(_CountsUpdates):
-    """A cosine from `lr` to `lr * alpha` in `decay_steps`, where it stays."""
+    """A cosine from `lr` to `lr * alpha` in `decay_steps`, where it stays.
+
+    Args:
+        decay_steps: The length of the decay.
+        alpha: The share of `lr` at the end.
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.cosine(10, 0.25, lr=1.0).lr_at(99)
+        0.25
+    """
 
     def __init__(
         self,
@@ -153,7 +231,20 @@ def _per_period(curve: curves.Curve, period: float, staircase: bool) -> curves.C
 
 @checked_arguments
 class invtime(_CountsUpdates):
-    """lr / (1 + decay_rate * t / decay_steps). With `staircase`, t / decay_steps is rounded down."""
+    """lr / (1 + decay_rate * t / decay_steps). With `staircase`, t / decay_steps is rounded down.
+
+    Args:
+        decay_steps: As in the formula.
+        decay_rate: As in the formula.
+        staircase: Change the learning rate only every `decay_steps`.
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.invtime(10, 1.0, lr=1.0).lr_at(30)
+        0.25
+    """
 
     def __init__(
         self,
@@ -173,7 +264,20 @@ class invtime(_CountsUpdates):
 
 @checked_arguments
 class exponential(_CountsUpdates):
-    """lr * decay_rate ** (t / decay_steps). With `staircase`, t / decay_steps is rounded down."""
+    """lr * decay_rate ** (t / decay_steps). With `staircase`, t / decay_steps is rounded down.
+
+    Args:
+        decay_steps: As in the formula.
+        decay_rate: As in the formula.
+        staircase: Change the learning rate only every `decay_steps`.
+        lr: The base learning rate. By default `eta`, or else 1.
+        eta: Another name for `lr`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.exponential(8, 0.5, lr=1.0).lr_at(16)
+        0.25
+    """
 
     def __init__(
         self,
@@ -193,13 +297,25 @@ class exponential(_CountsUpdates):
 
 @checked_arguments
 class composite(_CountsUpdates):
-    """`warm` for its `warmup_steps`, then `rest` from its own start."""
+    """`warm` for its `warmup_steps`, then `rest` from its own start.
+
+    Args:
+        warm: A schedule that has `warmup_steps`.
+        rest: The schedule after it.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.composite(custom_lr.warmup_linear(10), custom_lr.default(lr=0.25)).lr_at(10)
+        0.25
+    """
 
     def __init__(self, warm: Schedule, rest: Schedule, *, last_epoch: LastEpoch = -1, verbose: bool = False) -> None:
         first = nested_argument(self, "warm", last_epoch, 0)
         length = getattr(first, "warmup_steps", None)
         if length is None:
-            raise argument("warm").error("must be a schedule with warmup_steps on this one's clock, like warmup_linear")
+            raise argument("warm").error(
+                "must be a schedule with warmup_steps and the same iter_step as this one, like warmup_linear"
+            )
         second = nested_argument(self, "rest", last_epoch, length)
         curve = curves.chain(first._curve, curves.Piece(length, second._curve, length))
         plateaus = [*first._plateaus, *moved(second._plateaus, length)]

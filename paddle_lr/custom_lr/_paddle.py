@@ -26,13 +26,24 @@ def piecewise_curve(boundaries: Sequence[float], values: Sequence[float]) -> cur
 def warn_if_rising(start: float, end: float, end_key: str) -> None:
     if end > start:
         argument(end_key).warn(
-            f"the rate rises from {start:g} to {end:g}; set {end_key} lower for a decay", "rising-rate"
+            f"the learning rate rises from {start:g} to {end:g}; set {end_key} lower for a decay", "rising-rate"
         )
 
 
 @checked_arguments
 class NoamDecay(Scheduler, lr.NoamDecay):
-    """learning_rate / sqrt(d_model) * min(t ** -0.5, t * warmup_steps ** -1.5)."""
+    """learning_rate / sqrt(d_model) * min(t ** -0.5, t * warmup_steps ** -1.5) (Vaswani et al., 2017).
+
+    Args:
+        d_model: The model's width.
+        warmup_steps: The length of the warm-up.
+        learning_rate: A factor for the whole schedule.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.NoamDecay(d_model=4, warmup_steps=4).lr_at(4)
+        0.25
+    """
 
     def __init__(
         self,
@@ -50,7 +61,17 @@ class NoamDecay(Scheduler, lr.NoamDecay):
 
 @checked_arguments
 class PiecewiseDecay(Scheduler, lr.PiecewiseDecay):
-    """`values[k]` once `k` boundaries are reached."""
+    """`values[k]` once `k` boundaries are reached.
+
+    Args:
+        boundaries: The steps at which the learning rate changes, in increasing order.
+        values: The learning rates: one more than there are boundaries.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.PiecewiseDecay([10], [1.0, 0.1]).lr_at(10)
+        0.1
+    """
 
     def __init__(
         self, boundaries: Boundaries, values: Rates, last_epoch: LastEpoch = -1, verbose: bool = False
@@ -60,7 +81,17 @@ class PiecewiseDecay(Scheduler, lr.PiecewiseDecay):
 
 @checked_arguments
 class NaturalExpDecay(Scheduler, lr.NaturalExpDecay):
-    """learning_rate * exp(-gamma * t)."""
+    """learning_rate * exp(-gamma * t).
+
+    Args:
+        learning_rate: The learning rate at the start.
+        gamma: As in the formula.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> round(custom_lr.NaturalExpDecay(1.0, gamma=0.1).lr_at(10), 4)
+        0.3679
+    """
 
     def __init__(
         self, learning_rate: Rate, gamma: NonNegative, last_epoch: LastEpoch = -1, verbose: bool = False
@@ -70,7 +101,17 @@ class NaturalExpDecay(Scheduler, lr.NaturalExpDecay):
 
 @checked_arguments
 class InverseTimeDecay(Scheduler, lr.InverseTimeDecay):
-    """learning_rate / (1 + gamma * t)."""
+    """learning_rate / (1 + gamma * t).
+
+    Args:
+        learning_rate: The learning rate at the start.
+        gamma: As in the formula.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.InverseTimeDecay(1.0, gamma=0.5).lr_at(6)
+        0.25
+    """
 
     def __init__(
         self, learning_rate: Rate, gamma: NonNegative, last_epoch: LastEpoch = -1, verbose: bool = False
@@ -82,7 +123,17 @@ class InverseTimeDecay(Scheduler, lr.InverseTimeDecay):
 class PolynomialDecay(Scheduler, lr.PolynomialDecay):
     """end_lr + (learning_rate - end_lr) * (1 - t / decay_steps) ** power, then `end_lr`.
 
-    With `cycle`, the span grows by `decay_steps` whenever it is up.
+    Args:
+        learning_rate: The learning rate at the start.
+        decay_steps: The length of the decay.
+        end_lr: The learning rate at its end.
+        power: The exponent. 1 gives a line.
+        cycle: At the end, make the decay longer by `decay_steps`, so that the learning rate jumps up.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.PolynomialDecay(1.0, 10, end_lr=0, power=2).lr_at(5)
+        0.25
     """
 
     def __init__(
@@ -102,7 +153,19 @@ class PolynomialDecay(Scheduler, lr.PolynomialDecay):
 
 @checked_arguments
 class LinearWarmup(Scheduler, lr.LinearWarmup):
-    """A line from `start_lr` to `end_lr`, then `learning_rate`: a number, or a schedule from its own start."""
+    """A line from `start_lr` to `end_lr`, then `learning_rate`: a number, or a schedule from its own start.
+
+    Args:
+        learning_rate: A number or a schedule, for after the warm-up.
+        warmup_steps: The length of the warm-up.
+        start_lr: The learning rate at the start of the warm-up.
+        end_lr: The learning rate at the end of the warm-up.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.LinearWarmup(1.0, 10, start_lr=0, end_lr=1.0).lr_at(5)
+        0.5
+    """
 
     def __init__(
         self,
@@ -120,7 +183,17 @@ class LinearWarmup(Scheduler, lr.LinearWarmup):
 
 @checked_arguments
 class ExponentialDecay(Scheduler, lr.ExponentialDecay):
-    """learning_rate * gamma ** t."""
+    """learning_rate * gamma ** t.
+
+    Args:
+        learning_rate: The learning rate at the start.
+        gamma: As in the formula.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.ExponentialDecay(1.0, gamma=0.5).lr_at(2)
+        0.25
+    """
 
     def __init__(self, learning_rate: Rate, gamma: Share, last_epoch: LastEpoch = -1, verbose: bool = False) -> None:
         super().__init__(curves.Exponential(learning_rate, gamma), learning_rate, last_epoch, verbose)
@@ -128,7 +201,18 @@ class ExponentialDecay(Scheduler, lr.ExponentialDecay):
 
 @checked_arguments
 class MultiStepDecay(Scheduler, lr.MultiStepDecay):
-    """learning_rate * gamma ** (the number of milestones reached)."""
+    """learning_rate * gamma ** (the number of milestones reached).
+
+    Args:
+        learning_rate: The learning rate at the start.
+        milestones: The steps at which the learning rate changes, in increasing order.
+        gamma: As in the formula.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.MultiStepDecay(1.0, [10, 20], gamma=0.5).lr_at(25)
+        0.25
+    """
 
     def __init__(
         self,
@@ -143,7 +227,18 @@ class MultiStepDecay(Scheduler, lr.MultiStepDecay):
 
 @checked_arguments
 class StepDecay(Scheduler, lr.StepDecay):
-    """learning_rate * gamma ** floor(t / step_size)."""
+    """learning_rate * gamma ** floor(t / step_size).
+
+    Args:
+        learning_rate: The learning rate at the start.
+        step_size: The steps between two changes.
+        gamma: As in the formula.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.StepDecay(1.0, 10, gamma=0.5).lr_at(25)
+        0.25
+    """
 
     def __init__(
         self,
@@ -159,7 +254,17 @@ class StepDecay(Scheduler, lr.StepDecay):
 
 @checked_arguments
 class LambdaDecay(Scheduler, lr.LambdaDecay):
-    """learning_rate * lr_lambda(t)."""
+    """learning_rate * lr_lambda(t).
+
+    Args:
+        learning_rate: The learning rate at the start.
+        lr_lambda: A Python function of the step.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.LambdaDecay(1.0, lambda t: 1 / (1 + t)).lr_at(3)
+        0.25
+    """
 
     def __init__(
         self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
@@ -169,7 +274,17 @@ class LambdaDecay(Scheduler, lr.LambdaDecay):
 
 @checked_arguments
 class MultiplicativeDecay(Scheduler, lr.MultiplicativeDecay):
-    """learning_rate * lr_lambda(1) * ... * lr_lambda(t)."""
+    """learning_rate * lr_lambda(1) * ... * lr_lambda(t).
+
+    Args:
+        learning_rate: The learning rate at the start.
+        lr_lambda: A Python function of the step.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.MultiplicativeDecay(1.0, lambda t: 0.5).lr_at(2)
+        0.25
+    """
 
     def __init__(
         self, learning_rate: Rate, lr_lambda: Function, last_epoch: LastEpoch = -1, verbose: bool = False
@@ -184,7 +299,19 @@ def _times_factor(factor: Callable[[int], float], step: int, previous: float) ->
 
 @checked_arguments
 class LinearLR(Scheduler, lr.LinearLR):
-    """learning_rate times a line from `start_factor` to `end_factor` in `total_steps`."""
+    """learning_rate times a line from `start_factor` to `end_factor` in `total_steps`.
+
+    Args:
+        learning_rate: What the factors multiply.
+        total_steps: The length of the line.
+        start_factor: The factor at the start.
+        end_factor: The factor from `total_steps` on.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.LinearLR(1.0, 10, start_factor=0.5).lr_at(5)
+        0.75
+    """
 
     def __init__(
         self,
@@ -201,7 +328,27 @@ class LinearLR(Scheduler, lr.LinearLR):
 
 @checked_arguments
 class ReduceOnPlateau(Scheduler, lr.ReduceOnPlateau):
-    """The rate is multiplied by `factor` once more than `patience` metrics in a row bring no improvement."""
+    """Multiplies the learning rate by `factor` when more than `patience` metrics in a row bring no improvement.
+
+    Args:
+        learning_rate: The learning rate at the start.
+        mode: Whether a better metric is lower (`min`) or higher (`max`).
+        factor: The share of the learning rate that stays.
+        patience: How many metrics without improvement are allowed.
+        threshold: The least change that counts as an improvement.
+        threshold_mode: Whether that is relative to the best metric (`rel`) or absolute (`abs`).
+        cooldown: How many metrics to ignore after a change.
+        min_lr: The lowest learning rate.
+        epsilon: A change of the learning rate that is not above this is not made.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> scheduler = custom_lr.ReduceOnPlateau(1.0, factor=0.5, patience=0)
+        >>> scheduler.observe(2.0)
+        >>> scheduler.observe(3.0)
+        >>> scheduler()
+        0.5
+    """
 
     def __init__(
         self,

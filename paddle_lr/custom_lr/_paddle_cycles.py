@@ -15,7 +15,18 @@ from ._paddle import warn_if_rising
 
 @checked_arguments
 class CosineAnnealingDecay(Scheduler, lr.CosineAnnealingDecay):
-    """eta_min + (learning_rate - eta_min) * (1 + cos(pi * t / T_max)) / 2, which rises again past `T_max`."""
+    """eta_min + (learning_rate - eta_min) * (1 + cos(pi * t / T_max)) / 2, which rises again past `T_max`.
+
+    Args:
+        learning_rate: The learning rate at the start.
+        T_max: The length of the decay.
+        eta_min: The lowest learning rate.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CosineAnnealingDecay(1.0, T_max=10).lr_at(5)
+        0.5
+    """
 
     def __init__(
         self, learning_rate: Rate, T_max: Length, eta_min: Rate = 0, last_epoch: LastEpoch = -1, verbose: bool = False
@@ -26,7 +37,19 @@ class CosineAnnealingDecay(Scheduler, lr.CosineAnnealingDecay):
 
 @checked_arguments
 class CosineAnnealingWarmRestarts(Scheduler, lr.CosineAnnealingWarmRestarts):
-    """Cosine decays to `eta_min`. The first takes `T_0`, and each later one `T_mult` times the last."""
+    """Cosine decays to `eta_min`, each `T_mult` times as long as the one before (Loshchilov and Hutter, 2017).
+
+    Args:
+        learning_rate: The learning rate at the start.
+        T_0: The length of the first decay.
+        T_mult: A whole number.
+        eta_min: The lowest learning rate.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CosineAnnealingWarmRestarts(1.0, T_0=10).lr_at(15)
+        0.5
+    """
 
     _takes_fractional_epochs = True
 
@@ -46,7 +69,22 @@ class CosineAnnealingWarmRestarts(Scheduler, lr.CosineAnnealingWarmRestarts):
 
 @checked_arguments
 class OneCycleLR(Scheduler, lr.OneCycleLR):
-    """Up from `max_learning_rate / divide_factor` for `phase_pct` of the run, then down to `end_learning_rate`."""
+    """One rise to `max_learning_rate`, and one fall to `end_learning_rate` (Smith and Topin, 2019).
+
+    Args:
+        max_learning_rate: The peak.
+        total_steps: The length of the rise and the fall together.
+        divide_factor: The start is the peak divided by this.
+        end_learning_rate: The learning rate at the end.
+        phase_pct: The share of `total_steps` that the rise takes.
+        anneal_strategy: The shape of the rise and the fall.
+        three_phase: First fall back to the start, as fast as the rise.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.OneCycleLR(1.0, 100).lr_at(29)
+        1.0
+    """
 
     def __init__(
         self,
@@ -78,7 +116,23 @@ class OneCycleLR(Scheduler, lr.OneCycleLR):
 
 @checked_arguments
 class CyclicLR(Scheduler, lr.CyclicLR):
-    """Triangles between two rates. `triangular2` halves each next one; `exp_range` scales by `exp_gamma ** t`."""
+    """Triangles between two learning rates (Smith, 2017).
+
+    Args:
+        base_learning_rate: The bottom of each triangle.
+        max_learning_rate: The top of the first.
+        step_size_up: The length of a rise.
+        step_size_down: The length of a fall. By default, that of a rise.
+        mode: `triangular2` halves each next height, and `exp_range` multiplies it by `exp_gamma ** t`.
+        exp_gamma: For `exp_range`.
+        scale_fn: A Python function that gives the factor of the height, in place of `mode`.
+        scale_mode: Whether that function gets the number of the cycle, or of the step.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CyclicLR(0.0, 1.0, step_size_up=10).lr_at(15)
+        0.5
+    """
 
     def __init__(
         self,
@@ -104,10 +158,10 @@ class CyclicLR(Scheduler, lr.CyclicLR):
         else:
             height = curves.Exponential(1.0, exp_gamma) if mode == "exp_range" else curves.Constant(1.0)
         if scale_fn is not None and mode != "triangular":
-            argument("mode").warn("has no effect beside scale_fn", "no-effect")
+            argument("mode").warn("has no effect beside scale_fn; keep one of them", "no-effect")
         if scale_fn is None and scale_mode == "iterations" and mode != "exp_range":
-            argument("scale_mode").warn("has no effect without scale_fn", "no-effect")
+            argument("scale_mode").warn("has no effect without scale_fn; remove it", "no-effect")
         if exp_gamma != 1 and mode != "exp_range":
-            argument("exp_gamma").warn("has no effect unless mode is exp_range", "no-effect")
+            argument("exp_gamma").warn("has no effect unless mode is exp_range; remove it", "no-effect")
         curve = curves.Triangles(base_learning_rate, max_learning_rate, step_size_up, down, height)
         super().__init__(curve, base_learning_rate, last_epoch, verbose)

@@ -13,9 +13,15 @@ from ._paddle import LambdaDecay, warn_if_rising
 
 def _warn_of_odd_warmup(key: str, steps: float, total_steps: Optional[float]) -> None:
     if 0 < steps < 1:
-        argument(key).warn(f"counts steps, so {steps} is less than one step and not a share of the run", "units")
+        argument(key).warn(
+            f"counts steps, so {steps} is less than one step and not a share of the run; "
+            "write a percentage, such as 10%",
+            "units",
+        )
     elif total_steps is not None and steps >= total_steps:
-        argument(key).warn(f"a warm-up of {steps} steps leaves nothing of the run's {total_steps}", "long-warmup")
+        argument(key).warn(
+            f"a warm-up of {steps} steps leaves nothing of the run's {total_steps}; shorten the warm-up", "long-warmup"
+        )
 
 
 def _warmup_steps(warmup: float, total_steps: Optional[float]) -> int:
@@ -40,7 +46,18 @@ def _up_and_down(warmup_steps: float, max_steps: float) -> curves.Curve:
 
 @checked_arguments
 class LinearSchedulerWarmup(LambdaDecay):
-    """A line from 0 to `learning_rate` at `warmup_steps`, and another back to 0 at `max_steps`."""
+    """A line from 0 to `learning_rate` at `warmup_steps`, and another back to 0 at `max_steps`.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        warmup_steps: The length of the warm-up.
+        max_steps: The length of the schedule, with the warm-up.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.LinearSchedulerWarmup(1.0, 10, 110).lr_at(60)
+        0.5
+    """
 
     iter_step = True
 
@@ -58,7 +75,18 @@ class LinearSchedulerWarmup(LambdaDecay):
 
 @checked_arguments
 class LinearDecayWithWarmup(LambdaDecay):
-    """A warm-up, then a line to 0 at `total_steps`."""
+    """A warm-up, then a line to 0 at `total_steps`.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        total_steps: The length of the schedule, with the warm-up.
+        warmup: A whole number of steps, or a float that is a share of `total_steps`, rounded down.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.LinearDecayWithWarmup(1.0, 100, warmup=0.1).lr_at(5)
+        0.5
+    """
 
     iter_step = True
 
@@ -83,7 +111,18 @@ class _WarmupThen(Scheduler):
 
 @checked_arguments
 class ConstScheduleWithWarmup(_WarmupThen):
-    """A warm-up, then `learning_rate`."""
+    """A warm-up, then `learning_rate`.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        warmup: A whole number of steps, or a float that is a share of `total_steps`, rounded down.
+        total_steps: Needed only if `warmup` is a float.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.ConstScheduleWithWarmup(1.0, warmup=10).lr_at(5)
+        0.5
+    """
 
     def __init__(
         self,
@@ -99,10 +138,20 @@ class ConstScheduleWithWarmup(_WarmupThen):
 
 @checked_arguments
 class CosineDecayWithWarmup(_WarmupThen):
-    """A warm-up, then `num_cycles` full waves: by default one, with 0 midway and the peak at the end.
+    """A warm-up, then `num_cycles` cosine waves. Write `num_cycles: 0.5` for the usual decay to 0.
 
-    `num_cycles: 0.5` is the usual decay. With hard restarts there are `num_cycles` decays, by default 0.5, and then 0.
-    `min_lr` takes the place of 0 after the warm-up.
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        total_steps: The length of the schedule, with the warm-up.
+        warmup: A whole number of steps, or a float that is a share of `total_steps`, rounded down.
+        with_hard_restarts: Make `num_cycles` decays that each start at the peak, and then stay at 0.
+        num_cycles: By default 1, which falls to 0 and rises again. With hard restarts, by default 0.5.
+        min_lr: Takes the place of 0 after the warm-up.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CosineDecayWithWarmup(1.0, 110, warmup=10, num_cycles=0.5).lr_at(60)
+        0.5
     """
 
     def __init__(
@@ -134,7 +183,20 @@ class CosineDecayWithWarmup(_WarmupThen):
 
 @checked_arguments
 class PolyDecayWithWarmup(_WarmupThen):
-    """A warm-up, then a polynomial to `lr_end` at `total_steps`."""
+    """A warm-up, then a polynomial to `lr_end` at `total_steps`.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        total_steps: The length of the schedule, with the warm-up.
+        warmup: A whole number of steps, or a float that is a share of `total_steps`, rounded down.
+        lr_end: The learning rate at the end of the decay.
+        power: The exponent. 1 gives a line.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.PolyDecayWithWarmup(1.0, 110, warmup=10, lr_end=0, power=2).lr_at(60)
+        0.25
+    """
 
     def __init__(
         self,
@@ -175,12 +237,36 @@ class _Annealing(Scheduler):
 
 
 class CosineAnnealingWithWarmupDecay(_Annealing):
-    """A warm-up to `max_lr`, then a cosine to `min_lr` at `decay_step`, which includes the warm-up."""
+    """A warm-up to `max_lr`, then a cosine to `min_lr` at `decay_step`, which includes the warm-up.
+
+    Args:
+        max_lr: The learning rate at the end of the warm-up.
+        min_lr: The learning rate at the end of the decay.
+        warmup_step: The length of the warm-up.
+        decay_step: The length of the schedule, with the warm-up.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CosineAnnealingWithWarmupDecay(1.0, 0.5, warmup_step=10, decay_step=110).lr_at(60)
+        0.75
+    """
 
     _shape = curves.Cosine
 
 
 class LinearAnnealingWithWarmupDecay(_Annealing):
-    """A warm-up to `max_lr`, then a line to `min_lr` at `decay_step`, which includes the warm-up."""
+    """A warm-up to `max_lr`, then a line to `min_lr` at `decay_step`, which includes the warm-up.
+
+    Args:
+        max_lr: The learning rate at the end of the warm-up.
+        min_lr: The learning rate at the end of the decay.
+        warmup_step: The length of the warm-up.
+        decay_step: The length of the schedule, with the warm-up.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.LinearAnnealingWithWarmupDecay(1.0, 0.5, warmup_step=10, decay_step=110).lr_at(60)
+        0.75
+    """
 
     _shape = curves.Linear

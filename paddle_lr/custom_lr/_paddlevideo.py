@@ -25,7 +25,20 @@ def _ramp_onto(curve: curves.Curve, start: float, length: float) -> curves.Curve
 
 @checked_arguments
 class CustomWarmupCosineDecay(_CountsEpochs):
-    """A cosine from `cosine_base_lr` to 0 at `max_epoch`, joined by a line from `warmup_start_lr`."""
+    """A cosine from `cosine_base_lr` to 0 at `max_epoch`, joined by a line from `warmup_start_lr`.
+
+    Args:
+        warmup_start_lr: The learning rate at the start of the warm-up.
+        warmup_epochs: The length of the warm-up, in epochs.
+        cosine_base_lr: The top of the cosine, at epoch 0.
+        max_epoch: The length of the cosine, in epochs.
+        num_iters: The updates in an epoch. A builder supplies it.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CustomWarmupCosineDecay(0.0, 2, 1.0, max_epoch=10, num_iters=10).lr_at(50)
+        0.5
+    """
 
     def __init__(
         self,
@@ -45,7 +58,23 @@ class CustomWarmupCosineDecay(_CountsEpochs):
 
 @checked_arguments
 class CustomWarmupPiecewiseDecay(_CountsEpochs):
-    """`step_base_lr * lrs[k]` from epoch `steps[k]`, joined by a line from `warmup_start_lr`."""
+    """`step_base_lr * lrs[k]` from epoch `steps[k]`, joined by a line from `warmup_start_lr`.
+
+    Args:
+        warmup_start_lr: The learning rate at the start of the warm-up.
+        warmup_epochs: The length of the warm-up, in epochs.
+        step_base_lr: What `lrs` multiply.
+        lrs: A factor for each of `steps`.
+        gamma: Not used, as in PaddleVideo.
+        steps: The first epoch of each factor, starting with 0. It is required.
+        max_epoch: Only checks `steps`.
+        num_iters: The updates in an epoch. A builder supplies it.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CustomWarmupPiecewiseDecay(0.0, 2, 1.0, [1, 0.5], steps=[0, 5], num_iters=10).lr_at(50)
+        0.5
+    """
 
     def __init__(
         self,
@@ -66,11 +95,16 @@ class CustomWarmupPiecewiseDecay(_CountsEpochs):
         if len(lrs) < len(steps):
             raise argument("lrs").error(f"{len(steps)} steps need {len(steps)} lrs, but there are {len(lrs)}")
         if len(lrs) > len(steps):
-            argument("lrs").warn(f"only the first {len(steps)} are used, one for each of steps", "extra-values")
+            argument("lrs").warn(
+                f"only the first {len(steps)} are used, one for each of steps; remove the others", "extra-values"
+            )
         if gamma is not None:
-            argument("gamma").warn("has no effect; lrs holds the factors", "no-effect")
+            argument("gamma").warn("has no effect; lrs holds the factors, so remove it", "no-effect")
         if max_epoch is not None and steps[-1] >= max_epoch:
-            argument("steps").warn(f"epoch {steps[-1]} is not reached before max_epoch, {max_epoch}", "late-boundary")
+            argument("steps").warn(
+                f"epoch {steps[-1]} is not reached before max_epoch, {max_epoch}; move it earlier, or remove it",
+                "late-boundary",
+            )
         self._set_clock(num_iters)
         decay = curves.Piecewise(tuple(map(self._ticks, steps[1:])), tuple(step_base_lr * factor for factor in lrs))
         # PaddleVideo's first tick is at warmup_start_lr even without a warm-up.
@@ -80,7 +114,18 @@ class CustomWarmupPiecewiseDecay(_CountsEpochs):
 
 @checked_arguments
 class CustomPiecewiseDecay(PiecewiseDecay, _CountsEpochs):
-    """`PiecewiseDecay` for `iter_step: true`. Unlike the rest of its family, its boundaries count updates."""
+    """`PiecewiseDecay` for `iter_step: true`. Unlike the rest of its family, its boundaries count updates.
+
+    Args:
+        boundaries: The steps at which the learning rate changes, in increasing order.
+        values: The learning rates: one more than there are boundaries.
+        num_iters: The updates in an epoch. A builder supplies it.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CustomPiecewiseDecay([10], [1.0, 0.1], num_iters=5).lr_at(10)
+        0.1
+    """
 
     def __init__(
         self,
@@ -100,7 +145,21 @@ class CustomPiecewiseDecay(PiecewiseDecay, _CountsEpochs):
 
 @checked_arguments
 class CustomWarmupCosineStepDecay(_CountsEpochs):
-    """A cosine of the whole epoch, times a line from `warmup_ratio` to 1 over `warmup_iters` *epochs*."""
+    """A cosine of the whole epoch, times a line from `warmup_ratio` to 1 over `warmup_iters` *epochs*.
+
+    Args:
+        warmup_iters: The length of the warm-up, in epochs despite its name.
+        warmup_ratio: The factor at the start of the warm-up.
+        min_lr: The learning rate at the end of the decay.
+        base_lr: The top of the cosine.
+        max_epoch: The length of the cosine, in epochs.
+        num_iters: The updates in an epoch. A builder supplies it.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CustomWarmupCosineStepDecay(2, base_lr=1.0, max_epoch=10, num_iters=10).lr_at(55)
+        0.5
+    """
 
     def __init__(
         self,
@@ -121,7 +180,20 @@ class CustomWarmupCosineStepDecay(_CountsEpochs):
 
 @checked_arguments
 class CustomWarmupAdjustDecay(_CountsEpochs):
-    """`step_base_lr * (epoch + 1) / warmup_epochs`, then `step_base_lr` times `lr_decay_rate` at each boundary."""
+    """`step_base_lr * (epoch + 1) / warmup_epochs`, then `step_base_lr` times `lr_decay_rate` at each boundary.
+
+    Args:
+        step_base_lr: The learning rate after the warm-up.
+        warmup_epochs: The length of the warm-up, in epochs.
+        lr_decay_rate: The factor at each boundary.
+        boundaries: The epochs at which the learning rate changes.
+        num_iters: The updates in an epoch. A builder supplies it.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CustomWarmupAdjustDecay(1.0, 2, 0.5, [5], num_iters=10).lr_at(50)
+        0.5
+    """
 
     def __init__(
         self,

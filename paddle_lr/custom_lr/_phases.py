@@ -48,8 +48,16 @@ class _Phased(Scheduler):
 class Phases(_Phased):
     """Phases one after another. Each is a shape between two fractions of `learning_rate`, or another schedule.
 
-    A phase has `shape`, `from` and `to`, or `schedule`, and may have `length` and `repeat`. The shapes are constant,
-    linear, cosine, polynomial, exponential, sqrt and inverse_sqrt.
+    Args:
+        learning_rate: What `from` and `to` are fractions of.
+        phases: A list of mappings. Each has `shape`, `from` and `to`, or `schedule`, and may have `length` and
+            `repeat`. The shapes are constant, linear, cosine, polynomial, exponential, sqrt and inverse_sqrt.
+        repeat: A mapping with `times`, `length_factor` and `peak_factor`, to repeat all phases.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.Phases(1.0, [{"shape": "linear", "to": 0.5, "length": "10 steps"}]).lr_at(5)
+        0.75
     """
 
     def __init__(
@@ -68,7 +76,7 @@ class Phases(_Phased):
             raise argument("learning_rate").error("this key is missing; `from` and `to` are fractions of it")
         if not has_shapes and learning_rate is not None:
             argument("learning_rate").warn(
-                "has no effect: every phase is a schedule, with rates of its own", "no-effect"
+                "has no effect: every phase is a schedule, with learning rates of its own. Remove it", "no-effect"
             )
         base, timeline = learning_rate or 0.0, current_construction().timeline
         read = [_phase(phase, base, last_epoch, place.at(index), timeline) for index, phase in enumerate(phases)]
@@ -128,7 +136,9 @@ def _turns(cfg: Any, place: Place) -> Sequence[Turn]:
     try:
         return [Turn(Fraction(stretch**turn), height**turn) for turn in range(times)]
     except OverflowError:
-        raise place.error(f"the factors overflow within {times} rounds") from None
+        raise place.error(
+            f"the factors overflow within {times} rounds; use fewer rounds, or factors closer to 1"
+        ) from None
 
 
 class _Preset(_Phased):
@@ -158,20 +168,58 @@ class _WarmupDecay(_Preset):
 
 
 class WarmupCosine(_WarmupDecay):
-    """A line from 0 to `learning_rate`, then a cosine to `min_lr` at the end of the run, or at `total`."""
+    """A line from 0 to `learning_rate`, then a cosine to `min_lr` at the end of the run, or at `total`.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        warmup: The length of the warm-up: a duration such as `10%`, or a whole number of steps.
+        min_lr: The learning rate at the end of the decay.
+        total: The length of the schedule, with the warm-up. By default, that of the run.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.WarmupCosine(1.0, warmup=10, total=110).lr_at(60)
+        0.5
+    """
 
     _shape = "cosine"
 
 
 class WarmupLinear(_WarmupDecay):
-    """A line from 0 to `learning_rate`, then another to `min_lr` at the end of the run, or at `total`."""
+    """A line from 0 to `learning_rate`, then another to `min_lr` at the end of the run, or at `total`.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        warmup: The length of the warm-up: a duration such as `10%`, or a whole number of steps.
+        min_lr: The learning rate at the end of the decay.
+        total: The length of the schedule, with the warm-up. By default, that of the run.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.WarmupLinear(1.0, warmup=10, total=110).lr_at(60)
+        0.5
+    """
 
     _shape = "linear"
 
 
 @checked_arguments
 class WarmupStableDecay(_Preset):
-    """A line from 0 to `learning_rate`, which holds until a `decay` to `min_lr` ends the run, or `total`."""
+    """A line from 0 to `learning_rate`, which then stays, until a decay to `min_lr` ends the run.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        warmup: The length of the warm-up: a duration such as `10%`, or a whole number of steps.
+        decay: The length of the decay, in the same forms.
+        min_lr: The learning rate at the end of the decay.
+        shape: The shape of the decay. `exponential` needs a `min_lr` above 0.
+        total: The length of the schedule, with the warm-up. By default, that of the run.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.WarmupStableDecay(1.0, warmup=10, decay=20, total=100).lr_at(90)
+        0.5
+    """
 
     def __init__(
         self,
@@ -193,7 +241,18 @@ class WarmupStableDecay(_Preset):
 
 @checked_arguments
 class InverseSqrt(_Preset):
-    """A line from 0 to `learning_rate`, then learning_rate / sqrt(1 + (t - warmup) / (timescale or warmup))."""
+    """A line from 0 to `learning_rate`, then learning_rate / sqrt(1 + (t - warmup) / (timescale or warmup)).
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        warmup: The length of the warm-up: a duration such as `10%`, or a whole number of steps.
+        timescale: As in the formula.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.InverseSqrt(1.0, warmup=10).lr_at(40)
+        0.5
+    """
 
     def __init__(
         self,

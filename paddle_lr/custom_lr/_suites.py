@@ -15,7 +15,17 @@ from ._paddle import warn_if_rising
 class WarmupOverlay(Scheduler):
     """peak * (start_factor + (1 - start_factor) * (t / warmup_steps) ** power), then `learning_rate` at t.
 
-    `learning_rate` is a number, or a schedule whose clock runs during the warm-up. `peak` is by default its first rate.
+    Args:
+        learning_rate: A number, or a schedule. It counts the steps of the warm-up too.
+        warmup_steps: The length of the warm-up.
+        start_factor: The share of the peak at which the warm-up starts.
+        power: The exponent. 1 gives a line.
+        peak: By default, the first value of `learning_rate`.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.WarmupOverlay(custom_lr.StepDecay(1.0, 20, gamma=0.5), warmup_steps=10).lr_at(20)
+        0.5
     """
 
     iter_step = True
@@ -39,9 +49,21 @@ class WarmupOverlay(Scheduler):
 
 @checked_arguments
 class WarmupCosinePlateau(Scheduler):
-    """The ramp of `WarmupOverlay`, then a cosine to `min_lr`, which holds for the last `plateau_steps`.
+    """The warm-up of `WarmupOverlay`, then a cosine to `min_lr`, where it stays for the last `plateau_steps`.
 
-    Past `total_steps`, the rate of the last step before it holds.
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        total_steps: The length of the whole schedule. Its last learning rate stays after that.
+        warmup_steps: The length of the warm-up.
+        start_factor: The share of the peak at which the warm-up starts.
+        power: The exponent of the warm-up.
+        min_lr: The learning rate at the end of the decay.
+        plateau_steps: The length of the flat end.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.WarmupCosinePlateau(1.0, 100, min_lr=0.5, plateau_steps=20).lr_at(90)
+        0.5
     """
 
     iter_step = True
@@ -71,20 +93,23 @@ class WarmupCosinePlateau(Scheduler):
 
 @checked_arguments
 class YOLOv5LRDecay(Scheduler):
-    """The ramp of `WarmupOverlay`, then learning_rate * ((1 - e / max_epochs) * (1 - min_lr_ratio) + min_lr_ratio).
+    """The warm-up of `WarmupOverlay`, then learning_rate * ((1 - e / max_epochs) * (1 - min_lr_ratio) + min_lr_ratio).
 
-    As in PaddleYOLO, e is the number of finished epochs less one, except that 2 becomes 3. The last epoch's rate holds.
+    As in PaddleYOLO, e is the number of finished epochs less one, except that 2 becomes 3. The learning rate of the
+    last epoch stays.
 
     Args:
-        learning_rate: The peak of the warm-up.
-        max_epochs: The length of the decay, with the warm-up.
-        min_lr_ratio: The share of `learning_rate` that the decay heads for.
-        warmup_steps: The length of the warm-up. `start_factor` and `power` are its shape.
+        learning_rate: The learning rate at the end of the warm-up.
+        max_epochs: The length of the schedule in epochs, with the warm-up.
+        min_lr_ratio: As in the formula.
+        warmup_steps: The length of the warm-up.
+        start_factor: The share of the peak at which the warm-up starts.
+        power: The exponent of the warm-up.
         num_iters: The updates in an epoch. A builder supplies it.
 
     Example:
-        >>> from paddle_lr.custom_lr import YOLOv5LRDecay
-        >>> YOLOv5LRDecay(1.0, max_epochs=8, min_lr_ratio=0, num_iters=10).lr_at(55)
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.YOLOv5LRDecay(1.0, max_epochs=8, min_lr_ratio=0, num_iters=10).lr_at(55)
         0.5
     """
 
@@ -114,7 +139,19 @@ class YOLOv5LRDecay(Scheduler):
 
 @checked_arguments
 class CosineFixmatch(Scheduler):
-    """A line from 0, then learning_rate * max(0, cos(pi * num_cycles * p)), where p reaches 1 at `total_steps`."""
+    """A line from 0, then learning_rate * max(0, cos(pi * num_cycles * p)), where p reaches 1 at `total_steps`.
+
+    Args:
+        learning_rate: The learning rate at the end of the warm-up.
+        total_steps: The length of the schedule, with the warm-up.
+        warmup_steps: The length of the warm-up.
+        num_cycles: As in the formula. The default is that of FixMatch (Sohn et al., 2020).
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.CosineFixmatch(1.0, 110, warmup_steps=10).lr_at(5)
+        0.5
+    """
 
     iter_step = True
 
@@ -134,7 +171,18 @@ class CosineFixmatch(Scheduler):
 
 @checked_arguments
 class TwoStepCosine(Scheduler):
-    """learning_rate * (1 + cos(pi * t / T)) / 2, where T is `T_max1` until t has passed it, and then `T_max2`."""
+    """learning_rate * (1 + cos(pi * t / T)) / 2, where T is `T_max1` until t has passed it, and then `T_max2`.
+
+    Args:
+        learning_rate: The learning rate at the start.
+        T_max1: The length of the first cosine.
+        T_max2: The length of the second, counted from step 0.
+
+    Example:
+        >>> from paddle_lr import custom_lr
+        >>> custom_lr.TwoStepCosine(1.0, 10, 40).lr_at(20)
+        0.5
+    """
 
     iter_step = True
 

@@ -77,10 +77,15 @@ class BaseLoader(paddle.io.DataLoader):
     def _check_saved(self, saved: Mapping[str, Any], *, is_stream: bool) -> None:
         if saved.get("is_stream", False) != is_stream:
             kinds = ("a map-style dataset", "a stream")
-            raise ValueError(f"its position is in {kinds[not is_stream]}, and this loader reads {kinds[is_stream]}")
+            raise ValueError(
+                f"its position is in {kinds[not is_stream]}, and this loader reads {kinds[is_stream]}. "
+                "Leave out loader= to start an epoch anew"
+            )
         if self.has_own_seed and self.batch_sampler.seed != saved["seed"]:
             seeds = f"{saved['seed']}, not {self.batch_sampler.seed}"
-            warnings.warn(f"the loader goes on with the saved seed {seeds}", stacklevel=2)
+            warnings.warn(
+                f"the loader goes on with the saved seed {seeds}; pass that seed to create_dataloader", stacklevel=2
+            )
 
 
 def transformed(sample: Any, transform: Callable[[Any], Any] | None) -> Any:

@@ -16,15 +16,28 @@ from .sampler import ShardedBatchSampler
 
 
 def gather_predictions(values: Any, loader: paddle.io.DataLoader) -> Any:
-    """Every sample's result once, in the dataset's order, on every rank. All ranks must call this.
+    """Collect the results of an evaluation from all ranks: one for each sample, in the dataset's order.
 
-    `values` has a result for each sample that `loader` gave this rank in one pass, in that order. It is a list, an
-    array or a tensor, or a mapping of such, and the same kind comes back.
+    Call it on every rank. All get the same result, without the samples that were repeated to fill the last batches.
+
+    Args:
+        values: One result for each sample that this rank got in a pass over `loader`, in that order. It is a list, an
+            array or a tensor, or a mapping of such, and the same kind comes back. Tensors inside a list come back as
+            arrays, and bfloat16 as float32.
+        loader: An evaluation loader from `create_dataloader`.
+
+    Example:
+        >>> import paddle_lr
+        >>> loader = paddle_lr.create_dataloader([1, 2, 3], "eval", batch_size=2, shard=True)
+        >>> paddle_lr.gather_predictions([10 * number for batch in loader for number in batch.tolist()], loader)
+        [10, 20, 30]
     """
     if isinstance(values, Mapping):
         keys, *others = ranks.from_every_rank(list(values))
         if any(set(other) != set(keys) for other in others):
-            raise ValueError(f"the ranks' results have different keys: {shown([keys, *others])}")
+            raise ValueError(
+                f"the ranks' results have different keys: {shown([keys, *others])}; pass the same keys on every rank"
+            )
         return {key: gather_predictions(values[key], loader) for key in keys}
     shares = ranks.from_every_rank(ranks.all_or_none(partial(_share, values, loader)))
     samples, firsts = np.unique(np.concatenate([indices for indices, _ in shares]), return_index=True)

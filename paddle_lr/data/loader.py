@@ -62,7 +62,9 @@ def create_dataloader(
         raise TypeError(f"mode must be a string such as 'train' or 'eval', got {mode!r}")
     is_training = mode.lower() == "train"
     if "train" in mode.lower() and not is_training:
-        warnings.warn(f"mode {mode!r} is neither shuffled nor sharded; only 'train' is", stacklevel=2)
+        warnings.warn(
+            f"mode {mode!r} is neither shuffled nor sharded; only 'train' is. Write 'train' or 'eval'", stacklevel=2
+        )
     if is_stream and not (lengths is None and weights is None):
         raise ValueError(
             "lengths and weights need a dataset with indices; mix streams with datasets.interleave_datasets"

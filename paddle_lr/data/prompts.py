@@ -23,10 +23,23 @@ class Features(dict[str, Any]):
 
 
 def convert_example(example: Any, template: Any, tokenizer_wrapper: Any = None, verbalizer: Any = None) -> Features:
-    """Encode one example. The result is readable by key and by attribute.
+    """Encode one example for prompt tuning. The result is a `dict` whose keys are also attributes.
 
-    With a `tokenizer_wrapper`, this follows the `wrap_one_example` protocol. Without one, `template` is from
-    `paddlenlp.prompt`, and a `verbalizer` turns the label under `labels` into its class index.
+    Args:
+        example: One sample of the dataset.
+        template: A template of `paddlenlp.prompt`, which is called with the example. With a `tokenizer_wrapper`, it is
+            one that has `wrap_one_example`.
+        tokenizer_wrapper: An object with `tokenize_one_example`, which gets what `template.wrap_one_example` gives.
+            The result is then updated with the second item of that.
+        verbalizer: It turns the label under `labels` into its class index. With a `tokenizer_wrapper`, its
+            `wrap_one_example` runs first, if it has one.
+
+    Example:
+        >>> import paddle_lr
+        >>> def template(example):  # In place of one from paddlenlp.prompt.
+        ...     return {"input_ids": [len(word) for word in example["text"].split()]}
+        >>> paddle_lr.convert_example({"text": "a fine day"}, template).input_ids
+        [1, 4, 3]
     """
     if tokenizer_wrapper is not None:
         if not hasattr(tokenizer_wrapper, "tokenize_one_example"):

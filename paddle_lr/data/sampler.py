@@ -29,11 +29,27 @@ class _Pass:
 
 
 class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
-    """This rank's share of an order that depends on `seed` and the epoch alone.
+    """The batches of one rank, in an order that depends only on `seed` and the epoch. `create_dataloader` uses it.
 
-    The ranks take the order in rounds of one batch each, and split the last round evenly. With `pad`, samples repeat
-    to make that split exact. With `lengths`, one for each sample, neighbours in the order have similar lengths.
-    With `weights`, each place in the order is drawn with replacement, in proportion to the samples' weights.
+    It is a `paddle.io.DistributedBatchSampler`. The ranks take one batch each in turn, and divide the last samples
+    evenly. In Paddle's own `DataLoader`, call `set_epoch` at the start of each epoch.
+
+    Args:
+        dataset: Anything with a length.
+        batch_size: The samples in one rank's batch.
+        num_replicas: The number of ranks that read different data. By default all; under fleet, its data-parallel ones.
+        rank: This rank's number among them.
+        shuffle: Use a new random order in each epoch.
+        drop_last: Leave out a last batch that is short.
+        seed: The same on all ranks.
+        pad: Repeat up to `num_replicas - 1` samples, so that all ranks get equally many.
+        lengths: A number for each sample. Similar ones then share a batch.
+        weights: A number for each sample. An epoch is then `len(dataset)` draws with replacement.
+
+    Example:
+        >>> import paddle_lr
+        >>> list(paddle_lr.ShardedBatchSampler(range(8), batch_size=2, num_replicas=2, rank=1))
+        [[2, 3], [6, 7]]
     """
 
     epoch: int
@@ -68,7 +84,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         self._peeked: _Pass | None = None
         self._restored: tuple[int, int] | None = None
         if not self._size:
-            raise ValueError("the dataset is empty")
+            raise ValueError("the dataset is empty; check its path and its filters")
         if drop_last and not len(self):
             raise ValueError(
                 f"with drop_last, {self._size} samples make no batch of {batch_size} on each of {count} ranks; "
@@ -83,9 +99,11 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         return self._handing_out(self._batches(self.epoch, self.consumed_samples))
 
     def set_epoch(self, epoch: int, consumed_samples: int = 0) -> None:
-        """Go to `epoch`, past the first `consumed_samples` of all ranks together.
+        """Go to a position in the data. It holds until that epoch is finished, also after a later `set_epoch(epoch)`.
 
-        That position holds until the epoch is finished, even through a later `set_epoch(epoch)`.
+        Args:
+            epoch: The epoch, from 0.
+            consumed_samples: How many of its samples to skip, counted over all ranks together.
         """
         epoch, consumed = _whole(epoch, "epoch"), _whole(consumed_samples, "consumed_samples")
         if consumed > -(-self._size // self._round) * self._round:
@@ -233,5 +251,5 @@ def _cumulative(weights: Any, size: int, shuffle: bool) -> np.ndarray:
     if not shuffle:
         raise ValueError("weights draw samples at random, which needs the mode 'train', or shuffle=True")
     if not array.any():
-        raise ValueError("weights are all 0, so no sample can be drawn")
+        raise ValueError("weights are all 0, so no sample can be drawn; give some a weight above 0")
     return np.cumsum(array / array.max())

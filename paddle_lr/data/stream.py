@@ -17,8 +17,11 @@ from ..paddle_internals.generators import cpu_generator, seed_cpu
 from . import global_random
 from .base import Position
 
-_NO_CURSOR = "has no cursor", "give the dataset state_dict() and load_state_dict()"
-_BUFFER = "has a shuffle buffer, which its cursor does not hold", "shuffle the files beforehand, and not the stream,"
+_NO_CURSOR = "cannot save its position", "give the dataset state_dict() and load_state_dict()"
+_BUFFER = (
+    "has a shuffle buffer, which its state_dict() does not hold",
+    "shuffle the files beforehand, and not the stream,",
+)
 
 
 class Stream:

@@ -129,7 +129,8 @@ class StreamLoader(BaseLoader):
         share, position = sampler.share_of((first := next(rounds))[0]), first[1]
         if not share and not start.samples and sampler.shuffle:
             raise ValueError(
-                f"the stream gave {len(first[0])} samples, which make no batch on each of {sampler.nranks} ranks"
+                f"the stream gave {len(first[0])} samples, which make no batch on each of {sampler.nranks} ranks; "
+                "give it more data, or lower batch_size"
             )
         while share:
             samples, after = next(rounds, ([], position))

@@ -64,4 +64,4 @@ def _endless_batches(loader: Any) -> Generator[Any, None, None]:
                     for _ in batches:
                         pass
         if is_empty:
-            raise ValueError("the loader gives no batch")
+            raise ValueError("the loader gives no batch; check its dataset")

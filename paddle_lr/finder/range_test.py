@@ -46,11 +46,37 @@ def find_lr(
     progress: bool = True,
     accumulate: int = 1,
 ) -> RangeTest:
-    """Train for `steps` updates at rates that rise exponentially, and then put everything back. Call it on every rank.
+    """Suggest a learning rate: train briefly while it rises exponentially, and watch the loss (Smith, 2017).
 
-    `loss_fn(model, batch)` gives the loss. One of Paddle's own losses is given `model(*batch[:-1])` and `batch[-1]`.
-    The test stops once the smoothed loss is `divergence` times its lowest, and no better than at the start.
-    Each update follows the mean loss of `accumulate` batches.
+    Afterwards the model, the optimizer, the loader and the random state are as before. Call it on every rank.
+
+    Args:
+        model: The model. It is in training mode during the test.
+        optimizer: Its optimizer.
+        loader: A `DataLoader` or a list of batches. It is read again if it runs out.
+        loss_fn: `loss_fn(model, batch)` gives the loss. One of Paddle's own losses, such as `CrossEntropyLoss()`, is
+            given `model(*batch[:-1])` and `batch[-1]`.
+        start_lr: The first learning rate.
+        end_lr: The last learning rate.
+        steps: The number of learning rates, with one update at each.
+        smoothing: The weight of the past in the running mean of the loss.
+        divergence: Stop when that mean is this many times its lowest and worse than at the start, or is not finite.
+        scaler: A `GradScaler`. `loss_fn` does the `auto_cast`.
+        progress: Whether rank 0 shows a progress bar.
+        accumulate: The batches in one update, each with the same weight.
+
+    Returns:
+        An object with `lrs`, `losses`, `suggestion` and `plot(path=None)`. `suggestion` is the learning rate at which
+        the loss has made half of its fall. It is None, with a warning, if the loss fell no more than its noise.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> model = paddle.nn.Linear(1, 1)
+        >>> optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+        >>> batches = [(paddle.ones([4, 1]), paddle.full([4, 1], 5.0))]
+        >>> result = paddle_lr.find_lr(model, optimizer, batches, paddle.nn.MSELoss(), progress=False)
+        >>> 0.01 < result.suggestion < 0.1
+        True
     """
     start_lr, end_lr = values.positive(start_lr, Place(("start_lr",))), values.positive(end_lr, Place(("end_lr",)))
     steps, smoothing = values.whole(2)(steps, Place(("steps",))), values.share(smoothing, Place(("smoothing",)))
@@ -58,7 +84,10 @@ def find_lr(
     if end_lr <= start_lr or smoothing == 1 or values.number(divergence, Place(("divergence",))) <= 1:
         raise ValueError("end_lr must be above start_lr, smoothing below 1, and divergence above 1")
     if not traits_of(type(innermost(optimizer))).follows_schedule:
-        raise TypeError(f"{type(optimizer).__name__} reads its rate once, and cannot follow a rising one")
+        raise TypeError(
+            f"{type(optimizer).__name__} reads its learning rate once, and cannot follow a rising one; "
+            "choose another optimizer"
+        )
     sweep = curves.Exponential(float(start_lr), (end_lr / start_lr) ** (1 / (steps - 1)))
     if any(map(has_main_gradient, trained_by(optimizer))):
         optimizer = for_main_gradients(optimizer)
@@ -74,7 +103,9 @@ def find_lr(
             bar.update()
             losses.append(loss)
     if not losses:
-        raise ValueError("the loss of the first batch is not finite, whatever the rate")
+        raise ValueError(
+            "the loss of the first batch is not finite, whatever the learning rate; check the data and loss_fn"
+        )
     noise = noise_in(list(islice(kept, len(losses))), smoothing)
     return _result(list(map(sweep.at, range(len(losses)))), losses, noise, steps)
 
@@ -162,5 +193,7 @@ def _result(lrs: list[float], losses: list[float], noise: float, steps: int) -> 
         remedy = "lower start_lr" if len(losses) < steps / 2 else "raise end_lr or steps, and check the loss"
         warnings.warn(f"the loss did not fall, so there is no suggestion; {remedy}", stacklevel=3)
     elif len(losses) == steps and losses[-1] == min(losses):
-        warnings.warn("the loss was still falling at end_lr, so a higher rate may be better; raise it", stacklevel=3)
+        warnings.warn(
+            "the loss was still falling at end_lr, so a higher learning rate may be better; raise end_lr", stacklevel=3
+        )
     return RangeTest(lrs, losses, suggestion)

@@ -18,9 +18,25 @@ from .monitoring import check_direction
 
 
 class FitCallback(paddle.callbacks.LRScheduler):
-    """Steps the scheduler once for each update that happens, and reports the metric `monitor` to its plateaus.
+    """A callback for `paddle.Model.fit` that steps the scheduler once for each update, and not if AMP skips the update.
 
-    It takes the place of the callback that `fit` would add, which steps once a batch.
+    It replaces the callback that `fit` would add, which steps once for each batch.
+
+    Args:
+        monitor: The evaluation metric that `ReduceOnPlateau` gets.
+
+    Example:
+        >>> import numpy, paddle, paddle_lr
+        >>> network, ones = paddle.nn.Linear(1, 1), numpy.ones(1, "float32")
+        >>> rate = {"name": "WarmupLinear", "learning_rate": 0.1}
+        >>> config = {"epochs": 1, "OPTIMIZER": {"name": "SGD", "learning_rate": rate}}
+        >>> optimizer, scheduler = paddle_lr.from_config(config, network, num_iters=2)
+        >>> model = paddle.Model(network)
+        >>> model.prepare(optimizer, paddle.nn.MSELoss())
+        >>> loader = paddle_lr.create_dataloader([(ones, ones)] * 8)
+        >>> model.fit(loader, accumulate_grad_batches=4, callbacks=[paddle_lr.FitCallback()], verbose=0)
+        >>> scheduler.last_epoch
+        2
     """
 
     def __init__(self, monitor: str = "loss") -> None:
@@ -67,7 +83,11 @@ class FitCallback(paddle.callbacks.LRScheduler):
         is_cut_short = getattr(self.model, "num_iters", None) is not None
         if batches and num_iters and not is_cut_short and num_iters != math.ceil(batches / batches_an_update):
             updates = math.ceil(batches / batches_an_update)
-            warnings.warn(f"the schedule has num_iters={num_iters}, but an epoch has {updates} updates", stacklevel=2)
+            warnings.warn(
+                f"the schedule has num_iters={num_iters}, but an epoch has {updates} updates; "
+                "build it with that number",
+                stacklevel=2,
+            )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if epoch == 1 and has_plateau(self._scheduler) and not self._has_evaluated:

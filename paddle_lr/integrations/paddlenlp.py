@@ -29,16 +29,29 @@ from .trainer_checkpoints import check_state_can_be_kept, keep_state_in_checkpoi
 
 
 def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss") -> None:
-    """Make `trainer.train()` build its optimizer and scheduler from a config, for the trainer's own run.
+    """Make a trainer of PaddleNLP or PaddleFormers build its optimizer and scheduler from a config, in each `train()`.
 
-    `trainer` is one of PaddleNLP or PaddleFormers. Its arguments that the section replaces are reported. Plateaus
-    follow the metric `monitor`.
+    The length of the run and the batch size come from the trainer. Its arguments that the config replaces give a
+    warning.
+
+    Args:
+        trainer: A `Trainer` or `PromptTrainer`, created without `optimizers`.
+        config: The path of a file, or its mapping.
+        monitor: The metric that `ReduceOnPlateau` gets after each evaluation.
+
+    Example:
+        >>> import tempfile, paddle, paddle_lr
+        >>> from paddlenlp.trainer import Trainer, TrainingArguments
+        >>> args = TrainingArguments(tempfile.mkdtemp(), device="cpu", max_steps=10, report_to=["none"])
+        >>> trainer = Trainer(paddle.nn.Linear(2, 2), args=args)
+        >>> config = {"OPTIMIZER": {"name": "Lion", "learning_rate": 1e-4, "grad_clip": None}}
+        >>> paddle_lr.configure_trainer(trainer, config)  # Then call trainer.train().
     """
     callback_class = _callback_class(trainer)
     config = loaded(config)
     plan = _as_written(config, 1)
     if "create_optimizer_and_scheduler" in vars(trainer):
-        raise ValueError("this trainer already has a config")
+        raise ValueError("this trainer already has a config; call configure_trainer once")
     if trainer.optimizer is not None or trainer.lr_scheduler is not None:
         raise ValueError("this trainer already has an optimizer or a scheduler; leave out its `optimizers` argument")
     refuse_conflicts(trainer.args)
@@ -138,7 +151,7 @@ class _Training:
             self._has_warned = True
             warnings.warn(
                 "something besides the trainer steps the scheduler, perhaps a callback; that has no effect, "
-                "as the scheduler stays at the trainer's global_step",
+                "as the scheduler stays at the trainer's global_step. Remove that call",
                 stacklevel=1,
             )
         _follow(scheduler, trainer.state.global_step)
@@ -174,7 +187,8 @@ def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
         subject = "the length of the run in this file has" if suite else "has"
         epochs = (run.max_steps or 0) / run.updates_per_epoch(place)
         place.warn(
-            f"{subject} no effect: the trainer runs for {epochs:g} epochs, which are {run.max_steps} updates",
+            f"{subject} no effect: the trainer runs for {epochs:g} epochs, which are {run.max_steps} updates. "
+            "Remove it, or make the two agree",
             "no-effect",
         )
 
@@ -183,10 +197,13 @@ def _report_ignored_arguments(trainer: Any, section: Section) -> None:
     args, ignored = trainer.args, replaced_arguments(trainer, section)
     if ignored:
         listed = ", ".join(f"{name}={value}" for name, value in ignored.items())
-        warnings.warn(f"the OPTIMIZER section replaces these arguments of the trainer: {listed}", stacklevel=3)
+        warnings.warn(
+            f"the OPTIMIZER section replaces these arguments of the trainer: {listed}. Remove them", stacklevel=3
+        )
     if methods := replaced_methods(trainer):
         warnings.warn(
-            f"the OPTIMIZER section replaces these methods of the trainer: {', '.join(methods)}", stacklevel=3
+            f"the OPTIMIZER section replaces these methods of the trainer: {', '.join(methods)}. Remove them",
+            stacklevel=3,
         )
     if "grad_clip" not in section.written and args.max_grad_norm and "max_grad_norm" not in ignored:
         section.place.warn(

@@ -200,7 +200,10 @@ def _restoring_flex(trainer: Any, checkpoint: str) -> Iterator[None]:
     if is_plain_adamw(optimizer):
         # The trainer would pass over the keys that it does not know, and start AdamW anew.
         if foreign := sorted({_name_and_slot(key)[1] for key in saved} - _FLEX_SLOTS_OF_ADAMW):
-            raise ValueError(f"{checkpoint} is of another optimizer than AdamW: it has the state {shown(foreign)}")
+            raise ValueError(
+                f"{checkpoint} is of another optimizer than AdamW: it has the state {shown(foreign)}. "
+                "Resume with the section that wrote it"
+            )
         with flex.without_wrapper(trainer.optimizer):
             yield
         return

@@ -80,7 +80,7 @@ def missing_hook(cls: type, arguments: dict[str, Any]) -> str | None:
         return f"it has no attribute {absent[0]}"
     if not updated or isinstance(updated[0], dict):
         return "its step does not call _append_optimize_op with a parameter and its gradient"
-    return "it does not take its rate from _create_param_lr" if (weight.numpy() != 1).any() else None
+    return "it does not take its learning rate from _create_param_lr" if (weight.numpy() != 1).any() else None
 
 
 def rate_and_decay(optimizer: Any, parameter: paddle.Tensor, values: Values) -> tuple[float, float]:

@@ -58,7 +58,10 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """A state that does not fit is refused, and nothing changes."""
         if named_state.SCHEDULER not in state_dict:
-            raise ValueError(f"the state has no {named_state.SCHEDULER}, but this optimizer follows a scheduler")
+            raise ValueError(
+                f"the state has no {named_state.SCHEDULER}, but this optimizer follows a scheduler; "
+                "load it under a constant learning rate"
+            )
         named = {row.name: row.parameter for row in self._parameter_table.rows}
         # `paddle.Model.load` adds a second key for every tensor.
         first_keys = {id(value): key for key, value in reversed(list(state_dict.items()))}

@@ -24,7 +24,7 @@ _MOST_LINES, _LONGEST_NAME = 21, 40
 
 @dataclass(frozen=True)
 class ParameterSettings:
-    """What the next update applies to one parameter. Its rate and decay are 0 if it does not train.
+    """What the next update applies to one parameter. The numbers are 0 if it does not train.
 
     `arguments` has those of the optimizer that the group sets, or that follow a schedule.
     """
@@ -109,7 +109,19 @@ def describe(optimizer: Any) -> Description:
 
 
 def group_lrs(optimizer: Any) -> dict[str, float]:
-    """The present rate of `default` and of each group, before `layer_decay` and `ParamAttr` multipliers."""
+    """The present learning rate of each group, `default` first. It is before layer decay and `ParamAttr` multipliers.
+
+    Args:
+        optimizer: An optimizer, or a wrapper around it.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> groups = {"bias": {"params": "bias", "learning_rate": 0.5}}
+        >>> config = {"OPTIMIZER": {"name": "SGD", "learning_rate": 0.1, "groups": groups}}
+        >>> optimizer, _ = paddle_lr.from_config(config, paddle.nn.Linear(2, 2))
+        >>> paddle_lr.group_lrs(optimizer)
+        {'default': 0.1, 'bias': 0.5}
+    """
     inner = innermost(optimizer)
     if isinstance(scheduler := scheduler_of(inner), SectionScheduler):
         return dict(readings_of(scheduler, scheduler._timing).rates)

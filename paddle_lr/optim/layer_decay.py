@@ -39,7 +39,7 @@ class Depths:
         depths = [self._by_classes[decay.layers].get(name, 0) for name in names]
         if not any(depths):
             decay.place.warn(
-                "has no effect: all parameters of the group come after the last of these layers", "no-effect"
+                "has no effect: all parameters of the group come after the last of these layers. Remove it", "no-effect"
             )
         return [decay.rate**depth for depth in depths]
 
@@ -141,7 +141,9 @@ def _by_word(decay: LayerDecay, names: Sequence[str]) -> list[int]:
         problem = f"no parameter of the group has {shown(decay.numbered[0] + '.0.')} in its name; it has {shown(names)}"
         raise decay.place.at("numbered").error(problem)
     if decay.count not in (None, needed):
-        problem = f"is {decay.count}, but the names in the model have the numbers of {needed} layers"
+        problem = (
+            f"is {decay.count}, but the names in the model have the numbers of {needed} layers; raise or remove it"
+        )
         decay.place.at("count").warn(problem, "other")
     return [(decay.count or needed) - number for number in numbers]
 

@@ -32,7 +32,9 @@ def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
             )
         elif matches and lost == matches:
             group.place.warn(
-                "gets no parameter: earlier groups take all that it matches, and the first match wins", "other"
+                "gets no parameter: earlier groups take all that it matches, and the first match wins. "
+                "Put it earlier, or remove it",
+                "other",
             )
         owners.update(dict.fromkeys(matches - lost, group))
         taken_by_type |= by_type - lost
@@ -71,7 +73,9 @@ def _matched_by_name(group: Group, names: _Names) -> Iterator[str]:
     for index, pattern in enumerate(group.patterns):
         # The suites share one list of patterns between models, so this is no error.
         if not (matches := list(filter(pattern.search, names.all)) or names.with_old_prefix(pattern.search)):
-            group.place.at("regex", index).warn(f"{shown(pattern.pattern)} is found in no parameter's name", "other")
+            group.place.at("regex", index).warn(
+                f"{shown(pattern.pattern)} is found in no parameter's name; correct or remove it", "other"
+            )
         yield from matches
 
 

@@ -72,7 +72,9 @@ def staged(
 def without_averages(state: Mapping[Any, Mapping[str, Any]]) -> dict[Any, dict[str, Any]]:
     if _only(state, EMA_SLOTS.__contains__):
         warnings.warn(
-            "the saved state has an average of the weights, which is dropped: there is no `ema`", stacklevel=2
+            "the saved state has an average of the weights, which is dropped: there is no `ema`. "
+            "Write `ema` in the section to keep it",
+            stacklevel=2,
         )
     return _only(state, lambda slot: slot not in EMA_SLOTS)
 

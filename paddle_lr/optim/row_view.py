@@ -28,7 +28,9 @@ class RowState:
 
     def __init__(self, settings: Settings, optimizer: Any) -> None:
         if optimizer._parameter_table.timing is not None and not paddle.in_dynamic_mode():
-            raise RuntimeError("groups and scheduled settings work in dynamic graphs only")
+            raise RuntimeError(
+                "groups and scheduled settings work in dynamic graphs only; remove paddle.enable_static()"
+            )
         self.settings, self.rates = settings, dict[float, paddle.Tensor]()
         self.readings = optimizer._parameter_table.readings(optimizer)
         self._read(optimizer._parameter_table.values(settings, optimizer), optimizer)

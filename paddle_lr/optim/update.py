@@ -13,10 +13,24 @@ from .counting import Counting, count_update
 
 
 def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> bool:
-    """After `backward()`: update the weights, clear the gradients and step the optimizer's scheduler.
+    """Update the weights, clear the gradients and step the optimizer's scheduler. Call it after `backward()`.
 
-    If the `GradScaler` skips the update, the rate holds and the result is false. A scheduler from `build_lr` that
-    counts epochs is left for the caller to step.
+    A scheduler from `build_lr` that counts epochs is not stepped: do that after each epoch.
+
+    Args:
+        optimizer: An optimizer, or a wrapper around it such as `LookAhead`.
+        scaler: A `GradScaler`, if the loss was scaled.
+
+    Returns:
+        False if the scaler skipped the update. The scheduler then stays where it is.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> model = paddle.nn.Linear(2, 2)
+        >>> optimizer, scheduler = paddle_lr.from_config({"OPTIMIZER": {"name": "SGD", "learning_rate": 0.5}}, model)
+        >>> model.bias.sum().backward()
+        >>> paddle_lr.apply_update(optimizer), model.bias.tolist(), scheduler.last_epoch
+        (True, [-0.5, -0.5], 1)
     """
     inner = innermost(optimizer)
     if scaler is None:

@@ -170,7 +170,7 @@ class WholeStepOptimizer(paddle.optimizer.Optimizer):
         self, loss: Any, startup_program: Any, params_grads: Gradients, param_group_idx: int = 0
     ) -> None:
         if not paddle.in_dynamic_mode():
-            raise RuntimeError(f"{type(self).__name__} works in dynamic graphs only")
+            raise RuntimeError(f"{type(self).__name__} works in dynamic graphs only; remove paddle.enable_static()")
         # GradScaler leaves a tensor here, and reads back whether the update was skipped.
         if (found_inf := self._get_auxiliary_var("found_inf")) is not None:
             self._set_auxiliary_var("found_inf", skips := bool(found_inf))

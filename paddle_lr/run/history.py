@@ -44,7 +44,9 @@ class History:
                 self._damaged.add(step)
             elif isinstance(found, Contents) and RECORD in found.names:
                 for problem in problems:
-                    warnings.warn(f"{problem}; the run goes on from {found.path.parent} instead", stacklevel=2)
+                    warnings.warn(
+                        f"{problem}; the run goes on from {found.path.parent} instead. Check the disk", stacklevel=2
+                    )
                 return found
         if problems:
             raise ValueError(f"{problems[0]}, and there is no older checkpoint; move it away to start the run anew")

@@ -9,10 +9,24 @@ from ..distributed.ranks import from_every_rank
 
 
 def check_args(args: Any) -> None:
-    """Create `args.output_dir` and lower-case `args.dataset`. Nothing is ever deleted.
+    """Create a script's output folder, and refuse one that is not empty. Nothing is ever deleted.
 
-    A folder that is not empty is a `ValueError`, unless `args.overwrite_output`. Once the ranks are connected, all
-    must call this, and none returns before all have looked, so a quick rank's output cannot fail a slow one.
+    After `init_parallel_env()`, call this on every rank. No rank returns before all have looked at the folder. Before
+    it, the ranks cannot wait for each other, so the first file of a quick rank would fail a slow one.
+
+    Args:
+        args: An object with `output_dir`, such as the result of `argparse`. If it has a true `overwrite_output`, the
+            folder may have files. If it has `dataset`, that is changed to lower case.
+
+    Raises:
+        ValueError: The folder is not empty, or cannot be created.
+
+    Example:
+        >>> import argparse, os, tempfile, paddle_lr
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     paddle_lr.check_args(args := argparse.Namespace(output_dir=f"{folder}/out", dataset="SST-2"))
+        ...     os.listdir(folder), args.dataset
+        (['out'], 'sst-2')
     """
     problems = from_every_rank(_prepare_folder(args.output_dir, getattr(args, "overwrite_output", False)))
     if problem := next(filter(None, problems), None):
@@ -24,7 +38,7 @@ def check_args(args: Any) -> None:
 def _prepare_folder(folder: str | os.PathLike[str], overwrite: bool) -> str | None:
     """What is wrong with the folder, if anything. Raising here would leave the other ranks waiting."""
     if not folder:
-        return "output_dir is not set"
+        return "output_dir is not set; give a folder"
     folder = os.path.expanduser(folder)
     try:
         os.makedirs(folder, exist_ok=True)

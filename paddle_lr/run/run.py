@@ -153,7 +153,7 @@ class Run:
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_iterating:
-            raise RuntimeError("this run is already in a loop")
+            raise RuntimeError("this run is already in a loop; write `for batch in run` once, and not inside itself")
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_iterating", False)
             self._is_iterating, self._interruptions.is_stop_wanted = True, False
@@ -166,7 +166,7 @@ class Run:
                     pass
 
     def backward(self, loss: paddle.Tensor, count: float | paddle.Tensor | None = None) -> None:
-        """Call this once for each batch, in place of `loss.backward()`. A window's last batch makes the update.
+        """Call this once for each batch, in place of `loss.backward()`. It also makes the update when due.
 
         Args:
             loss: The batch's mean loss.
@@ -258,7 +258,11 @@ class Run:
                 if self._handout is not None:
                     raise RuntimeError("each batch needs one run.backward(loss); to leave one out, pass count=0")
                 if handout.is_last and self.step == first_step and not self._skips:
-                    self._warn_once("idle", f"epoch {self.epoch} made no update, because every count was 0")
+                    self._warn_once(
+                        "idle",
+                        f"epoch {self.epoch} made no update, because every count was 0; "
+                        "check the count that you pass to backward",
+                    )
                 if not self._accumulator.batches and not self._goes_on():
                     return False
                 if handout.is_last:
@@ -302,14 +306,18 @@ class Run:
         problem = f"the gradient after update {self.step:,} has NaN or infinity (the loss is {outcome.loss:g})"
         if self._accumulator.has_scaler:
             self._warn_once(
-                "overflow", f"{problem}, so the update is skipped; with a scaler, that is normal now and then"
+                "overflow",
+                f"{problem}, so the update is skipped; with a scaler, that is normal now and then, and needs no action",
             )
         elif self._skips >= _MOST_SKIPS:
             raise FloatingPointError(
                 f"{problem}, {self._skips} times in a row; lower the learning rate, or check the data"
             )
         else:
-            warnings.warn(f"{problem}, so the update is skipped", stacklevel=3)
+            warnings.warn(
+                f"{problem}, so the update is skipped; if this repeats, lower the learning rate, or check the data",
+                stacklevel=3,
+            )
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._has_warned:

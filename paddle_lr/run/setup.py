@@ -46,7 +46,9 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
     has_16_bits = any(own.dtype in (paddle.float16, paddle.bfloat16) for own in named.values() if not own.stop_gradient)
     optimizer = optimizer_of(section, scheduler, model, has_16_bits and "multi_precision" not in section.written)
     if isinstance(optimizer, paddle.optimizer.LBFGS):
-        raise section.place.at("name").error("LBFGS computes the loss again within an update, which Run cannot do")
+        raise section.place.at("name").error(
+            "LBFGS computes the loss again within an update, which Run cannot do; write the loop with from_config"
+        )
     return Built(plan, num_iters, optimizer, scheduler)
 
 

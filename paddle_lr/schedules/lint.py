@@ -58,7 +58,7 @@ class Review:
             if (stop := min(segment.stop, segment.outer(shape.length))) >= self._end > 1:
                 self._at(*_WARMUP_KEYS).warn(
                     f"the warm-up lasts until {self._when(stop)} and the run ends at {self._when(self._end)}, "
-                    "so the rate never reaches its peak; shorten the warm-up",
+                    "so the learning rate never reaches its peak; shorten the warm-up",
                     "long-warmup",
                 )
                 return True
@@ -84,8 +84,8 @@ class Review:
         if len(rises) == 1 and moves[-1] is rises[0]:  # Levels that fall again are cycles.
             step, before, after = rises[0]
             self._at("values", "lrs").warn(
-                f"the rate climbs after its decay, from {before:g} to {after:g} at {self._when(step)}; "
-                "check the order and the exponents of the rates",
+                f"the learning rate climbs after its decay, from {before:g} to {after:g} at {self._when(step)}; "
+                "check the order and the exponents of the values",
                 "rising-rate",
             )
 
@@ -103,7 +103,8 @@ class Review:
             if not any("num_cycles" in cfg for cfg, _ in self._mappings()):
                 has_waves = any(cfg.get("name") == "CosineDecayWithWarmup" for cfg, _ in self._mappings())
                 self._at(*_LENGTH_KEYS).warn(
-                    f"the rate climbs after its decay, which ends at {self._when(finish)} while the run goes on to "
+                    f"the learning rate climbs after its decay, which ends at {self._when(finish)} while the run goes "
+                    "on to "
                     f"{self._when(self._end)}; {'write num_cycles: 0.5' if has_waves else 'lengthen the decay'}",
                     "rising-rate",
                 )
@@ -138,20 +139,22 @@ class Review:
 
     def _report_zero(self, start: int, stop: int) -> None:
         if stop - start == self.count:
-            place, remedy = self.place, "give a rate above 0, or freeze a group with `frozen: true`"
+            place, remedy = self.place, "give a learning rate above 0, or freeze a group with `frozen: true`"
         elif start == self.first:
             place, remedy = self._at(*_WARMUP_KEYS), "start above 0, or let the schedule count updates and not epochs"
         elif stop == self._end:
             place, remedy = self._at("plateau_steps", *_LENGTH_KEYS, "values"), "end the decay with the run, or above 0"
         else:
             place, remedy = self._at("values"), "keep it above 0"
-        place.warn(f"the rate sits at 0 from {self._when(start)} to {self._when(stop)}; {remedy}", "zero-rate")
+        place.warn(
+            f"the learning rate stays at 0 from {self._when(start)} to {self._when(stop)}; {remedy}", "zero-rate"
+        )
 
     def _when(self, step: float) -> str:
         return f"epoch {step / self.num_iters:.4g}" if self.counts_epochs else f"step {math.ceil(step)}"
 
     def _since(self, segment: Segment) -> str:
-        return f" (its clock starts at {self._when(segment.origin)})" if segment.origin else ""
+        return f" (it counts from {self._when(segment.origin)})" if segment.origin else ""
 
     def _at(self, *keys: str) -> Place:
         """The first of `keys` that the schedule has, at any depth."""

@@ -103,7 +103,7 @@ def lay_out(
 ) -> tuple[Curve, list[Listener]]:
     """The curve of `phases`, played once for each of `cycles` within `total` ticks or the run, and its plateaus."""
     if len(cycles) * sum(len(phase.turns) for phase in phases) > MAX_PHASES:
-        raise place.error(f"with their repeats, there are more than {MAX_PHASES:,} phases")
+        raise place.error(f"with their repeats, there are more than {MAX_PHASES:,} phases; use fewer repeats")
     lengths = _lengths(phases, cycles, timeline.ticks_left(place) if total is None else total, timeline, place)
     pieces: list[curves.Piece] = []
     listeners: list[Listener] = []
@@ -159,11 +159,15 @@ def _lengths(
     if room is not None and round(given) > round(room):
         needed, available = map(timeline.described, (Fraction(given), Fraction(room)))
         source = f", as its max_steps is {timeline.max_steps}" if timeline.max_steps else ""
-        raise place.error(f"the phases take {needed}, but the run has {available} for them{source}")
+        raise place.error(
+            f"the phases take {needed}, but the run has {available} for them{source}; shorten them, or lengthen the run"
+        )
     lengths = [phase.length for phase in phases]
     unsized = [index for index, length in enumerate(lengths) if length is None]
     if len(unsized) > 1:
-        raise phases[unsized[1]].place.error(f"only one phase may omit its length, and phase {unsized[0]} does")
+        raise phases[unsized[1]].place.error(
+            f"only one phase may omit its length, and phase {unsized[0]} does; give this one a `length`"
+        )
     for index in unsized:
         phase = phases[index]
         is_last = index == len(phases) - 1 and len(cycles) == len(phase.turns) == 1

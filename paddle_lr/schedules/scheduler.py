@@ -7,7 +7,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 from paddle.optimizer.lr import LRScheduler
 
@@ -52,6 +52,10 @@ def checked_arguments(cls: _Class) -> _Class:
             vars(self).setdefault(key, given[key])
         init(self, **given)
 
+    # help() shows the types without their checks.
+    types = get_type_hints(init)
+    plain = [own.replace(annotation=types.get(key, own.empty)) for key, own in signature.parameters.items()]
+    vars(checked_init).update(__signature__=signature.replace(parameters=plain), _with_checks=init)
     for key in kept:
         setattr(cls, key, _WriteOnce(key))
     cls.__init__ = checked_init  # type: ignore[misc]
@@ -62,7 +66,8 @@ class Scheduler(LRScheduler):
     """The class of every scheduler that paddle_lr builds, for `isinstance` and type annotations.
 
     It is a `paddle.optimizer.lr.LRScheduler`. Get one from a builder or from `custom_lr`; the arguments of this class
-    itself are internal.
+    itself are internal. Those in `custom_lr` also take `last_epoch=k`, to start after `k + 1` steps, and `verbose`, to
+    print each new learning rate.
 
     Attributes:
         iter_step: True if it is stepped after each update, and false if after each epoch.
@@ -112,7 +117,11 @@ class Scheduler(LRScheduler):
         return type(self).__name__
 
     def step(self, epoch: float | None = None) -> None:
-        """Advance by one tick, or jump to the tick `epoch`."""
+        """Advance by one step, or jump to another.
+
+        Args:
+            epoch: The number of the step to jump to.
+        """
         if epoch is None:
             position = self.last_epoch + 1
             self.last_lr = self._curve.at(position)
@@ -125,16 +134,25 @@ class Scheduler(LRScheduler):
             self._move_to(values.non_negative(epoch, Place(("epoch",))))
 
     def get_lr(self) -> float:
+        """The present learning rate. Calling the scheduler gives the same."""
         return self._curve.at(self.last_epoch)
 
     def lr_at(self, n: int) -> float:
-        """The rate after `n` calls of `step()` on a newly built scheduler. A plateau counts at its present rate."""
+        """The learning rate at any step. Nothing changes. `ReduceOnPlateau` counts at its present learning rate.
+
+        Args:
+            n: The number of calls of `step()` on a newly built scheduler.
+        """
         if type(n) is not int or n < 0:
             n = values.whole(0)(n, Place(("n",)))
         return self._curve.at(self._start + n)
 
     def observe(self, metric: Any) -> None:
-        """Report a validation metric, a number or a tensor of one, to every plateau in the schedule."""
+        """Give a validation metric to every `ReduceOnPlateau` in the schedule. The learning rate changes at once.
+
+        Args:
+            metric: A number, or a tensor of one number.
+        """
         value = float(metric.item() if hasattr(metric, "item") else metric)
         for plateau, since, until in self._plateaus:
             if since <= self.last_epoch < until:
@@ -143,10 +161,15 @@ class Scheduler(LRScheduler):
             self._move_to(self.last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        """The position in the schedule, as plain JSON data. It does not hold the arguments."""
         return state.dump(self.last_epoch, self.last_lr, self._tick_size(), [own.plateau for own in self._plateaus])
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go to the saved position. The rate there comes from this scheduler's arguments, not from the state."""
+        """Go to the saved position. The learning rate there comes from this scheduler's arguments.
+
+        Args:
+            state_dict: The result of `state_dict()`, of one of our schedulers or of Paddle's.
+        """
         self._staged(state_dict)()
         state.warn_if_clock_is_doubtful(state_dict, self._tick_size(), self.last_lr)
 
@@ -181,4 +204,4 @@ class Scheduler(LRScheduler):
             self._report()
 
     def _report(self) -> None:
-        print(f"{type(self).__name__}: the rate at step {self.last_epoch} is {self.last_lr}")
+        print(f"{type(self).__name__}: the learning rate at step {self.last_epoch} is {self.last_lr}")

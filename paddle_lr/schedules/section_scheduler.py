@@ -66,7 +66,7 @@ def readings_of(scheduler: Any, timing: Any) -> Readings:
         return last
     if not is_for(scheduler, timing):
         raise ValueError(
-            "the optimizer's scheduler was replaced by one that lacks the curves of its section; "
+            "the optimizer's scheduler was replaced by one that lacks the schedules of its section; "
             "give it one from schedule_from_config on the same section"
         )
     step = scheduler.last_epoch

@@ -70,8 +70,10 @@ def warn_if_clock_is_doubtful(state: Mapping[str, Any], clock: TickSize, rate: f
     is_doubtful = not is_converted and state.get("iter_step") != clock.iter_step
     if is_doubtful and not math.isclose(float(state.get("last_lr", rate)), rate, rel_tol=1e-6):
         _STATE.warn(
-            f"the state was saved at the rate {state['last_lr']:g}, but step {state['last_epoch']} of this schedule "
-            f"has {rate:g}; unless the config changed, the old scheduler was stepped on another clock",
+            f"the state was saved at the learning rate {state['last_lr']:g}, but step {state['last_epoch']} of this "
+            "schedule "
+            f"has {rate:g}; unless the config changed, one of the two schedulers counts epochs and the other updates. "
+            "Check iter_step",
             "other",
         )
 
@@ -99,7 +101,9 @@ def _position_on(clock: TickSize, state: Mapping[str, Any], keeps_step: bool) ->
         return position
     converted = position * new // old
     _STATE.warn(
-        f"saved with {saved} and loaded with {clock}: epoch {position / old:g} continues at step {converted}", "other"
+        f"saved with {saved} and loaded with {clock}: epoch {position / old:g} continues at step {converted}. "
+        "To keep the step instead, give the run max_steps",
+        "other",
     )
     return converted
 
@@ -108,7 +112,8 @@ def _plateau_states(saved: Any, count: int) -> list[PlateauState]:
     entries = values.list_of(values.mapping)(saved, _STATE.at("plateaus"))
     if len(entries) != count:
         _STATE.warn(
-            f"the state has {len(entries)} plateau histories and the schedule needs {count}, so none is restored",
+            f"the state has {len(entries)} histories of ReduceOnPlateau and the schedule needs {count}, so none is "
+            "restored; to keep them, resume with the old schedule",
             "other",
         )
         return [PlateauState()] * count

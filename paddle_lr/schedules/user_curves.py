@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 def _refusal(value: float, step: float) -> ValueError:
-    return ValueError(f"the schedule gives {value} at step {step}; a rate must be finite and not negative")
+    return ValueError(f"the schedule gives {value} at step {step}; a learning rate must be finite and not negative")
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,8 @@ def _piecewise(lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]
     peak = lr.located("learning_rate")
     if (ignored := lr.given("decay_epochs", "values")) and not _is_a_tenth_every_30_epochs(lr, span):
         peak.place.warn(
-            f"with this key, PaddleClas ignores {' and '.join(ignored)}, and divides the rate by 10 every 30 epochs; "
+            f"with this key, PaddleClas ignores {' and '.join(ignored)}, and divides the learning rate by 10 every 30 "
+            "epochs; "
             "releases 2.4 and 2.5 obeyed them. Remove this key to have them obeyed in every release",
             "old-release",
         )
@@ -218,11 +219,15 @@ def _optimizer(source: Source, listed_name: Located | None) -> PlacedDict:
 def _layer_decayed(source: Source, place: Place) -> Entries:
     if source.located("weight_decay", None).value or source.located("regularizer", None).value:
         problem = (
-            "PaddleClas's own AdamWDL applies the weight decay twice in each update, and paddle_lr applies it once"
+            "PaddleClas's own AdamWDL applies the weight decay twice in each update, and paddle_lr applies it once; "
+            "double weight_decay to train about as it did"
         )
         place.warn(problem, "suite-differs")
     if source.given("clip_norm"):
-        source.place.at("clip_norm").warn("PaddleClas's own AdamWDL does not clip, and paddle_lr does", "suite-differs")
+        source.place.at("clip_norm").warn(
+            "PaddleClas's own AdamWDL does not clip, and paddle_lr does; remove this key to train as it did",
+            "suite-differs",
+        )
     entries: Entries = {"name": Located("AdamW", place)}
     if source.get("filter_bias_and_bn", values.flag, True):
         entries |= common.without_decay(*common.VIT_EMBEDDINGS)

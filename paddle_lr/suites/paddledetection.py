@@ -118,7 +118,7 @@ def _cosine(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Ent
 
 def _yolo(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
     if not ramp:
-        raise decay.place.at("use_warmup").error("PaddleYOLO cannot run YOLOv5LRDecay without a warm-up")
+        raise decay.place.at("use_warmup").error("PaddleYOLO cannot run YOLOv5LRDecay without a warm-up; add one")
     ends = {"max_epochs": decay.located("max_epochs", 300), **decay.given("min_lr_ratio")}
     return {"name": "YOLOv5LRDecay", "learning_rate": base, **ends, **ramp}
 
@@ -213,11 +213,13 @@ def _group(group: Source, base: float) -> PlacedDict:
     factor = group.get("learning_rate", values.rate, 1.0)
     if 0 < factor <= min(base, 1e-3):
         group.place.at("learning_rate").warn(
-            f"Paddle takes this as a factor of base_lr, so the rate is {factor * base:g}; "
-            f"for a rate of {factor:g}, write {factor / base:g}",
+            f"Paddle takes this as a factor of base_lr, so the learning rate is {factor * base:g}; "
+            f"for a learning rate of {factor:g}, write {factor / base:g}",
             "units",
         )
     entries = common.group(patterns, factor, group.get("weight_decay", values.rate, None))
     for key in group.unread():
-        raise group.refusal(key, "a group has its own rate and decay, and no other setting")
+        raise group.refusal(
+            key, "a group has its own learning rate and weight decay, and no other setting; write an OPTIMIZER section"
+        )
     return assembled(group.place, entries)

@@ -116,10 +116,13 @@ def _old_momentum(source: Source, is_old: bool | None) -> Entries:
 
 def _layer_decayed(source: Source, decay: float | None) -> Entries:
     if decay:
-        problem = "PaddleSeg's own AdamWDL_CAE decays pos_embed and cls_token by mistake, and paddle_lr does not"
+        problem = (
+            "PaddleSeg's own AdamWDL_CAE decays pos_embed and cls_token by mistake, and paddle_lr does not; "
+            "expect slightly different weights"
+        )
         source.place.at("weight_decay").warn(problem, "suite-differs")
     if source.located("grad_clip_cfg", None).value is not None:
-        problem = "PaddleSeg's own AdamWDL_CAE does not clip, and paddle_lr does"
+        problem = "PaddleSeg's own AdamWDL_CAE does not clip, and paddle_lr does; remove this key to train as it did"
         source.place.at("grad_clip_cfg").warn(problem, "suite-differs")
     groups = common.layer_decayed(source.located("layerwise_decay", 0.65), ["blocks"], "embed")
     return {"name": "AdamW", **common.without_decay(*common.VIT_EMBEDDINGS), **groups}
@@ -129,7 +132,7 @@ def _clip(source: Source) -> Entries:
     name = source.choice("name", ("ClipGradByNorm", "ClipGradByGlobalNorm", "ClipGradByValue"), "gradient clip")
     limit = source.located("max" if name == "ClipGradByValue" else "clip_norm")
     if name == "ClipGradByValue" and source.get("min", values.number, None) not in (None, -values.number(*limit)):
-        raise source.refusal("min", "our clip is the same on both sides of 0")
+        raise source.refusal("min", "our clip is the same on both sides of 0; write a `min` of -max")
     source.close(ignores_others=False)
     return common.clip(name, limit)
 

@@ -79,7 +79,10 @@ def _warn_of_unread(config: Source) -> None:
             problem = "the Trainer ignores this key, and so do we; a script that reads it has a schedule of its own"
             config.place.at(key).warn(f"{problem}, or an optimizer of its own", "ignored-key")
         elif key in UNTRANSLATED_SWITCHES and config.get(key, values.flag, None):
-            config.place.at(key).warn("is not translated, so this is a plain AdamW", "suite-differs")
+            config.place.at(key).warn(
+                "is not translated, so this is a plain AdamW; write an OPTIMIZER section for another optimizer",
+                "suite-differs",
+            )
         elif key not in DEFAULTS and (hint := nearest(key, absent, cutoff=0.9)):
             config.place.at(key).warn(f"the Trainer has no such argument{hint}", "misspelt-key")
 

@@ -247,7 +247,7 @@ def test_an_optimizer_that_cannot_honour_groups_is_named():
             pass
 
     for name in ("LBFGS", "Homemade"):
-        with pytest.raises(ConfigError, match=f"groups: {name} .*cannot honour"):
+        with pytest.raises(ConfigError, match=f"groups: {name} .*cannot take"):
             moves(grouped(embed={}) | {"name": name})
 
 

@@ -7,6 +7,8 @@ import pytest
 from ..support import launch_two_ranks, run
 from . import killed_saves, runs
 
+pytestmark = pytest.mark.slow
+
 
 def on_one_rank(folder, script, stage):
     run(sys.executable, script, stage, cwd=folder)
@@ -42,7 +44,7 @@ def test_two_ranks_end_as_if_they_were_never_killed(two_ranks, name):
 def test_one_rank_finishes_the_epoch_and_the_schedule_of_two(two_ranks):
     folder, whole, _ = two_ranks
     alone = runs.Run()
-    with pytest.warns(UserWarning, match=r"epoch 1\.5 continues at step 12|changes the rate"):
+    with pytest.warns(UserWarning, match=r"epoch 1\.5 continues at step 12|changes the learning rate"):
         alone.load(folder / "AdamW")
     assert alone.scheduler.last_epoch == 12
     list(islice(alone.updates(), 4))

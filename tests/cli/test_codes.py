@@ -71,7 +71,7 @@ def test_a_silenced_error_is_counted(command, write):
 
 
 def test_every_code_is_in_the_manual():
-    manual = (ROOT / "docs/command.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/command.md").read_text(encoding="utf-8")
     assert [code for code in CODES if f"| `{code}` |" not in manual] == []
 
 

@@ -83,7 +83,7 @@ def test_one_cycle_holds_past_its_end():
 
 
 def test_a_decay_that_rises_warns_and_keeps_paddles_rates():
-    with pytest.warns(UserWarning, match="end_lr: the rate rises"):
+    with pytest.warns(UserWarning, match="end_lr: the learning rate rises"):
         scheduler = custom_lr.PolynomialDecay(5e-5, 10)
     assert rates(scheduler, 12) == close(rates(paddle.optimizer.lr.PolynomialDecay(5e-5, 10), 12))
 

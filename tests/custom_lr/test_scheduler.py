@@ -116,7 +116,7 @@ def test_paddles_state_counts_ticks_of_this_clock():
     rates(paddles, 3)
     ours.set_dict(paddles.state_dict())
     assert rates(ours, 3) == rates(paddles, 3)
-    with pytest.warns(UserWarning, match="another clock"):
+    with pytest.warns(UserWarning, match="counts epochs and the other updates"):
         schedule_from_config({"OPTIMIZER": {"learning_rate": PER_EPOCH}}, 10).set_state_dict(paddles.state_dict())
 
 
@@ -162,12 +162,12 @@ def test_an_override_that_would_do_nothing_is_refused():
 
 def test_verbose_reports_each_rate(capsys):
     custom_lr.ExponentialDecay(1.0, 0.5, verbose=True).step()
-    assert capsys.readouterr().out.splitlines()[-1] == "ExponentialDecay: the rate at step 1 is 0.5"
+    assert capsys.readouterr().out.splitlines()[-1] == "ExponentialDecay: the learning rate at step 1 is 0.5"
 
 
 def test_a_hand_built_schedulers_state_on_another_clock_warns():
     per_epoch = custom_lr.ExponentialDecay(1.0, 0.5, last_epoch=4)
-    with pytest.warns(UserWarning, match="another clock"):
+    with pytest.warns(UserWarning, match="counts epochs and the other updates"):
         schedule_from_config({"OPTIMIZER": {"learning_rate": PER_EPOCH}}, 10).set_state_dict(per_epoch.state_dict())
 
 

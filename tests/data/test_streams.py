@@ -73,7 +73,7 @@ def test_without_a_cursor_it_skips_and_says_so():
     seen = flat(islice(first, 4))
     for loader in (second, shorter):
         loader.set_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="no cursor.*skips 12 samples"):
+    with pytest.warns(UserWarning, match="cannot save its position.*skips 12 samples"):
         assert seen + flat(second) == list(range(20))
         with pytest.raises(ValueError, match="has 5 samples, but the run had read 12"):
             flat(shorter)

@@ -134,6 +134,19 @@ def test_a_large_tensor_is_exact_and_repeatable(backend):
     assert np.array_equal(*(check_steps(backend, "LARS", LAYOUTS[0], rows) for _ in range(2)))
 
 
+def test_the_squares_for_a_split_tensor_change_nothing(backend):
+    rule, layout, random = RULES["LARS"], LAYOUTS[0], np.random.default_rng(0)
+    tensors = Tensors(backend, [random_row(random, size, rule, layout) for size in (3, 9001)])
+    tensors.table[:, columns.ADAPTS] = 1
+    before = [tensors.read(column) for column in (columns.PARAMETER, columns.GRADIENT)]
+    given = {"rate": 0.5, "real": layout.real, "weight_decay": 0.1, "is_idle": False}
+    coefficients, _ = rule.advance((), **UNSAID | CASES["LARS"].arguments | given)
+    with backend.kernels.active():
+        found = backend.kernels.squares(Launch(rule.formula, layout, tensors.table, np.array([coefficients] * 2)))
+    np.testing.assert_allclose(found.T, [[np.sum(own**2) for own in column] for column in before], rtol=1e-6)
+    assert all(map(np.array_equal, tensors.read(columns.PARAMETER), before[0]))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_norm_of_the_gradients(backend, dtype):
     random, scale = np.random.default_rng(0), 1e4 if dtype == "float16" else 1e30

@@ -122,6 +122,7 @@ def test_a_numpy_multiplier_is_no_absolute_rate():
 
 
 @pytest.mark.parametrize("imports", ["paddle, paddle_lr", "paddle_lr, paddle"])
+@pytest.mark.slow
 def test_the_order_of_imports_never_crashes_the_fused_path(imports):
     pytest.importorskip("numba")
     code = (

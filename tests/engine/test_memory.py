@@ -28,7 +28,7 @@ optimizer.step()
 print(megabytes("VmHWM") - before)
 """
 LARGEST = 40  # Megabytes, in float32.
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"), pytest.mark.slow]
 
 
 def growth(dtype, **section):

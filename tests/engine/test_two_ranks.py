@@ -5,6 +5,8 @@ import pytest
 from ..support import launch_two_ranks
 from . import two_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_half_batches_end_where_the_whole_batch_does(tmp_path):
     launch_two_ranks(tmp_path, two_ranks.__file__)

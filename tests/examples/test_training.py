@@ -8,6 +8,8 @@ import pytest
 from ..support import ROOT, launch_two_ranks, run, run_isolated
 from ..tiny_bert import write_tiny_bert
 
+pytestmark = pytest.mark.slow
+
 
 def test_quickstart_learns():
     losses = list(map(float, re.findall(r"loss (\S+)", run(sys.executable, ROOT / "examples/quickstart.py"))))

@@ -84,7 +84,7 @@ def plain_trainer(bert, folder, **changes):
 def test_the_recipe_moves_each_group_of_the_prompt_model_at_its_rate(bert, write):
     from paddlenlp.prompt import SoftVerbalizer
 
-    page = (ROOT / "docs/groups.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/groups.md").read_text(encoding="utf-8")
     config, model = load_config(write(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])), prompt_model(bert)
     model.verbalizer = SoftVerbalizer({0: "terrible", 1: "great"}, model.template.tokenizer, model.plm)
     optimizer, scheduler = from_config(config, model, num_iters=100, global_batch_size=512)

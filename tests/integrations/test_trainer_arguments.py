@@ -81,7 +81,7 @@ def test_what_subclasses_add_is_reported(tmp_path):
     with pytest.warns(UserWarning, match="replaces") as caught:
         configure_trainer(trainer, {"OPTIMIZER": ADAMW})
     found = [str(warning.message).partition("of the trainer: ")[2] for warning in caught]
-    assert found == ["min_learning_rate=0.1, lorapro=True", "Pretrainer.create_scheduler"]
+    assert found == ["min_learning_rate=0.1, lorapro=True. Remove them", "Pretrainer.create_scheduler. Remove them"]
 
 
 @only_formers

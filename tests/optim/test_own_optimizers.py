@@ -92,7 +92,7 @@ def test_a_paddle_without_a_hook_is_found_at_build_time(monkeypatch):
         patch.delattr(paddle.optimizer.Optimizer, "_create_param_lr")
         built(net(), groups=GROUPS)
     monkeypatch.setattr(paddle.optimizer.SGD, "_append_optimize_op", at_the_global_rate)
-    with pytest.raises(ConfigError, match="does not take its rate from _create_param_lr"):
+    with pytest.raises(ConfigError, match="does not take its learning rate from _create_param_lr"):
         built(net(), groups=GROUPS)
 
 

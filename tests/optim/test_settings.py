@@ -208,7 +208,7 @@ def test_a_state_that_does_not_fit_changes_no_optimizer():
         (head(types="Block"), r"no 'Block' has parameters of its own.*'blocks\.0\.\*'"),
         ({"groups": {"head": {"type": "Linear"}}}, r"type: unknown key \(did you mean 'types'"),
         ({"max_steps": 5}, "top level of the file"),
-        ({"name": "AdamW", "apply_decay_param_fun": bool, **head(optimizer="Lamb")}, "does not reach the optimizer"),
+        ({"name": "AdamW", "apply_decay_param_fun": bool, **head(optimizer="Lamb")}, "is not applied by the optimizer"),
         (head(types=[]), "expected class names"),
         ({"groups": {"head": {"frozen": True}}}, "params: this key is missing; write it, or regex or types"),
         (head(beta2=0.5), "unknown key 'beta2'.*give the group its own `optimizer`"),
@@ -219,7 +219,7 @@ def test_a_state_that_does_not_fit_changes_no_optimizer():
         (head(optimizer={"name": "Adam", "weight_decay": 0}), "beside `optimizer`"),
         (head(optimizer={"name": "Adam", "grad_clip": None}), "one clip"),
         (head(optimizer={"name": "Adam", "beta_2": 0.5}), r"optimizer\.beta_2: .*did you mean 'beta2'"),
-        (head(optimizer="LBFGS", weight_decay=0), r"head\.optimizer: LBFGS .*cannot honour"),
+        (head(optimizer="LBFGS", weight_decay=0), r"head\.optimizer: LBFGS .*cannot take"),
         (head(optimizer="AdamW"), r"head\.weight_decay: this key is missing. The weight decay of AdamW is decoupled"),
         ({"name": "AdamW", **head(optimizer="LARS")}, "AdamW is decoupled and that of LARS is not"),
         ({"weight_decay": {"phases": [{"shape": "cosine", "to": 1}]}}, r"phases\[0\]\.from: this key is missing"),
@@ -234,7 +234,7 @@ def test_a_state_that_does_not_fit_changes_no_optimizer():
         ),
         ({"name": "Adam", "beta1": ramp(0.9, 1)}, "beta1: reaches 1"),
         ({"name": "Adam", "beta2": ramp(0.9, 0.99)}, "beta2: expected a number"),
-        ({"name": "LBFGS", "weight_decay": ramp(0, 1)}, "LBFGS .*cannot honour"),
+        ({"name": "LBFGS", "weight_decay": ramp(0, 1)}, "LBFGS .*cannot take"),
     ],
 )
 def test_mistakes(section, message):

@@ -30,3 +30,9 @@ def job(tmp_path_factory):
             return result
 
         yield call
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "job" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)

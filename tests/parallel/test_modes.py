@@ -86,4 +86,4 @@ def test_a_feature_holds_or_is_refused_on_all_ranks(job, mode, feature):
 
 
 def test_the_manual_has_this_table():
-    assert table() in (ROOT / "docs/parallel.md").read_text(encoding="utf-8"), "run `make docs`"
+    assert table() in (ROOT / "docs/reference/parallel.md").read_text(encoding="utf-8"), "run `make docs`"

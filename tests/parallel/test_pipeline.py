@@ -13,7 +13,7 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, Sha
 import paddle_lr
 from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
-from ..test_docs import ROOT, snippets
+from ..manual.pages import FRAGMENT, README, blocks_of
 from .features import CLIP, SECTIONS
 from .forking import on_ranks
 from .test_checkpoints import error_of
@@ -134,26 +134,23 @@ def test_a_shared_layer_trains_alike_under_sharding_and_each_stage_keeps_its_bia
         assert distance(resumed, whole) == 0 and distance(whole, expected) < 2e-5
 
 
-def follow_the_manual(folder, index):
+def follow_the_manual(folder):
     """Twice, so that the second time resumes a finished run."""
     os.chdir(folder)
-    if index:
-        connect("pp")
+    connect("pp")
     found = []
     for scale in (1, 0):
         loader = paddle_lr.create_dataloader(list(zip(INPUTS[0], TARGETS[0])), "train", BATCH, seed=0)
-        names = {"model": started(["pp"] * index, scale), "samples": INPUTS[0], "paddle_lr": paddle_lr, "fleet": fleet}
-        exec(snippets(ROOT / "docs/parallel.md", "python")[index], names := {**names, "loader": loader})
+        exec(blocks_of(FRAGMENT, "python")[0].code, names := {"model": started(["pp"], scale), "loader": loader})
         found.append([own.tolist() for own in names["model"].parameters()])
-    return found, [own.tolist() for own in started(["pp"] * index).parameters()]
+    return found, [own.tolist() for own in started(["pp"]).parameters()]
 
 
-def manual_on_two_ranks(folder, index):
-    Path(folder, "config.yaml").write_text(snippets(ROOT / "README.md", "yaml")[0])
-    return on_ranks(2, follow_the_manual, folder, index)
+def manual_on_two_ranks(folder):
+    Path(folder, "config.yaml").write_text(blocks_of(README, "yaml")[0].code)
+    return on_ranks(2, follow_the_manual, folder)
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_the_loops_of_the_manual_train_and_resume(job, index):
-    for (trained, resumed), start in job(manual_on_two_ranks, index):
+def test_the_loop_of_the_manual_trains_and_resumes(job):
+    for (trained, resumed), start in job(manual_on_two_ranks):
         assert trained == resumed != start

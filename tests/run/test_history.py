@@ -55,7 +55,7 @@ def test_it_says_where_it_resumes_and_when_it_is_finished(tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", [CursorStream, Stream])
 def test_a_stream_goes_on_exactly(tmp_path, kind):
-    warnings.filterwarnings("ignore", "the stream has no cursor")
+    warnings.filterwarnings("ignore", "the stream cannot save its position")
 
     def start(**options):
         return started(config({"max_steps": 7}), data=kind(rows()), accumulate=2, **options)
@@ -139,7 +139,7 @@ def test_another_section_is_an_error_that_shows_the_difference(tmp_path):
         ValueError, match=r"allow_changes(?s:.*)learning_rate: 0.1 -> 0.05\n  momentum: not written -> 0.5"
     ):
         started(changed, output_dir=tmp_path)
-    with pytest.warns(UserWarning, match="changes the rate|momentum from 0.9 to 0.5"):
+    with pytest.warns(UserWarning, match="changes the learning rate|momentum from 0.9 to 0.5"):
         assert started(changed, output_dir=tmp_path, allow_changes=True)[0].step == 6
     assert started(
         config(learning_rate=dict(reversed(COSINE.items())) | {"learning_rate": "1e-1"}), output_dir=tmp_path
@@ -150,7 +150,7 @@ def test_another_section_is_an_error_that_shows_the_difference(tmp_path):
     ("length", "batch_size", "step", "total"), [({"epochs": 3}, 1, 11, 28), ({"max_steps": 9}, 1, 6, 9)]
 )
 def test_another_length_or_batch_size_is_no_error(tmp_path, length, batch_size, step, total):
-    warnings.filterwarnings("ignore", "today's config|scheduler state")
+    warnings.filterwarnings("ignore", "the present config|scheduler state")
     left_after(7, *started(output_dir=tmp_path))
     run, model = started(config(length), batch_size=batch_size, output_dir=tmp_path)
     assert (run.step, run.scheduler.last_epoch) == (6, step)
@@ -159,7 +159,7 @@ def test_another_length_or_batch_size_is_no_error(tmp_path, length, batch_size, 
 
 
 def test_a_suites_file_may_get_another_length(tmp_path, write):
-    warnings.filterwarnings("ignore", "today's config")
+    warnings.filterwarnings("ignore", "the present config")
     left_after(7, *started(write(WHOLE_FILES["PaddleClas"]), output_dir=tmp_path / "out"))
     assert "epochs: 10" in WHOLE_FILES["PaddleClas"]
     assert (

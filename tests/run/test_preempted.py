@@ -6,6 +6,8 @@ import pytest
 from ..support import run_isolated
 from . import preempted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("kind", ["list", pytest.param("stream", marks=pytest.mark.nlp)])

@@ -10,6 +10,8 @@ from paddle_lr import create_dataloader, load_checkpoint
 from ..support import launch_two_ranks
 from .small import CursorStream, config, on_whole_windows, token_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

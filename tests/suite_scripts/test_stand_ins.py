@@ -7,6 +7,8 @@ import pytest
 
 from .running import LARS, OURS, RATES, SCRIPTS, SECTION, about, started, trained
 
+pytestmark = pytest.mark.slow
+
 BY_EPOCH = {"name": "Step", "learning_rate": 0.02, "step_size": 1, "gamma": 0.5, "by_epoch": True}
 CLAS = {"Global": {"epochs": 4}, "Optimizer": {"name": "Momentum", "momentum": 0.5, "lr": BY_EPOCH}}
 OCR = {"Global": {"epoch_num": 4}, "Optimizer": {"name": "Momentum", "momentum": 0.5, "lr": {"learning_rate": 0.02}}}
@@ -24,7 +26,7 @@ def test_a_checkpoint_that_the_suite_wrote_resumes_at_its_epoch(tmp_path, suite)
 def test_a_section_after_a_checkpoint_by_epoch_goes_on_at_its_step_and_tells_of_the_new_rate(tmp_path):
     trained(tmp_path, "clas", CLAS, prefix=())
     resumed = trained(tmp_path, "clas", {**CLAS, "OPTIMIZER": {**SECTION, "name": "Momentum", "momentum": 0}}, done=2)
-    assert resumed.moves == about(RATES[8:]) and "saved at the rate 0.005" in resumed.log
+    assert resumed.moves == about(RATES[8:]) and "saved at the learning rate 0.005" in resumed.log
     assert "replaces PaddleClas's Optimizer" in resumed.log and "head.weight" in resumed.log
 
 

@@ -29,11 +29,8 @@ def configure_suite() -> None:
     `paddle-lr run SCRIPT` does the same for a script that you do not want to change.
 
     Example:
-        In `tools/train.py`, below the imports::
-
-            import paddle_lr
-
-            paddle_lr.configure_suite()
+        >>> import paddle_lr
+        >>> paddle_lr.configure_suite()  # In tools/train.py, below the imports.
     """
     _register_hooks()
 

@@ -70,7 +70,7 @@ def _in_scope(scope: str, model: paddle.nn.Layer, loss: paddle.nn.Layer | None =
         return _with_loss(model, loss) if len(roots) > 1 else model
     layers = [layer for root in roots for layer in _named(scope, root)]
     if not layers:
-        raise ValueError(f"the scope {scope!r} of an optimizer names no layer of the model or the loss")
+        raise ValueError(f"the scope {scope!r} of an optimizer names no layer of the model or the loss; correct it")
     return layers if len(layers) > 1 else layers[0]
 
 

@@ -53,7 +53,10 @@ def _build(
     batches.scheduler = takeover.scheduler
     if counts_batches:
         takeover.scheduler._watch = None
-        takeover.warn(f"as in PaddleVideo, a step of {rate['name']} is a batch, and an update has {accumulate} of them")
+        takeover.warn(
+            f"as in PaddleVideo, a step of {rate['name']} is a batch, and an update has {accumulate} of them; "
+            "to count updates, use a schedule such as WarmupCosine"
+        )
     optimizer = takeover.build(model, master_weights=needs_master_weights(use_amp, amp_level))
     constant = {"name": "ConstScheduleWithWarmup", "learning_rate": rate, "warmup": 0}
     section["learning_rate"] = _AfterEachBatch(rate if isinstance(rate, Mapping) else constant)

@@ -45,7 +45,10 @@ class Takeover:
             self.optimizer = optimizer_of(self.section, self.scheduler, model, master_weights)
         BUILT.append(self)
         if has_plateau(self.scheduler) and not gets_metrics:
-            self.warn("ReduceOnPlateau gets no metric in this run, so it never lowers the rate")
+            self.warn(
+                "ReduceOnPlateau gets no metric in this run, so it never lowers the learning rate; "
+                "choose another schedule"
+            )
         length = f"{math.ceil(self._run.updates or 0)} steps" + f", {self._run.num_iters} an epoch" * bool(
             self._run.num_iters
         )
@@ -107,8 +110,10 @@ class Takeover:
         self._log.info(f"paddle_lr: resumed at step {step}, with the learning rate {scheduler.last_lr:g}")
         if not math.isclose(rate := float(saved.get("last_lr", scheduler.last_lr)), scheduler.last_lr, rel_tol=1e-6):
             self.warn(
-                f"the checkpoint was saved at the rate {rate:g}, but the script goes on at step {step}, where the rate "
-                "is another. Either the config has changed, or the checkpoint is from the middle of an epoch"
+                f"the checkpoint was saved at the learning rate {rate:g}, but the script goes on at step {step}, "
+                "where the rate "
+                "is another. Either the config has changed, or the checkpoint is from the middle of an epoch. "
+                "Check which, before you rely on this run"
             )
 
 
@@ -130,5 +135,5 @@ def following(load: Callable[..., Any], done_by: Callable[[Any], int]) -> Callab
 
 def run_of(num_iters: int, epochs: Any) -> Timeline:
     if num_iters < 1:
-        raise ValueError("an epoch has no update: the training data is smaller than one batch")
+        raise ValueError("an epoch has no update: the training data is smaller than one batch. Lower the batch size")
     return Timeline.given(num_iters, epochs)

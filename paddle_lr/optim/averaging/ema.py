@@ -126,7 +126,10 @@ class Average:
         for tensor, saved in averages.items():
             shape = list(saved.shape)
             if shape != resident(tensor).shape and not (len(shape) == 1 and may_be_sliced(tensor)):
-                raise ValueError(f"{tensor.name} has the shape {tensor.shape}, but its average has {shape}")
+                raise ValueError(
+                    f"{tensor.name} has the shape {tensor.shape}, but its average has {shape}; "
+                    "create the EMA after the model is complete"
+                )
 
         def commit() -> None:
             self._slots, self.updates, self._addresses = {}, updates, []
@@ -187,10 +190,17 @@ class EMA(Average):
         return {"updates": self.updates, "averages": {n: averages[p] for n, p in self._named.items() if p in averages}}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load the result of `state_dict`. One that does not fit is refused, and nothing changes."""
+        """Load an average. One that does not fit is refused, and nothing changes.
+
+        Args:
+            state_dict: The result of `state_dict()`.
+        """
         if not {"updates", "averages"} <= state_dict.keys():
             raise ValueError(f"the state of an EMA has `updates` and `averages`; got {shown(list(state_dict))}")
         saved, started = state_dict["averages"], self.state_dict()["averages"]
         if others := (saved.keys() - self._named.keys()) or (started.keys() - saved.keys()):
-            raise ValueError(f"the state is for another model: only one of the two has {shown(sorted(others))}")
+            raise ValueError(
+                f"the state is for another model: only one of the two has {shown(sorted(others))}. "
+                "Load it with the model that it was saved from"
+            )
         self.staged({self._named[name]: own for name, own in saved.items()}, int(state_dict["updates"]))()

@@ -116,6 +116,10 @@ class Averaging(Mixin):
         if any(slots.keys() != {_AVERAGE, _UPDATES} for slots in saved.values()):
             raise ValueError(f"the state must have both `{_AVERAGE}` and `{_UPDATES}` for a parameter, or neither")
         if has_other_state and not saved:
-            warnings.warn("the saved state has no `ema`, so the average starts anew at the weights", stacklevel=2)
+            warnings.warn(
+                "the saved state has no `ema`, so the average starts anew at the weights; "
+                "expect it to cover only the updates from here on",
+                stacklevel=2,
+            )
         updates = max((int(as_array(slots[_UPDATES]).item()) for slots in saved.values()), default=0)
         return self._average.staged({tensor: slots[_AVERAGE] for tensor, slots in saved.items()}, updates)

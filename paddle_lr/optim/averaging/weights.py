@@ -55,7 +55,10 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
     sharding = sharding_of(optimizer_or_ema) if tensors and not isinstance(holder, Average) else Sharding()
     if not SWAPPED.isdisjoint(tensors):
         if holder not in _ACTIVE:
-            raise RuntimeError("the model already holds the averaged weights of another optimizer or EMA")
+            raise RuntimeError(
+                "the model already holds the averaged weights of another optimizer or EMA; "
+                "leave that `with` block first"
+            )
         yield
         return
     before: dict[paddle.Tensor, np.ndarray] = {}
@@ -79,7 +82,10 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
         if any(
             resident(own).shape == shape and checksum_of(resident(own)) != old for own, (shape, old) in watched.items()
         ):
-            raise RuntimeError("the weights were changed inside averaged_weights(), and that change is lost")
+            raise RuntimeError(
+                "the weights were changed inside averaged_weights(), and that change is lost; "
+                "make it after the `with` block"
+            )
     finally:
         SWAPPED.difference_update(tensors)
         _ACTIVE.remove(holder)
@@ -117,5 +123,8 @@ def _averages_of(holder: Any, sharding: Sharding) -> Iterator[tuple[paddle.Tenso
             target = resident(parameter) if parameter in getattr(keeper, "statistics", ()) else own_part(parameter)
             if target is not None:
                 if target.shape != average.shape:
-                    raise RuntimeError("the averages are of slices; they cannot be used after get_all_parameters()")
+                    raise RuntimeError(
+                        "the averages are of slices; they cannot be used after get_all_parameters(). "
+                        "Call averaged_weights first"
+                    )
                 yield parameter, target, average

@@ -26,7 +26,7 @@ class Group:
 
 def read_decay(decay: Any, place: Place) -> float:
     if isinstance(decay, paddle.regularizer.L1Decay):
-        raise place.error("this optimizer has its own decay, which cannot be L1; give a number or L2")
+        raise place.error("this optimizer has its own weight decay, which cannot be L1; give a number or L2")
     if isinstance(decay, paddle.regularizer.L2Decay):
         decay = coefficient_of(decay)
     return 0.0 if decay is None else values.rate(decay, place)
@@ -69,9 +69,9 @@ def read_groups(parameters: Iterable[Any] | None, default: Group, keys: Collecti
             if not paddle.is_tensor(parameter):
                 raise place.at(index).error(f"expected a tensor, got {type(parameter).__name__}")
             if groups.setdefault(parameter, group) is not group:
-                raise place.at(index).error(f"{parameter.name} is in another group too")
+                raise place.at(index).error(f"{parameter.name} is in another group too; keep it in one")
     if not groups:
-        raise place.error("there is nothing to optimize")
+        raise place.error("there is nothing to optimize; pass model.parameters()")
     return groups
 
 

@@ -260,7 +260,10 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         commit = self._staged(without_averages(state.sorted_by_parameter(state_dict, self._slots.values())))
         if (scheduler := scheduler_of(self)) is not None:
             if SCHEDULER not in state_dict:
-                raise ValueError(f"the state has no {SCHEDULER}, but this optimizer follows a scheduler")
+                raise ValueError(
+                    f"the state has no {SCHEDULER}, but this optimizer follows a scheduler; "
+                    "load it under a constant learning rate"
+                )
             scheduler.set_state_dict(state_dict[SCHEDULER])
         commit()
 

@@ -76,17 +76,25 @@ class Slot:
     def _prepare(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
         parameter, device = self.parameter, str(self.parameter.place)
         if parameter.is_dist():
-            raise self.refusal("is a distributed tensor, which only Paddle's own optimizers take")
+            raise self.refusal(
+                "is a distributed tensor, which only Paddle's own optimizers take; use AdamW without `fused`, or SGD"
+            )
         if (
             self.rule.formula.trust
             and getattr(self.whole, "is_distributed", False)
             and not is_tensor_parallel(self.whole)
         ):
-            raise self.refusal("is tensor-parallel outside of fleet, so the norm of the whole tensor cannot be found")
+            raise self.refusal(
+                "is tensor-parallel outside of fleet, so the norm of the whole tensor cannot be found; "
+                "call fleet.init first"
+            )
         if not parameter.is_contiguous():
-            raise self.refusal("is a strided view of another tensor")
+            raise self.refusal("is a strided view of another tensor; make it contiguous")
         if gradient.shape != parameter.shape or str(gradient.place) != device:
-            raise self.refusal("has a gradient of another shape, or on another device")
+            raise self.refusal(
+                "has a gradient of another shape, or on another device; "
+                "clear the gradients after you move or reshape it"
+            )
         layout = layout_of(parameter, gradient, multi_precision)
         for dtype in {layout.parameter, layout.gradient}.difference(DTYPES):
             raise self.refusal(f"has the dtype {dtype}; this optimizer takes {', '.join(DTYPES)}")
@@ -107,7 +115,7 @@ class Slot:
 
     def _beside_parameter(self, state: paddle.Tensor) -> paddle.Tensor:
         if state.shape != self.parameter.shape:
-            raise self.refusal("has changed its shape since the last step")
+            raise self.refusal("has changed its shape since the last step; build a new optimizer")
         if str(state.place) != str(self.parameter.place):
             state = paddle.to_tensor(state, place=self.parameter.place)
         return state if dtype_of(state) == self.kind.layout.real else state.astype(self.kind.layout.real)

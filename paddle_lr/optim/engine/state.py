@@ -42,7 +42,10 @@ def sorted_by_parameter(state: Mapping[str, Any], slots: Collection[Slot]) -> Sa
     try:
         found = by_parameter(state, {name: name for name in by_name})
     except ValueError as error:
-        raise ValueError(f"the state is for other parameters or another optimizer: {error}") from None
+        raise ValueError(
+            f"the state is for other parameters or another optimizer: {error}. "
+            "Build the model and the optimizer as in the saved run"
+        ) from None
     return {by_name[name].whole: _without_aliases(own, by_name[name]) for name, own in found.items()}
 
 

@@ -72,7 +72,7 @@ class AdamW(RuleOptimizer):
         beta2: The share of `v` that stays.
         epsilon: Keeps the denominator above 0.
         parameters: Tensors, or groups of them.
-        weight_decay: The decay, which the learning rate multiplies.
+        weight_decay: As in the formula.
         use_lowprecision_moment: Must be false: the moments are always in float32 or float64.
         lr_ratio: A function from a parameter to a factor of its learning rate.
         apply_decay_param_fun: A function from a parameter's `name` to whether it gets weight decay.

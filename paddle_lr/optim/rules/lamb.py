@@ -44,7 +44,7 @@ FORMULA = replace(adamw.FORMULA, update=_update, measure=lambda *given: _directi
 
 
 class Lamb(RuleOptimizer):
-    """Adam whose rate is scaled for each tensor (You et al., 2020). It loads the state of Paddle's, and the reverse.
+    """Adam with a learning rate for each tensor (You et al., 2020). It loads the state of Paddle's, and the reverse.
 
     With `m` and `v` as in `AdamW`:
 
@@ -61,9 +61,9 @@ class Lamb(RuleOptimizer):
         grad_clip: One of Paddle's gradient clips.
         exclude_from_weight_decay_fn: A function from a parameter to whether it gets no weight decay.
         multi_precision: Keep float32 master weights for 16-bit parameters.
-        always_adapt: Scale the rate also for tensors without weight decay.
+        always_adapt: Use the quotient also for tensors without weight decay.
         name: As in Paddle.
-        weight_decay: The decay.
+        weight_decay: As in the formula. By default 0.01.
         fused: Update all tensors in two passes, with Numba or CUDA.
 
     Example:

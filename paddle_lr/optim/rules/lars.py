@@ -52,15 +52,41 @@ FORMULA = Formula(Coefficients, ("velocity",), _update, lambda c, w, g, v: g, _t
 
 
 class LARS(RuleOptimizer):
-    """Momentum SGD whose rate is scaled for each tensor (You, Gitman and Ginsburg, 2017).
+    """Momentum SGD with a learning rate for each tensor, for large batches (You, Gitman and Ginsburg, 2017).
 
         t = eta * |w| / (|g| * rescale_grad + weight_decay * |w| + epsilon), or 1 if |w| or |g| is 0
         v = momentum * v + lr * t * (g * rescale_grad + weight_decay * w)
         w = w - v
 
-    `exclude_1d` leaves tensors of rank 0 or 1 without adaptation and decay. `trust_clip` sets t to min(t / lr, 1).
-    `momentum_correction` multiplies the momentum by lr / previous lr. `fused` updates all tensors in a few launches.
-    A parameter group may set `learning_rate` (a multiplier), `momentum`, `weight_decay`, `adapt` and `grad_clip`.
+    A parameter without a gradient is left as it is, and keeps its `v`. A sparse gradient is an error.
+
+    Args:
+        learning_rate: A number or a scheduler.
+        momentum: The share of `v` that stays.
+        parameters: Tensors, or groups of them. A group is a mapping with `params`. It may have `learning_rate` (a
+            multiplier), `momentum`, `weight_decay`, `adapt` (false sets t to 1) and its own `grad_clip`.
+        weight_decay: A number or an `L2Decay`. A parameter's own `ParamAttr` regularizer replaces it.
+        eta: As in the formula.
+        epsilon: As in the formula.
+        rescale_grad: As in the formula.
+        exclude_1d: Tensors with fewer than 2 dimensions get t = 1 and no weight decay, whatever else is set.
+        trust_clip: Replace t by min(t / lr, 1), for the tensors that have a t.
+        momentum_correction: Multiply the momentum by lr / previous lr, except in a tensor's first update and after a
+            learning rate of 0.
+        grad_clip: One of Paddle's gradient clips. It takes all groups without their own clip together.
+        multi_precision: Keep float32 master weights for 16-bit parameters.
+        fused: Update all tensors in two passes, with Numba or CUDA.
+        name: As in Paddle.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> model = paddle.nn.Linear(1, 1)
+        >>> model.weight.set_value(paddle.to_tensor([[2.0]]))
+        >>> optimizer = paddle_lr.LARS(1.0, parameters=model.parameters(), eta=0.25)
+        >>> (100 * model.weight).sum().backward()
+        >>> optimizer.step()
+        >>> round(model.weight.item(), 4)
+        1.5
     """
 
     _rule = Rule(FORMULA, _advance, ("previous_rate",))
@@ -114,9 +140,26 @@ def multi_lars(
     eps: float,
     rescale_grad: float = 1.0,
 ) -> paddle.Tensor:
-    """`lrs * eta * |w| / (|g| * rescale_grad + wds * |w| + eps)` for many tensors, or `lrs` where a norm is 0.
+    """The learning rates of LARS for many tensors at once, on the device of the inputs.
 
-    The four inputs have one shape and one device. The result is float64 if any of them is, else float32.
+        lrs * eta * |w| / (|g| * rescale_grad + wds * |w| + eps), or lrs where |w| or |g| is 0
+
+    The four tensors have one shape and one device. The result is float64 if any of them is, and else float32.
+
+    Args:
+        lrs: A learning rate for each tensor.
+        weights_sum_sq: The square of |w| for each tensor.
+        grads_sum_sq: The square of |g| for each tensor.
+        wds: A weight decay for each tensor.
+        eta: As in the formula.
+        eps: As in the formula.
+        rescale_grad: As in the formula.
+
+    Example:
+        >>> import paddle, paddle_lr
+        >>> lrs, weights, grads, wds = paddle.to_tensor([[1.0, 1.0], [4.0, 0.0], [16.0, 16.0], [0.0, 0.0]])
+        >>> paddle_lr.multi_lars(lrs, weights, grads, wds, eta=0.5, eps=0).tolist()
+        [0.25, 1.0]
     """
     inputs = {"lrs": lrs, "weights_sum_sq": weights_sum_sq, "grads_sum_sq": grads_sum_sq, "wds": wds}
     for name, tensor in inputs.items():

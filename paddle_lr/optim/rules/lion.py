@@ -43,7 +43,7 @@ class Lion(RuleOptimizer):
         beta1: The share of `m` in the direction.
         beta2: The share of `m` that stays.
         parameters: Tensors, or groups of them.
-        weight_decay: The decay, which the learning rate multiplies.
+        weight_decay: As in the formula.
         grad_clip: One of Paddle's gradient clips.
         multi_precision: Keep float32 master weights for 16-bit parameters.
         fused: Update all tensors in one pass, with Numba or CUDA.

@@ -78,18 +78,18 @@ class Muon(RuleOptimizer):
         X = the Newton-Schulz iteration of m, or with `nesterov` of momentum * m + (1 - momentum) * g
         w = (1 - lr * weight_decay) * w - lr * k * X
 
-    Vectors get AdamW, with the same rate and decay. So does a group with `orthogonalize: false`. In a section,
-    embeddings and the last `Linear` get it too; in Python, put them in such a group.
+    Vectors get AdamW, with the same learning rate and weight decay. So does a group with `orthogonalize: false`. In a
+    section, embeddings and the last `Linear` get it too; in Python, put them in such a group.
 
     Args:
         learning_rate: A number or a scheduler.
         momentum: The share of `m` that stays.
         parameters: Tensors, or groups of them.
-        weight_decay: The decay, which the learning rate multiplies.
+        weight_decay: As in the formula.
         nesterov: As in the formula.
         ns_steps: The steps of the iteration.
-        adjust_lr: `"match_rms_adamw"` sets k to 0.2 * sqrt(max(inputs, outputs)), so that a rate of AdamW carries over.
-            `"original"` sets it to sqrt(max(1, outputs / inputs)).
+        adjust_lr: `"match_rms_adamw"` sets k to 0.2 * sqrt(max(inputs, outputs)), so that AdamW's learning rate
+            fits. `"original"` sets it to sqrt(max(1, outputs / inputs)).
         ns_dtype: The dtype of the iteration. By default bfloat16 on a GPU that is fast at it, and else float32.
         adam_beta1: AdamW's `beta1`.
         adam_beta2: AdamW's `beta2`.

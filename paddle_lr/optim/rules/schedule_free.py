@@ -45,7 +45,9 @@ def _update(c: Coefficients, w: Value, g: Value, z: Value, v: Value) -> tuple[Va
 def _advance(numbers: Numbers, *, rate: float, beta1: float, beta2: float, **given: Any) -> tuple[Any, Numbers]:
     """Each tensor follows its own rate, as a group's may be above 0 while another is not."""
     if not beta1:
-        raise ValueError("the schedule of beta1 has reached 0, where the averaged weights cannot be found")
+        raise ValueError(
+            "the schedule of beta1 has reached 0, where the averaged weights cannot be found; keep it above 0"
+        )
     steps, peak, total, last_beta1 = numbers or (0, 0.0, 0.0, beta1)
     steps, peak = steps + 1, max(peak, rate)
     total += peak**2
@@ -72,7 +74,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
         beta2: The share of the second moment that stays.
         epsilon: Keeps the denominator above 0.
         parameters: Tensors, or groups of them.
-        weight_decay: The decay, which the learning rate multiplies.
+        weight_decay: Decoupled, as in AdamW.
         grad_clip: One of Paddle's gradient clips.
         multi_precision: Keep float32 master weights. 16-bit parameters need this.
         fused: Update all tensors in one pass, with Numba or CUDA.

@@ -1,0 +1,207 @@
+"""The JSON Schema of a config, from the registries. It checks keys and kinds of value; the builders check the rest."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, Union, get_args, get_origin
+
+from paddle.optimizer.lr import LRScheduler
+
+from ..config.arguments import schema_of
+from ..config.docstrings import argument_notes, summary_of
+from ..config.errors import Place
+from ..config.section import CLIPS, EMA
+from ..config.settings import DECAY, DECAY_KINDS, SCHEDULABLE_ARGUMENTS
+from ..optim.traits import FUSED, traits_of
+from ..schedules.phases import SHAPES
+from .registry import OPTIMIZERS, SCHEDULERS, Registry
+
+Json = dict[str, Any]
+
+_DIGITS = r"\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
+_FLAG, _TEXT, _NULL = {"type": "boolean"}, {"type": "string"}, {"type": "null"}
+_TEXTS = {"type": ["string", "array"], "items": _TEXT}
+_NUMBER, _DURATION, _SCHEDULE, _PHASES, _REPEAT, _SETTING, _WEIGHT_DECAY, _OWN_OPTIMIZER = (
+    {"$ref": f"#/definitions/{name}"}
+    for name in ("number", "duration", "schedule", "phases", "repeat", "setting", "weight_decay", "own_optimizer")
+)
+_STRUCTURED = {"phases": _PHASES, "repeat": _REPEAT}
+
+
+def json_schema() -> Json:
+    """For a whole file. Only `OPTIMIZER` and the length of the run are checked, as a file has other keys too."""
+    schedulers, optimizers = _classes_in(SCHEDULERS), _classes_in(OPTIMIZERS)
+    section = _by_name({name: _section(cls) for name, cls in optimizers.items()}, required=False)
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A config of paddle_lr",
+        "type": "object",
+        "properties": {
+            "epochs": _noted("The length of the run, in epochs.", _NUMBER),
+            "max_steps": _noted("The length of the run, in updates.", _NUMBER),
+            "OPTIMIZER": section | {"if": {"required": ["name"]}, "else": _keys(_section_keys([]))},
+        },
+        "definitions": {
+            # Some YAML readers take 1e-3 for text.
+            "number": {"type": ["number", "string"], "pattern": f"^{_DIGITS}$"},
+            "duration": {"type": ["number", "string"], "pattern": rf"^{_DIGITS}(%|[A-Za-z]+)?\s*$"},
+            "schedule": _mapping_or(_by_name({name: _scheduler(cls) for name, cls in schedulers.items()}), _NUMBER),
+            "own_optimizer": _mapping_or(
+                _by_name({name: _keys(_optimizer_keys(cls), cls=cls) for name, cls in optimizers.items()}),
+                _choice(optimizers),
+            ),
+            **_shared_parts(),
+        },
+    }
+
+
+def _shared_parts() -> Json:
+    phase = {
+        "shape": _choice(SHAPES),
+        "from": _noted("Where the phase starts. By default, where the one before ended.", _NUMBER),
+        "to": _noted("Where the phase ends.", _NUMBER),
+        "length": _noted("Such as `500 steps`, `2 epochs` or `10%`. One phase may omit it.", _or_null(_DURATION)),
+        "power": _NUMBER,
+        "timescale": _DURATION,
+        "schedule": _noted("Another scheduler, in place of `shape`, `from` and `to`.", _SCHEDULE),
+        "repeat": _or_null(_REPEAT),
+    }
+    regularizer = _keys({"name": _choice(DECAY_KINDS), "value": _SETTING}, ["name", "value"])
+    return {
+        "phases": {"type": "array", "items": _keys(phase)},
+        "repeat": _keys(dict.fromkeys(("times", "length_factor", "peak_factor"), _NUMBER), ["times"]),
+        "setting": _mapping_or(_keys({"phases": _PHASES, "repeat": _or_null(_REPEAT)}, ["phases"]), _NUMBER),
+        "weight_decay": {"if": {"type": "object", "required": ["name"]}, "then": regularizer, "else": _SETTING},
+    }
+
+
+def _section(cls: type) -> Json:
+    return _keys(_optimizer_keys(cls) | _section_keys(traits_of(cls).arguments), cls=cls)
+
+
+def _section_keys(group_arguments: Iterable[str]) -> Json:
+    clip = _keys({"name": _choice(CLIPS), "value": _NUMBER, "per_group": _FLAG}, ["name", "value"])
+    ema = _mapping_or(_keys({"decay": _NUMBER, "warmup": _FLAG}), _FLAG)
+    scaling = _keys({"reference_batch_size": _NUMBER, "rule": _choice(["linear", "sqrt"])}, ["reference_batch_size"])
+    groups = {"type": "object", "additionalProperties": _group(group_arguments)}
+    return {
+        "learning_rate": _noted("A number, or a schedule.", _SCHEDULE),
+        DECAY: _noted("A number, `{phases: [...]}`, or `{name: L1, value: ...}`.", _or_null(_WEIGHT_DECAY)),
+        "no_weight_decay_name": _noted("No weight decay for names that have one of these parts.", _or_null(_TEXTS)),
+        "one_dim_param_no_weight_decay": _noted("No weight decay for biases and norms.", _FLAG),
+        "grad_clip": _noted("Clip the gradients.", _or_null(clip)),
+        EMA: _noted("Keep a moving average of the weights.", _or_null(ema)),
+        "scale_lr": _noted("Let the learning rates follow the batch size.", _or_null(scaling)),
+        "groups": _noted("Other settings for parts of the model. The first group that matches wins.", _or_null(groups)),
+    }
+
+
+def _group(arguments: Iterable[str]) -> Json:
+    ref = _keys({"ref": _TEXT, "scale": _NUMBER, "delay": _DURATION})
+    rate = {"if": {"type": "object", "required": ["ref"]}, "then": ref, "else": _SCHEDULE}
+    layers = _keys({"rate": _NUMBER, "layers": _TEXTS, "numbered": _TEXTS, "count": _NUMBER}, ["rate"])
+    return _keys(
+        {
+            "params": _noted("Patterns for whole names of parameters, such as `encoder.*`.", _TEXTS),
+            "regex": _noted("Regular expressions to find in the names of parameters.", _TEXTS),
+            "types": _noted("Class names of layers, such as `LayerNorm`.", _TEXTS),
+            "learning_rate": _noted("A number, a schedule, or `{ref: GROUP, scale: ...}`.", _or_null(rate)),
+            DECAY: _noted("In place of the section's.", _or_null(_WEIGHT_DECAY)),
+            "layer_decay": _noted("A lower learning rate for earlier layers.", _or_null(_mapping_or(layers, _NUMBER))),
+            "optimizer": _noted("Another optimizer for this group.", _or_null(_OWN_OPTIMIZER)),
+            "frozen": _noted("Do not update these parameters.", _FLAG),
+            "freeze_statistics": _noted("Also keep the statistics of their BatchNorm layers.", _or_null(_FLAG)),
+            **{key: _SETTING if key in SCHEDULABLE_ARGUMENTS else {} for key in arguments},
+        }
+    )
+
+
+def _scheduler(cls: type) -> Json:
+    keys = _arguments_of(cls) | {"iter_step": _noted("Count updates if true, and epochs if false.", _FLAG)}
+    required = [key for key in schema_of(cls).required if key != "num_iters"]
+    return _keys(keys, required, cls) | {"description": summary_of(cls)}
+
+
+def _optimizer_keys(cls: type) -> Json:
+    keys = _arguments_of(cls) | _arguments_of(FUSED.get(cls, cls))
+    keys |= {key: _SETTING for key in SCHEDULABLE_ARGUMENTS if key in keys}
+    return {key: own for key, own in keys.items() if key not in ("learning_rate", "parameters", DECAY, "grad_clip")}
+
+
+def _arguments_of(cls: type) -> Json:
+    notes, plain, found = argument_notes(cls), inspect.signature(cls.__init__).parameters, {}  # type: ignore[misc]
+    for key, parameter in schema_of(cls).parameters.items():
+        if schema_of(cls).check_for(key):
+            value = _of_type(plain.get(key, parameter).annotation, key)
+        elif key == "learning_rate":
+            value = _SCHEDULE
+        elif isinstance(parameter.default, (int, float)):
+            number = _DURATION if issubclass(cls, LRScheduler) else _NUMBER
+            value = _FLAG if isinstance(parameter.default, bool) else number
+        else:
+            value = {}
+        found[key] = _noted(notes[key], value) if key in notes else value
+    return found | {"name": _TEXT}
+
+
+def _of_type(annotation: Any, key: str) -> Json:
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if origin is Union and type(None) in inner:
+        return _or_null(_of_type(Union[inner[:-1]], key))
+    if origin is Union:
+        return _SCHEDULE if LRScheduler in inner else _DURATION
+    if origin is Literal:
+        return _choice(inner)
+    if origin in (Mapping, Sequence):
+        return _STRUCTURED.get(key) or {"type": "array", "items": _of_type(inner[0], key)}
+    return _NUMBER if annotation in (int, float) else {}
+
+
+def _classes_in(registry: Registry) -> dict[str, type]:
+    return {name: registry.named_in({"name": name}, Place()) for name in sorted(registry.names())}
+
+
+def _by_name(cases: Mapping[str, Json], required: bool = True) -> Json:
+    """The key `name` chooses the other keys."""
+
+    def is_named(name: str) -> Json:
+        has_twin = sum(other.lower() == name.lower() for other in cases) > 1
+        return {"required": ["name"], "properties": {"name": {"const": name} if has_twin else _any_case([name])}}
+
+    return {
+        "type": "object",
+        "required": ["name"] * required,
+        "properties": {"name": _choice(cases)},
+        "allOf": [{"if": is_named(name), "then": keys} for name, keys in cases.items()],
+    }
+
+
+def _keys(properties: Json, required: Collection[str] = (), cls: type | None = None) -> Json:
+    is_open = cls is not None and schema_of(cls).is_open
+    return {"type": "object", "properties": properties, "required": [*required], "additionalProperties": is_open}
+
+
+def _choice(names: Iterable[str]) -> Json:
+    """An editor completes from `enum`."""
+    return {"anyOf": [{"enum": [*names]}, _any_case(names)]}
+
+
+def _any_case(names: Iterable[str]) -> Json:
+    """The patterns of JSON Schema have no flag for letter case."""
+    choices = "|".join(map(re.escape, names))
+    return _TEXT | {"pattern": f"^({re.sub('[A-Za-z]', lambda own: f'[{own[0]}{own[0].swapcase()}]', choices)})$"}
+
+
+def _mapping_or(mapping: Json, other: Json) -> Json:
+    return {"if": {"type": "object"}, "then": mapping, "else": other}
+
+
+def _or_null(value: Json) -> Json:
+    return {"if": _NULL, "else": value}
+
+
+def _noted(description: str, value: Json) -> Json:
+    """Draft 7 ignores the keys beside `$ref`."""
+    return {"description": description, "allOf": [value]}
