@@ -93,7 +93,6 @@ def test_each_optimizer_trains_the_language_model(tmp_path):
     assert (tmp_path / "language_model.png").exists()
 
 
-@pytest.mark.skipif(paddle.__version__ < "3", reason="fleet's options need Paddle 3")
 def test_the_language_model_ends_alike_when_sharded(tmp_path, write):
     script = ROOT / "examples/language_model/train_model.py"
     config = write((script.parent / "muon.yaml").read_text().replace("max_steps: 300", "max_steps: 20"))

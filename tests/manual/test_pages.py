@@ -45,8 +45,6 @@ def has_code(page):
     "page", [case(own) for own in filter(has_code, PAGES) if own not in (FRAGMENT, SUITES, *TRANSLATIONS)]
 )
 def test_a_page_runs_as_pasted_and_prints_what_it_shows(page, tmp_path, monkeypatch):
-    if "fleet" in page.read_text(encoding="utf-8") and paddle.__version__ < "3":
-        pytest.skip("fleet does not shard on CPUs in Paddle 2")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
     for shown, printed in outputs_of(page):

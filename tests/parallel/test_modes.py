@@ -17,8 +17,6 @@ from .training import START, UPDATES, Training, connect, distance
 
 HALF = UPDATES // 2
 needs_paddle_3 = pytest.mark.skipif(paddle.__version__ < "3", reason="the patches and fleet's options need Paddle 3")
-each_cell = pytest.mark.parametrize(("mode", "feature"), [(mode, feature) for mode in MODES for feature in SECTIONS])
-pytestmark = needs_paddle_3
 
 
 def ending(training):
@@ -73,7 +71,8 @@ def try_mode(folder, mode):
     return by_rank
 
 
-@each_cell
+@pytest.mark.parametrize("feature", SECTIONS)
+@pytest.mark.parametrize("mode", [pytest.param(mode, marks=[needs_paddle_3] * (mode != "v1")) for mode in MODES])
 def test_a_feature_holds_or_is_refused_on_all_ranks(job, mode, feature):
     by_rank = [found[feature] for found in job(try_mode, mode)]
     for found in by_rank:
