@@ -11,6 +11,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from ..config.arguments import schema_of
 from ..config.docstrings import argument_notes, summary_of
+from ..config.durations import UNITS
 from ..config.errors import Place
 from ..config.section import CLIPS, EMA
 from ..config.settings import DECAY, DECAY_KINDS, SCHEDULABLE_ARGUMENTS
@@ -27,6 +28,7 @@ _NUMBER, _DURATION, _SCHEDULE, _PHASES, _REPEAT, _SETTING, _WEIGHT_DECAY, _OWN_O
     {"$ref": f"#/definitions/{name}"}
     for name in ("number", "duration", "schedule", "phases", "repeat", "setting", "weight_decay", "own_optimizer")
 )
+_OF_GROUPS = {**dict.fromkeys(SCHEDULABLE_ARGUMENTS, _SETTING), "adapt": _FLAG, "orthogonalize": _FLAG}
 _STRUCTURED = {"phases": _PHASES, "repeat": _REPEAT}
 
 
@@ -39,14 +41,14 @@ def json_schema() -> Json:
         "title": "A config of paddle_lr",
         "type": "object",
         "properties": {
-            "epochs": _noted("The length of the run, in epochs.", _NUMBER),
-            "max_steps": _noted("The length of the run, in updates.", _NUMBER),
+            "epochs": _noted("The length of the run, in epochs.", _or_null(_NUMBER)),
+            "max_steps": _noted("The length of the run, in updates.", _or_null(_NUMBER)),
             "OPTIMIZER": section | {"if": {"required": ["name"]}, "else": _keys(_section_keys([]))},
         },
         "definitions": {
             # Some YAML readers take 1e-3 for text.
             "number": {"type": ["number", "string"], "pattern": f"^{_DIGITS}$"},
-            "duration": {"type": ["number", "string"], "pattern": rf"^{_DIGITS}(%|[A-Za-z]+)?\s*$"},
+            "duration": {"type": ["number", "string"], "pattern": rf"^{_DIGITS}({_any_of(UNITS)}[sS]?)?\s*$"},
             "schedule": _mapping_or(_by_name({name: _scheduler(cls) for name, cls in schedulers.items()}), _NUMBER),
             "own_optimizer": _mapping_or(
                 _by_name({name: _keys(_optimizer_keys(cls), cls=cls) for name, cls in optimizers.items()}),
@@ -113,7 +115,7 @@ def _group(arguments: Iterable[str]) -> Json:
             "optimizer": _noted("Another optimizer for this group.", _or_null(_OWN_OPTIMIZER)),
             "frozen": _noted("Do not update these parameters.", _FLAG),
             "freeze_statistics": _noted("Also keep the statistics of their BatchNorm layers.", _or_null(_FLAG)),
-            **{key: _SETTING if key in SCHEDULABLE_ARGUMENTS else {} for key in arguments},
+            **{key: _OF_GROUPS.get(key, _NUMBER) for key in arguments},
         }
     )
 
@@ -126,7 +128,6 @@ def _scheduler(cls: type) -> Json:
 
 def _optimizer_keys(cls: type) -> Json:
     keys = _arguments_of(cls) | _arguments_of(FUSED.get(cls, cls))
-    keys |= {key: _SETTING for key in SCHEDULABLE_ARGUMENTS if key in keys}
     return {key: own for key, own in keys.items() if key not in ("learning_rate", "parameters", DECAY, "grad_clip")}
 
 
@@ -137,6 +138,8 @@ def _arguments_of(cls: type) -> Json:
             value = _of_type(plain.get(key, parameter).annotation, key)
         elif key == "learning_rate":
             value = _SCHEDULE
+        elif key in SCHEDULABLE_ARGUMENTS and not issubclass(cls, LRScheduler):
+            value = _SETTING
         elif isinstance(parameter.default, (int, float)):
             number = _DURATION if issubclass(cls, LRScheduler) else _NUMBER
             value = _FLAG if isinstance(parameter.default, bool) else number
@@ -189,9 +192,12 @@ def _choice(names: Iterable[str]) -> Json:
 
 
 def _any_case(names: Iterable[str]) -> Json:
+    return _TEXT | {"pattern": f"^{_any_of(names)}$"}
+
+
+def _any_of(names: Iterable[str]) -> str:
     """The patterns of JSON Schema have no flag for letter case."""
-    choices = "|".join(map(re.escape, names))
-    return _TEXT | {"pattern": f"^({re.sub('[A-Za-z]', lambda own: f'[{own[0]}{own[0].swapcase()}]', choices)})$"}
+    return re.sub("[A-Za-z]", lambda own: f"[{own[0]}{own[0].swapcase()}]", f"({'|'.join(map(re.escape, names))})")
 
 
 def _mapping_or(mapping: Json, other: Json) -> Json:

@@ -13,7 +13,8 @@ def summary_of(cls: type) -> str:
 
 
 def argument_notes(cls: Any) -> dict[str, str]:
-    notes = re.findall(r"(?m)^    (\w+): (.*(?:\n        .*)*)", _text_of(cls))
+    arguments = _text_of(cls).partition("\nArgs:\n")[2].partition("\n\n")[0]
+    notes = re.findall(r"(?m)^    (\w+)(?: ?\(.*?\))?: (.*(?:\n        .*)*)", arguments)
     return {name: " ".join(text.split()) for name, text in notes}
 
 

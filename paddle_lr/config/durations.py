@@ -13,7 +13,7 @@ from .placed import Located
 from .timeline import Timeline
 
 _DURATION = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%|[a-z]+)", re.IGNORECASE | re.ASCII)
-_UNITS = {"%": "%", "epoch": "epochs", **dict.fromkeys(("step", "iter", "iteration", "update"), "steps")}
+UNITS = {"%": "%", "epoch": "epochs", **dict.fromkeys(("step", "iter", "iteration", "update"), "steps")}
 _EXAMPLES = "`500 steps`, `2 epochs` or `10%`"
 
 
@@ -31,7 +31,7 @@ def _split(value: Any) -> Optional[tuple[str, str]]:
 
 def has_unit(value: Any) -> bool:
     parts = _split(value)
-    return parts is not None and parts[1] in _UNITS
+    return parts is not None and parts[1] in UNITS
 
 
 def _read(value: Any, place: Place) -> _Duration:
@@ -40,12 +40,12 @@ def _read(value: Any, place: Place) -> _Duration:
             raise place.error(f"expected a number or a duration such as {_EXAMPLES}, got {shown(value)}")
         return _Duration(values.exact(values.non_negative(value, place)), None)
     number, word = parts
-    if word not in _UNITS:
+    if word not in UNITS:
         raise place.error(f"unknown unit in {shown(value)}{nearest(word, ['steps', 'epochs'], 0.5)}; write {_EXAMPLES}")
     amount = values.exact(values.non_negative(number, place))
-    if _UNITS[word] == "steps" and amount.denominator != 1:
+    if UNITS[word] == "steps" and amount.denominator != 1:
         raise place.error(f"steps are whole numbers, got {shown(value)}")
-    return _Duration(amount, _UNITS[word])
+    return _Duration(amount, UNITS[word])
 
 
 def _ticks(duration: _Duration, place: Place, timeline: Timeline) -> Fraction:

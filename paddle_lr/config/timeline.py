@@ -96,8 +96,8 @@ class Timeline:
             return _missing_iters(f"{what} needs the length of the run, which is given in epochs and", place)
         problem = (
             f"{what} needs the length of the run: write `epochs:` or `max_steps:` at the top level of the config "
-            "(a max_steps counts only if it is a plain whole number above 0), pass epochs= or max_steps= to the "
-            "builder, or give paddle-lr --epochs or --max-steps"
+            "(a max_steps counts only if it is a plain whole number above 0), build it with build_lr or another "
+            "builder and pass epochs= or max_steps=, or give paddle-lr --epochs or --max-steps"
         )
         return place.error(problem, kind=UnknownRunLength)
 

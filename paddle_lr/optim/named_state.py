@@ -98,7 +98,10 @@ def _staged_without_ema(optimizer: Any, named: Mapping[str, paddle.Tensor], stat
     for name, slots in state.items():
         if slots.keys() != targets.get(name, {}).keys():
             needed = sorted(targets.get(name, {}))
-            raise ValueError(f"{name} has the state {sorted(slots)}, but {type(optimizer).__name__} keeps {needed}")
+            raise ValueError(
+                f"{name} has the state {sorted(slots)}, but {type(optimizer).__name__} keeps {needed}; "
+                "to change the optimizer, load only the model, with optimizer=None"
+            )
         for slot, value in slots.items():
             target = targets[name][slot]
             if list(value.shape) != list(target.shape):

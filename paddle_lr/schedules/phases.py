@@ -160,7 +160,8 @@ def _lengths(
         needed, available = map(timeline.described, (Fraction(given), Fraction(room)))
         source = f", as its max_steps is {timeline.max_steps}" if timeline.max_steps else ""
         raise place.error(
-            f"the phases take {needed}, but the run has {available} for them{source}; shorten them, or lengthen the run"
+            f"the phases of the schedule take {needed}, but the run has {available} for them{source}; "
+            "shorten them, or lengthen the run"
         )
     lengths = [phase.length for phase in phases]
     unsized = [index for index, length in enumerate(lengths) if length is None]

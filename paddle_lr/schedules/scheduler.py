@@ -44,7 +44,10 @@ def checked_arguments(cls: _Class) -> _Class:
 
     @functools.wraps(init)
     def checked_init(self: object, *args: Any, **kwargs: Any) -> None:
-        bound = signature.bind(self, *args, **kwargs)
+        try:
+            bound = signature.bind(self, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{type(self).__name__}(): {error}") from None
         bound.apply_defaults()
         timeline = current_construction().timeline
         given = {key: schema.checked(key, bound.arguments[key], argument(key), timeline) for key in schema.parameters}

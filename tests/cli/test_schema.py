@@ -71,6 +71,8 @@ def test_a_section_is_accepted_but_not_with_any_key_misspelt(is_valid, config):
         ({"name": "AdamWW"}, False),
         ({"name": "SGD", "fused": True}, False),
         ({"name": "SGD", "groups": {"all": {"params": "*", "beta2": 0.9}}}, False),
+        ({"name": "Muon", "groups": {"all": {"params": "*", "orthogonalize": "nope"}}}, False),
+        ({"learning_rate": {"name": "WarmupCosine", "learning_rate": 1, "warmup": "2 epcohs"}}, False),
         ({"learning_rate": "fast"}, False),
         ({"learning_rate": {"name": "WarmupCosine"}}, False),
     ],

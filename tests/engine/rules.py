@@ -15,6 +15,7 @@ class Case(NamedTuple):
     name: str
     step: Any
     arguments: dict
+    takes_infinity: bool = False  # It uses only the sign of a gradient.
 
     def built(self, rate, parameters, fused, **changes):
         if fused and self.name == "Muon":
@@ -37,7 +38,7 @@ CASES = {
     "AdamW": _case("AdamW", oracle.adamw, **ADAM),
     "amsgrad": _case("AdamW", oracle.adamw, **ADAM, amsgrad=True),
     "Lamb": _case("Lamb", oracle.lamb, **ADAM, always_adapt=False),
-    "Lion": _case("Lion", oracle.lion, beta1=0.6, beta2=0.9),
+    "Lion": _case("Lion", oracle.lion, beta1=0.6, beta2=0.9)._replace(takes_infinity=True),
     "LARS": _case("LARS", oracle.lars, momentum=0.8, eta=0.3, exclude_1d=False),
     "ScheduleFreeAdamW": _case("ScheduleFreeAdamW", oracle.schedule_free, **ADAM),
     "Muon": _case("Muon", oracle.muon, **MUON, nesterov=True, adjust_lr="original"),

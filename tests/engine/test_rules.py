@@ -124,7 +124,7 @@ def test_the_paths_agree_within_the_range_and_on_what_is_not_finite(device, name
             optimizer.step()
         results.append([read(own) for own in parameters])
     np.testing.assert_allclose(*results, rtol=1e-5, equal_nan=True)
-    assert np.isfinite(results).all() == (np.isfinite(value) or (name == "Lion" and value == np.inf))
+    assert np.isfinite(results).all() == (np.isfinite(value) or (CASES[name].takes_infinity and value == np.inf))
 
 
 @pytest.mark.parametrize("value", [1e30, 1e-30])

@@ -2,7 +2,7 @@
 
 A block is saved as a file if its title or its first comment names one. Other Python runs in one namespace for the page,
 and each line of shell runs. A block with the title `Output` must be in what the block before it printed, where `...`
-stands for any lines.
+stands for any lines, or for the start of the first.
 """
 
 import contextlib
@@ -91,9 +91,10 @@ def _run(line):
 
 def is_shown(shown, printed):
     """Decimals may differ a little, as they do between processors."""
+    start, shown = ("", shown[3:]) if shown.startswith("...") else ("(?m)^", shown)
     escaped = (re.escape(re.sub(_NUMBER, "\0", line.rstrip())) for line in shown.splitlines())
     lines = [r"(?:.*\n)*?" if line == r"\.\.\." else line.replace("\0", f"({_NUMBER})") + r" *\n" for line in escaped]
     return any(
         all(abs(float(a) - float(b)) <= 0.02 * float(a) for a, b in zip(re.findall(_NUMBER, shown), match.groups()))
-        for match in re.finditer("".join(lines), printed)
+        for match in re.finditer(start + "".join(lines), printed)
     )

@@ -66,7 +66,9 @@ def test_the_guide_for_paddledetection(tmp_path, monkeypatch):
 
 def test_another_output_is_noticed():
     assert is_shown("a 0.50\n...\nc\n", "first\na 0.505\nb\nc\n")
-    assert not any(is_shown("a 0.50\nc\n", other) for other in ("a 0.6\nc\n", "a 0.50\nb\nc\n", "a 0.50\n"))
+    assert not any(
+        is_shown("a 0.50\nc\n", other) for other in ("a 0.6\nc\n", "a 0.50\nb\nc\n", "a 0.50\n", "ba 0.50\nc\n")
+    )
 
 
 @pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda page: page.name)
@@ -124,3 +126,20 @@ def test_the_site_builds_strictly_with_every_name_and_loads_nothing_from_the_net
     names = [*paddle_lr.__all__, *(f"custom_lr.{name}" for name in custom_lr.__all__)]
     assert [name for name in names if f'id="paddle_lr.{name}"' not in pages] == []
     assert not re.findall(r'<(?:link|script|img)[^>]+"(?:https?:)?//', pages)
+
+
+def test_a_run_goes_on_from_a_copy_of_an_older_checkpoint(tmp_path):
+    def trained(epochs, folder):
+        paddle_lr.set_seed(0)
+        model, loader = paddle.nn.Linear(1, 1), paddle_lr.create_dataloader(paddle.randn([4, 1]).numpy())
+        rate = {"name": "WarmupStableDecay", "learning_rate": 0.1, "warmup": "2 steps", "decay": "50%"}
+        config = {"epochs": epochs, "OPTIMIZER": {"name": "AdamW", "learning_rate": rate}}
+        run = paddle_lr.Run(config, model, loader, output_dir=tmp_path / folder, keep=None, progress=False)
+        first = run.step
+        for batch in run:
+            run.backward(model(batch).square().mean())
+        return first, model.weight.tolist()
+
+    trained(4, "out")
+    shutil.copytree(tmp_path / "out/step-8", tmp_path / "longer/step-8")
+    assert trained(8, "longer") == (8, trained(8, "whole")[1])

@@ -84,7 +84,10 @@ def _check(saved: Mapping[str, Any], slot: Slot) -> None:
     rule, given = slot.rule, saved.keys() - {_MASTER}
     needed = {*rule.formula.states, *rule.numbers}
     if given and given != needed and not (rule.counts_idle_steps and given == set(rule.numbers)):
-        raise slot.refusal(f"has the state {shown(sorted(given))}, but this optimizer keeps {shown(sorted(needed))}")
+        raise slot.refusal(
+            f"has the state {shown(sorted(given))}, but this optimizer keeps {shown(sorted(needed))}; "
+            "to change the optimizer, load only the model, with optimizer=None"
+        )
     for name in saved:
         shape = list(saved[name].shape)
         if name in rule.numbers and math.prod(shape) != 1:
