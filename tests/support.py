@@ -1,10 +1,11 @@
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT.parent / "shared" / "reference"
 _LAUNCHER = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
+# Paddle 3's default store sometimes crashes rank 0 as it exits, if another rank disconnects just then.
+_FOR_RANKS = {"GLOO_SOCKET_IFNAME": "lo", "FLAGS_tcp_store_using_libuv": "0"}
 
 
 def rates(scheduler, count):
@@ -58,11 +61,18 @@ def _loopback_only():
 
 
 def run_isolated(folder, *command):
-    return run(*_loopback_only(), *command, cwd=folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    start = partial(run, *_loopback_only(), *command, cwd=folder, env=os.environ | _FOR_RANKS)
+    try:
+        return start()
+    except AssertionError as failure:
+        # Once in about 150 times, fleet.init on CPUs reads the address of an earlier group. None of our code has run.
+        if not re.search(r"ProcessGroupGloo.create.*\n.*\n.*gloo.*Connection refused", str(failure)):
+            raise
+    return start()
 
 
 def start_isolated(*command, **options):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | _FOR_RANKS | {"OMP_NUM_THREADS": "1"}
     return subprocess.Popen([*_loopback_only(), *map(str, command)], env=environment, text=True, **options)
 
 

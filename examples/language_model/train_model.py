@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -51,7 +52,8 @@ def start_sharding() -> None:
     """The first time, this starts the script again on two ranks, and ends with them."""
     if paddle.distributed.get_world_size() == 1:
         launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"]
-        sys.exit(subprocess.call([*launcher, *sys.argv]))
+        # With Paddle 3's default store, rank 0 sometimes crashes as it exits.
+        sys.exit(subprocess.call([*launcher, *sys.argv], env=os.environ | {"FLAGS_tcp_store_using_libuv": "0"}))
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": paddle.distributed.get_world_size()}
     fleet.init(is_collective=True, strategy=strategy)

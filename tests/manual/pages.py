@@ -10,14 +10,13 @@ import io
 import os
 import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from paddle_lr.cli.main import main
 
-from ..support import ROOT, start_isolated
+from ..support import ROOT, run_isolated
 
 README = ROOT / "README.md"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -83,10 +82,7 @@ def _run(line):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = ["env", f"PATH={path}", "POD_IP=127.0.0.1", "PYTHONUNBUFFERED=1"]
     script = line.replace(" examples/", f" {ROOT}/examples/")
-    with start_isolated(*environment, "sh", "-c", script, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        printed = process.communicate(timeout=300)[0]
-    assert process.returncode == 0, printed
-    return printed
+    return run_isolated(".", *environment, "sh", "-c", f"exec 2>&1; {script}")
 
 
 def is_shown(shown, printed):

@@ -123,7 +123,7 @@ def test_the_site_builds_strictly_with_every_name_and_loads_nothing_from_the_net
     with start_isolated(sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path, cwd=ROOT) as build:
         assert build.wait() == 0
     pages = "".join(page.read_text(encoding="utf-8") for page in tmp_path.rglob("*.html"))
-    names = [*paddle_lr.__all__, *(f"custom_lr.{name}" for name in custom_lr.__all__)]
+    names = [*{*paddle_lr.__all__} - {"custom_lr"}, *(f"custom_lr.{name}" for name in custom_lr.__all__)]
     assert [name for name in names if f'id="paddle_lr.{name}"' not in pages] == []
     assert not re.findall(r'<(?:link|script|img)[^>]+"(?:https?:)?//', pages)
 

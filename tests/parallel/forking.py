@@ -28,6 +28,7 @@ def start_ranks(count, work):
         own = {"TRAINER_ID": rank, "CURRENT_ENDPOINT": endpoints[rank], "DISTRI_BACKEND": "gloo"}
         os.environ.update({f"PADDLE_{key}": str(value) for key, value in (shared | own).items()})
         sys.modules["paddle.distributed.parallel"]._global_parallel_env = None
+        time.sleep(0.2 * bool(rank))  # A rank that comes before rank 0's store waits for 3 s.
         try:
             pipe.send((True, work()))
         except BaseException:

@@ -108,15 +108,17 @@ def _stages():
 
 
 def a_store_for_each_group():
-    """All of gloo's groups meet under the same keys, so among more than two ranks, one may read another group's."""
+    """All of gloo's groups meet under the same keys, so now and then a rank reads the address of an earlier one."""
     create, stores = dist.collective._new_process_group_impl, []
 
     def with_own_store(backend, shared, rank, size, name, pg_options, group_id=0, **others):
         if rank == 0:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
+            stores.append(core.TCPStore("127.0.0.1", port, True, 0))  # With a size of 0 it waits for nobody.
             shared.set(f"port/{group_id}", str(port))
-        stores.append(core.TCPStore("127.0.0.1", int(shared.get(f"port/{group_id}")), rank == 0, size))
+        else:
+            stores.append(core.TCPStore("127.0.0.1", int(shared.get(f"port/{group_id}")), False, 0))
         return create(backend, stores[-1], rank, size, name, pg_options, group_id, **others)
 
     dist.collective._new_process_group_impl = with_own_store
