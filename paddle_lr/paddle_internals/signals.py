@@ -16,3 +16,14 @@ def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
                 signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
             )
         yield
+
+
+@contextmanager
+def reads_restarted() -> Iterator[None]:
+    """In all threads, a read goes on after a signal that Python handles. On Windows it is never interrupted."""
+    with ExitStack() as stack:
+        for number in signal.valid_signals() if hasattr(signal, "siginterrupt") else ():
+            if callable(signal.getsignal(number)):
+                signal.siginterrupt(number, False)
+                stack.callback(signal.siginterrupt, number, True)
+        yield

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
-import signal
 import time
 import warnings
 from itertools import count
-from typing import Any
 
 import paddle
 
-from .signals import signals_blocked
+from .signals import reads_restarted
 
 _meetings = count()
 _LONGEST_PAUSE = 0.25
 _PATIENCE = 60
 
 
+# The store takes an interrupted read for a lost connection. Blocking signals would send them to its server's thread.
+@reads_restarted()
 def wait_for_all_ranks() -> None:
     """The ranks must be connected, and all must call this equally often."""
     store, key = paddle.base.core.create_or_get_global_tcp_store(), f"paddle_lr/meeting/{next(_meetings)}"
-    arrived, pause = _add(store, key, 1), 0.001
+    arrived, pause = store.add(key, 1), 0.001
     # Rank 0 writes, so the others may well wait for it. It has no such reason to wait for them.
     deadline = time.monotonic() + _PATIENCE if paddle.distributed.get_rank() == 0 else math.inf
     while arrived < paddle.distributed.get_world_size():
@@ -30,12 +30,7 @@ def wait_for_all_ranks() -> None:
             warnings.warn(
                 f"rank 0 has waited {_PATIENCE} s for the other ranks, and goes on waiting; "
                 "a checkpoint must be saved and loaded on every rank, not under `if rank == 0`",
-                stacklevel=2,
+                stacklevel=3,
             )
         time.sleep(pause)
-        arrived, pause = _add(store, key, 0), min(1.5 * pause, _LONGEST_PAUSE)
-
-
-def _add(store: Any, key: str, amount: int) -> int:
-    with signals_blocked(signal.valid_signals()):  # The store takes an interrupted read for a lost connection.
-        return store.add(key, amount)
+        arrived, pause = store.add(key, 0), min(1.5 * pause, _LONGEST_PAUSE)

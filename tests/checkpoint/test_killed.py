@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 
 from ..support import launch_two_ranks, run
-from . import killed_saves, runs
+from . import killed_saves, runs, signalled_wait
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +55,8 @@ def test_a_kill_while_saving_leaves_a_checkpoint_and_no_litter(tmp_path):
     kills, interrupted, files = map(int, run(sys.executable, killed_saves.__file__, tmp_path / "run", 100).split())
     assert (kills, files) == (100, 2)
     assert interrupted > 0
+
+
+def test_signals_do_not_break_the_wait_for_other_ranks(tmp_path):
+    launch_two_ranks(tmp_path, signalled_wait.__file__)
+    assert all(int((tmp_path / f"signals-{rank}").read_text()) > 1 for rank in (0, 1))
