@@ -52,9 +52,9 @@ def connect(mode, **sharding_options):
     parts = mode.split("+")
     for part in filter(SHIMS.__contains__, parts):
         SHIMS[part]()
+    a_store_for_each_group()
     if parts[0] not in AXES:
         return dist.init_parallel_env()
-    a_store_for_each_group()
     degrees = {f"{AXES[part]}_degree": 2 if len(parts) > 1 else dist.get_world_size() for part in parts}
     strategy, micro_batch = fleet.DistributedStrategy(), BATCH // 2 // degrees.get("sharding_degree", 1)
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, **degrees}
