@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import paddle
 import pytest
 
 import paddle_lr
@@ -26,6 +27,8 @@ class Case(NamedTuple):
     def section(self, fused, **changes):
         if fused and self.name == "Muon":
             pytest.skip("Muon has no fused step")
+        if not fused and "amsgrad" in self.arguments and paddle.__version__.startswith("2."):
+            pytest.skip("the AdamW of Paddle 2 has no amsgrad")
         return {"name": self.name, **self.arguments, **({"fused": True} if fused else {}), **changes}
 
 

@@ -62,7 +62,7 @@ def test_default_arguments_are_not_reported(tmp_path, recwarn):
     [("min_lr", 1e-6), ("optim", "adamw_mini"), ("muon_momentum", 0.5), ("use_lowprecision_moment", True)],
 )
 def test_replaced_arguments_are_reported(tmp_path, name, value):
-    with pytest.warns(UserWarning, match=f"replaces these arguments of the trainer: {name}={value}$"):
+    with pytest.warns(UserWarning, match=f"replaces these arguments of the trainer: {name}={value}. Remove them$"):
         new_trainer(llama, arguments(tmp_path, **{name: value}), ADAMW)
 
 

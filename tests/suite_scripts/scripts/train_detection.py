@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import paddle
 from ppdet.core.workspace import load_config, register
 from ppdet.engine import Trainer
 from probe import Probe
@@ -40,6 +41,8 @@ config.update(TestReader={"sample_transforms": []}, EvalDataset=None, TrainDatas
 config.setdefault("architecture", "Net")
 config["TrainReader"].update(batch_size=1)
 sys.modules["ppdet.data.reader"].TrainReader.__call__ = lambda *_: Batches({"x": np.zeros(1)} for _ in range(4))
+if paddle.distributed.get_world_size() > 1:
+    paddle.distributed.init_parallel_env()
 trainer = Trainer(config)
 if done:
     trainer.resume_weights(f"out/config/{done - 1}")
