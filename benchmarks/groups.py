@@ -6,8 +6,8 @@ import fnmatch
 import os
 import statistics
 import sys
-import time
 import timeit
+from functools import partial
 from typing import Any, Callable
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -68,9 +68,9 @@ def against_plain(name: str) -> tuple[float, float]:
 
 def chain_seconds(count: int) -> tuple[float, float]:
     model, groups = linears(count, count, 1), chained_groups(count)
-    start = time.perf_counter()
-    step = stepper("SGD", model, groups=groups)
-    return time.perf_counter() - start, min(timeit.repeat(step, number=1, repeat=10))
+    build = partial(stepper, "SGD", model, groups=groups)
+    # timeit turns the garbage collector off. One pass of it can take longer than the build.
+    return min(timeit.repeat(build, number=1, repeat=5)), min(timeit.repeat(build(), number=1, repeat=10))
 
 
 def build_seconds(model: paddle.nn.Layer, glob: str) -> float:
