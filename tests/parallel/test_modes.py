@@ -56,6 +56,8 @@ def try_feature(folder, mode, feature):
 def try_features(folder, mode):
     connect(mode)
     warnings.filterwarnings("error", module="paddle_lr")
+    # Paddle 2.6 uses this part of protobuf, whose warning names Paddle's caller.
+    warnings.filterwarnings("ignore", r"label\(\) is deprecated", DeprecationWarning)
     return {feature: try_feature(f"{folder}/{index}", mode, feature) for index, feature in enumerate(SECTIONS)}
 
 
