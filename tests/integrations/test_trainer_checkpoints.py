@@ -69,10 +69,17 @@ def test_a_section_continues_the_stock_trainers_checkpoint(tmp_path, checkpoint_
 
 
 @only_formers
-@pytest.mark.parametrize(("saved", "resumed"), [("LARS", "AdamW"), ("AdamW", "LARS"), ("AdamW", "RMSProp")])
-def test_a_flex_checkpoint_of_another_optimizer_is_refused(tmp_path, saved, resumed):
+@pytest.mark.parametrize(
+    ("saved", "resumed", "message"),
+    [
+        ("LARS", "AdamW", "another optimizer than AdamW"),
+        ("AdamW", "LARS", "but this optimizer keeps"),
+        ("AdamW", "RMSProp", "but RMSProp keeps"),
+    ],
+)
+def test_a_flex_checkpoint_of_another_optimizer_is_refused(tmp_path, saved, resumed, message):
     trained(llama, arguments(tmp_path, "flex_checkpoint", max_steps=3), ADAMW | {"name": saved})
-    with pytest.raises(ValueError, match=r"another optimizer|but (RMSProp|this optimizer) keeps"):
+    with pytest.raises(ValueError, match=message):
         trained(llama, arguments(tmp_path, "flex_checkpoint"), ADAMW | {"name": resumed}, tmp_path / "checkpoint-3")
 
 
