@@ -3,8 +3,16 @@ import textwrap
 import pytest
 from hypothesis import settings
 
+import paddle_lr
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """No result depends on luck, or on the tests that ran before."""
+    paddle_lr.set_seed(0)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def test_quickstart_learns():
     losses = list(map(float, re.findall(r"loss (\S+)", run(sys.executable, ROOT / "examples/quickstart.py"))))
     assert len(losses) == 10
-    assert losses[-1] < losses[0]
+    assert losses[-1] < losses[0] / 2
 
 
 @pytest.fixture
