@@ -16,7 +16,7 @@ setup(
     package_data={"paddle_lr": ["py.typed", "optim/kernels/*.cu"]},
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
-    install_requires=["numpy", "prettytable>=3", "PyYAML>=5.1", "tqdm", "wrapt>=1.15", "xxhash>=2"],
+    install_requires=["fasteners>=0.18", "numpy", "prettytable>=3", "PyYAML>=5.1", "tqdm", "wrapt>=1.15", "xxhash>=2"],
     entry_points={"console_scripts": ["paddle-lr = paddle_lr.cli.main:main"]},
     extras_require={
         # Paddle imports setuptools without requiring it.

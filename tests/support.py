@@ -98,10 +98,6 @@ def enabled_scaler(**options):
     import paddle
     from paddle.amp.grad_scaler import amp_global_state
 
-    try:
-        float(paddle.ones([1]))
-    except TypeError:
-        pytest.skip("Paddle's GradScaler does not work with this NumPy")
     amp_global_state().amp_dtype = "float16"
     tracer = mock.Mock(_expected_place=mock.Mock(is_gpu_place=lambda: True))
     with mock.patch("paddle.amp.grad_scaler._dygraph_tracer", return_value=tracer):

@@ -25,6 +25,8 @@ from .registry import OPTIMIZERS, SCHEDULERS
 _SUPPLIED = ("learning_rate", "parameters")
 _GROUPS_SUPPLIED = (*_SUPPLIED, "weight_decay", "grad_clip")
 _FUSED_KEY = "fused"
+# Any optimizer takes this key, also one whose constructor does not.
+MASTERS_KEY = "multi_precision"
 _FUNCTION_KEYS = (*EXEMPTION_ARGUMENTS, "lr_ratio")
 _ELSEWHERE = {
     **dict.fromkeys(("epochs", "max_steps"), "write it at the top level of the file, beside OPTIMIZER"),
@@ -135,6 +137,7 @@ def _check_group_keys(group: Group, traits: Traits) -> None:
 
 def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> type:
     cls = OPTIMIZERS.named_in(written.written, written.place)
+    own_keys = (*own_keys, MASTERS_KEY)
     if cls in FUSED:
         own_keys = (*own_keys, _FUSED_KEY)
         cls = FUSED[cls] if values.flag(written.written.get(_FUSED_KEY, False), written.place.at(_FUSED_KEY)) else cls
@@ -161,6 +164,8 @@ def _choice(owner: str, written: OptimizerChoice, own_keys: Collection[str], sup
 
 
 def _argument(cls: type, traits: Traits, key: str, value: Any, place: Place) -> Any:
+    if key == MASTERS_KEY:
+        return values.flag(value, place)
     if isinstance(value, Scheduled):
         if key not in traits.arguments:
             raise place.error(

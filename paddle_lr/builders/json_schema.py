@@ -17,6 +17,7 @@ from ..config.section import CLIPS, EMA
 from ..config.settings import DECAY, DECAY_KINDS, SCHEDULABLE_ARGUMENTS
 from ..optim.traits import FUSED, traits_of
 from ..schedules.phases import SHAPES
+from .choices import MASTERS_KEY
 from .registry import OPTIMIZERS, SCHEDULERS, Registry
 
 Json = dict[str, Any]
@@ -42,7 +43,7 @@ def json_schema() -> Json:
         "type": "object",
         "properties": {
             "epochs": _noted("The length of the run, in epochs.", _or_null(_NUMBER)),
-            "max_steps": _noted("The length of the run, in updates.", _or_null(_NUMBER)),
+            "max_steps": _noted("The length of the run, in updates.", _or_null(_DURATION)),
             "OPTIMIZER": section | {"if": {"required": ["name"]}, "else": _keys(_section_keys([]))},
         },
         "definitions": {
@@ -114,7 +115,7 @@ def _group(arguments: Iterable[str]) -> Json:
             "layer_decay": _noted("A lower learning rate for earlier layers.", _or_null(_mapping_or(layers, _NUMBER))),
             "optimizer": _noted("Another optimizer for this group.", _or_null(_OWN_OPTIMIZER)),
             "frozen": _noted("Do not update these parameters.", _FLAG),
-            "freeze_statistics": _noted("Also keep the statistics of their BatchNorm layers.", _or_null(_FLAG)),
+            "freeze_statistics": _noted("With `false`, their BatchNorm statistics still change.", _or_null(_FLAG)),
             **{key: _OF_GROUPS.get(key, _NUMBER) for key in arguments},
         }
     )
@@ -128,6 +129,7 @@ def _scheduler(cls: type) -> Json:
 
 def _optimizer_keys(cls: type) -> Json:
     keys = _arguments_of(cls) | _arguments_of(FUSED.get(cls, cls))
+    keys[MASTERS_KEY] = _noted("With `false`, 16-bit weights get no float32 master weights.", _FLAG)
     return {key: own for key, own in keys.items() if key not in ("learning_rate", "parameters", DECAY, "grad_clip")}
 
 

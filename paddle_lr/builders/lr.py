@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,9 @@ from ..schedules.scheduler import Scheduler
 from .registry import SCHEDULERS
 
 _OUR_KEYS = ("name", "iter_step")
+_LENGTH_KEYS = ("warmup_steps", "T_max", "T_0", "total_steps", "decay_steps", "step_size_up")
+# A length of this many runs was not meant in epochs.
+_MOST_RUNS = 5
 _NOT_A_LENGTH = re.compile(r"(^|_)(ratio|pct|percent|frac|fraction|proportion|factor|gamma|rate|lr)s?$", re.IGNORECASE)
 
 
@@ -96,6 +100,8 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timelin
     # A plateau counts metrics, and no ticks.
     if not iter_step and not issubclass(cls, ReduceOnPlateau):
         required_iters(timeline.num_iters, place, f"without `iter_step: true`, {cls.__name__} counts epochs, and so")
+    if settled is None:
+        _refuse_lengths_in_updates(cls, given, place, timeline)
 
     inner = replace(outer, iter_step=settled, depth=outer.depth + 1)
     arguments = {key: _argument(key, value, schema, place.at(key), inner, timeline) for key, value in given.items()}
@@ -111,6 +117,21 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timelin
         place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one", "no-effect")
     is_in_epochs = outer.depth and iter_step and not outer.iter_step
     return PerEpoch(scheduler, timeline.updates_per_epoch(place)) if is_in_epochs else scheduler
+
+
+def _refuse_lengths_in_updates(cls: type, given: Mapping[Any, Any], place: Place, timeline: Timeline) -> None:
+    """For a schedule that counts epochs only because `iter_step` is not written."""
+    if timeline.updates is None or timeline.num_iters is None:
+        return
+    epochs = timeline.updates / timeline.num_iters
+    for key in _LENGTH_KEYS:
+        length = values.with_numbers(given.get(key))
+        if isinstance(length, numbers.Real) and float(length) >= _MOST_RUNS * epochs:
+            raise place.at(key).error(
+                f"{cls.__name__} counts epochs, so this is {length} epochs, but the run has only {float(epochs):.4g}. "
+                "On the outermost schedule, write `iter_step: true` to count updates, or `iter_step: false` if you "
+                "mean epochs"
+            )
 
 
 def _construct(cls: type, arguments: dict[str, Any]) -> Any:

@@ -19,24 +19,27 @@ from ..config.top_level import keys_beside, warn_of_false_indents
 from ..distributed import ranks
 from ..optim import adapters, sparse
 from ..optim.averaging.ema import Average
+from ..optim.clip import RowClip, WholeTensorClip
 from ..optim.combined import CombinedOptimizer, members_of
 from ..optim.engine.optimizer import RuleOptimizer
-from ..optim.hooks import ByRow, RowClip
+from ..optim.hooks import ByRow
+from ..optim.matrices import roles_in
 from ..optim.membership import owners_of
 from ..optim.names import Model, ModelIndex
-from ..optim.splits import WholeTensorClip
 from ..optim.statistics import settle_statistics
 from ..optim.table import Row, Table
+from ..optim.traits import PADDLES
 from ..optim.whole_model import whole_model
 from ..paddle_internals import fleet
+from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.layers import can_compute, is_sparse_embedding
-from ..paddle_internals.optimizers import WholeStepOptimizer, keep_master_weights
+from ..paddle_internals.optimizers import WholeStepOptimizer
 from ..paddle_internals.pipeline import count_shared_weights_once, stages_in
 from ..schedules import analysis
 from ..schedules.adapters import is_constant
 from ..schedules.section_scheduler import SectionScheduler, is_for, setting_curves
 from . import decay
-from .choices import Choice, choices_of, warn_of_strays
+from .choices import MASTERS_KEY, Choice, choices_of, warn_of_strays
 from .table import settings_by_group, table_for
 
 
@@ -50,12 +53,12 @@ def build_optimizer(
     """Build the optimizer of an `OPTIMIZER` section. `from_config` builds it together with its scheduler.
 
     Args:
-        cfg: The section's mapping. Only its key `freeze_statistics` changes the model.
+        cfg: The section's mapping. Only a frozen group changes the model: it holds its BatchNorm statistics.
         lr_scheduler: A scheduler or a number, which is used in place of the section's `learning_rate`. With `groups`,
             `scale_lr` or a scheduled setting, it must come from `schedule_from_config` on the same section.
         model: A layer, or a mapping or list of layers.
         use_amp: Whether the run uses mixed precision.
-        amp_level: With `use_amp`, the level `"O2"` makes the optimizer keep float32 master weights.
+        amp_level: With `use_amp`, the level `"O2"` needs master weights, so it refuses `multi_precision: false`.
 
     Example:
         >>> import paddle, paddle_lr
@@ -99,9 +102,9 @@ def _optimizer_for(
     decays = decay.decays_of(section, choices)
     by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), whole)
     timing = rate._timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
-    table, ema = table_for(section, whole, owners, by_group, choices, timing), _ema_of(section, choices[DEFAULT])
+    table, ema = table_for(section, whole, owners, by_group, timing), _ema_of(section, choices[DEFAULT])
     _check_sparse_layers(choices[DEFAULT], own)
-    builder = _Builder(table, rate, master_weights, sparse.may_be_sparse(own))
+    builder = _Builder(table, rate, master_weights, whole)
     optimizer = builder.of_section(section, choices, decays, bool(ema))
     _check_parallel_mode(optimizer, section, own)
     takes_untrained = not fleet.sharding_option("split_param")
@@ -147,7 +150,9 @@ def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, C
     if section.clip and len(choices) == 1:
         main = choices[DEFAULT]
         if not main.traits.clips or not main.schema.takes("grad_clip"):
-            raise section.clip.place.error(f"{main.name} does not clip gradients; remove this key")
+            raise section.clip.place.error(
+                f"{main.name} does not clip gradients; write `grad_clip: null` in the section"
+            )
     for owner, choice in choices.items():
         if section.groups:
             choice.require_groups(place.at("groups") if owner == DEFAULT else choice.place, "groups")
@@ -184,9 +189,9 @@ def _check_sparse_layers(choice: Choice, model: ModelIndex) -> None:
 def _clip(section: Section, table: Table) -> Any:
     if (clip := section.clip) is None:
         return None
-    if clip.name == "ClipGradByGlobalNorm" and (table.has_frozen or table.clip_groups):
+    if clip.name == "ClipGradByGlobalNorm":
         return RowClip(clip.limit, table)
-    if clip.name == "ClipGradByNorm" and paddle.distributed.get_world_size() > 1:
+    if clip.name == "ClipGradByNorm":
         return WholeTensorClip(clip.limit, (row.parameter for row in table.rows))
     return getattr(paddle.nn, clip.name)(clip.limit)
 
@@ -195,8 +200,9 @@ def _clip(section: Section, table: Table) -> Any:
 class _Builder:
     table: Table
     rate: LRScheduler | float
-    master_weights: bool = False
-    may_be_sparse: bool = False
+    # Whether the caller's AMP level cannot do without master weights.
+    needs_masters: bool = False
+    model: ModelIndex | None = None
 
     def of_section(
         self, section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None], has_ema: bool
@@ -207,24 +213,32 @@ class _Builder:
         shares: dict[str, list[Row]] = {owner: [] for owner in choices}
         for row in table.rows:
             shares[row.settings.owner].append(row)
-        members = {owner: self.built(choices[owner], decays[owner], rows) for owner, rows in shares.items()}
-        has_masters = self.master_weights or bool(choices[DEFAULT].arguments.get("multi_precision"))
+        has_masters = choices[DEFAULT].arguments.get(MASTERS_KEY, True)
+        members = {
+            owner: self.built(choices[owner], decays[owner], rows, has_masters=has_masters)
+            for owner, rows in shares.items()
+        }
         return adapters.class_for(CombinedOptimizer, has_ema=has_ema)(
             self.rate, table, {own: members[own] for own in shares if shares[own]}, clip, has_masters
         )
 
     def built(
-        self, choice: Choice, own_decay: Decay | None, rows: Sequence[Row], clip: Any = None, has_ema: bool = False
+        self,
+        choice: Choice,
+        own_decay: Decay | None,
+        rows: Sequence[Row],
+        clip: Any = None,
+        has_ema: bool = False,
+        has_masters: bool = True,
     ) -> Any:
-        """Without `rows`, this only checks the arguments."""
+        """Without `rows`, this only checks the arguments. `has_masters` holds unless the choice says otherwise."""
         strength = None if own_decay is None else self._highest(own_decay.strength)
         arguments = {key: self._highest(value) for key, value in choice.arguments.items()}
         arguments |= {} if own_decay is None else decay.decay_arguments(choice, own_decay, strength or 0.0)
-        asks_masters = self.master_weights and "multi_precision" in choice.schema.parameters
-        if asks_masters and not arguments.setdefault("multi_precision", True):
-            raise choice.place.at("multi_precision").error(
-                "is false, but the AMP level O2 needs master weights; remove this key"
-            )
+        has_masters = arguments.pop(MASTERS_KEY, has_masters)
+        self._check_masters(choice, has_masters, rows)
+        if MASTERS_KEY in choice.schema.parameters:
+            arguments[MASTERS_KEY] = has_masters
         exempt = [row.parameter for row in rows if row.settings.is_exempt]
         cls = self._class_for(choice, arguments, exempt, has_ema) if rows else choice.cls
         arguments |= decay.exemption_arguments(choice, self.table) if exempt else {}
@@ -234,21 +248,32 @@ class _Builder:
             optimizer = cls(learning_rate=rate, parameters=parameters, **arguments)
         decay.check_reach(optimizer, choice, strength, [row.settings for row in rows])
         adapters.attach(optimizer, self.table, decay.default_decay(choice) if strength is None else strength)
-        if self.master_weights and "multi_precision" not in arguments and not keep_master_weights(optimizer):
-            raise choice.place.at("name").error(
-                f"{choice.name} keeps no master weights, which the AMP level O2 needs; use O1, or another optimizer"
-            )
+        adapters.set_master_weights(optimizer, has_masters)
+        if choice.traits.orthogonalizes and self.model:
+            optimizer._roles = roles_in(self.model, are_all_hidden=choice.owner != DEFAULT)
         return optimizer
 
+    def _check_masters(self, choice: Choice, has_masters: bool, rows: Sequence[Row]) -> None:
+        if self.needs_masters and not has_masters:
+            raise choice.place.at(MASTERS_KEY).error(
+                "is false, but the AMP level O2 needs master weights; remove this key"
+            )
+        # Such a class may update its weights past every hook.
+        is_beyond_reach = issubclass(choice.cls, paddle.optimizer.LBFGS) or (
+            choice.traits.has_own_step and not issubclass(choice.cls, (*PADDLES, RuleOptimizer))
+        )
+        has_halves = any(is_half(row.parameter) and not row.parameter.stop_gradient for row in rows)
+        keeps_them_itself = MASTERS_KEY in choice.schema.parameters
+        if has_masters and is_beyond_reach and not keeps_them_itself and (has_halves or self.needs_masters):
+            raise choice.place.at("name").error(
+                f"{choice.name} keeps no master weights, without which 16-bit weights lose small updates; "
+                f"choose another optimizer, keep the weights in float32, or write `{MASTERS_KEY}: false`"
+            )
+
     def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any], has_ema: bool) -> type:
-        if issubclass(choice.cls, RuleOptimizer):
-            return adapters.class_for(choice.cls, has_ema=has_ema)
         exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
         reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself)
-        watch = getattr(self.rate, "_watch", None)
-        is_on_ranks = paddle.distributed.get_world_size() > 1  # Sharding may come later, and needs our checks.
-        is_guarded = self.may_be_sparse or bool(watch and watch.follows_step) or is_on_ranks
-        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, is_guarded=is_guarded, has_ema=has_ema)
+        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, has_ema=has_ema)
         if issubclass(cls, ByRow) and can_compute():
             with constructing(choice.name, choice.place):
                 problem = adapters.missing_hook(choice.cls, arguments)

@@ -51,7 +51,6 @@ def table_for(
     model: ModelIndex,
     owners: Mapping[str, Group],
     by_group: Mapping[str, Settings],
-    choices: Mapping[str, Choice],
     timing: object,
 ) -> Table:
     factors, exemptions = _layer_factors(section, model, owners), section.exemptions
@@ -69,21 +68,13 @@ def table_for(
             exemptions.place.warn(problem, "other")
 
     @cache
-    def shared(group: str, factor: float, is_exempt: bool, gets_adamw: bool) -> Settings:
-        settings = replace(by_group[group], layer_factor=factor, is_exempt=is_exempt)
-        arguments = {**settings.arguments, "orthogonalize": False}
-        return replace(settings, optimizer="AdamW", arguments=arguments) if gets_adamw else settings
-
-    def gets_adamw(name: str, settings: Settings) -> bool:
-        if settings.is_frozen or not choices[settings.owner].traits.orthogonalizes:
-            return False
-        is_hidden = settings.owner != DEFAULT or name not in model.outer_matrices
-        return model.parameters[name].ndim < 2 or not settings.arguments.get("orthogonalize", is_hidden)
+    def shared(group: str, factor: float, is_exempt: bool) -> Settings:
+        return replace(by_group[group], layer_factor=factor, is_exempt=is_exempt)
 
     rows = []
     for name, parameter in model.parameters.items():
         group = owners[name].name if name in owners else DEFAULT
-        settings = shared(group, factors.get(name, 1.0), name in exempt, gets_adamw(name, by_group[group]))
+        settings = shared(group, factors.get(name, 1.0), name in exempt)
         rows.append(Row(name, parameter, settings))
     is_clipped_apart = section.groups and section.clip and section.clip.per_group
     return Table(rows, timing, sorted(by_group) if is_clipped_apart else ())

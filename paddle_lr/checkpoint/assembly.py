@@ -12,7 +12,9 @@ from ..optim.description import group_lrs
 from ..optim.names import Model
 from ..paddle_internals.optimizers import scheduler_of
 from ..paddle_internals.store import wait_for_all_ranks
-from .components import LoaderPosition, RandomState, ScalerState, UserState, ZeroedGradients
+from .components import LoaderPosition, RandomState, ScalerState, UserState
+from .evaluated import AveragedNames
+from .gradients import PendingGradients, ZeroedGradients
 from .optimizers import OptimizerState
 from .protocol import Component
 from .weights import Weights
@@ -30,6 +32,7 @@ class Parts:
     scaler: Any = None
     state: Mapping[str, Any] | None = None
     trainable_only: bool = False
+    allows_other_data: bool = False
 
     @property
     def optimizers(self) -> dict[str, Any]:
@@ -42,12 +45,17 @@ class Parts:
         weights = Weights(self.model, optimizers, self.trainable_only)
         found: dict[str, Component] = {name: UserState(own, name) for name, own in _named("state", self.state).items()}
         found["model"] = weights
-        found |= {name: LoaderPosition(own, name, optimizers) for name, own in _named("loader", self.loader).items()}
+        found["averaged_names"] = AveragedNames(weights, _named("state", self.state))
+        found |= {
+            name: LoaderPosition(own, name, optimizers, self.allows_other_data)
+            for name, own in _named("loader", self.loader).items()
+        }
         found |= {} if self.scaler is None else {"scaler": ScalerState(self.scaler)}
         found |= {name: OptimizerState(own, name, weights) for name, own in self.optimizers.items()}
         if optimizers:
             found |= {
                 "gradients": ZeroedGradients(weights.tensors, optimizers if weights.is_sharded else ()),
+                "pending_gradients": PendingGradients(weights, optimizers),
                 "random": RandomState(is_settled),
             }
         return found
@@ -80,14 +88,14 @@ def _named(kind: str, given: Any) -> dict[str, Any]:
     return {} if given is None else {kind: given}
 
 
-def on_all_ranks(work: Callable[[], _Value]) -> _Value:
-    """`ranks.all_or_none`, for work that may take minutes on one of them."""
+def on_all_ranks(work: Callable[[], _Value], is_first: bool = False) -> _Value:
+    """`ranks.all_or_none`, for work that may take minutes on one of them. `is_first` marks a call's first step."""
 
     def then_wait() -> _Value:
         try:
             return work()
         finally:
             if ranks.are_connected():
-                wait_for_all_ranks()
+                wait_for_all_ranks(is_first)
 
     return ranks.all_or_none(then_wait)

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-import paddle
 
 from ..data import global_random
 from ..data.base import BaseLoader
 from ..paddle_internals import generators
 from ..paddle_internals.fleet import model_degrees
-from ..paddle_internals.gradients import gradient_of, has_main_gradient, set_gradient, zero_gradient
 from ..paddle_internals.optimizers import scheduler_of
-from ..paddle_internals.sharding import drop_gradients
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
 from .protocol import Commit, Component, Saved, nothing
@@ -65,39 +62,6 @@ class RandomState(Component):
         return restore
 
 
-class ZeroedGradients(Component):
-    """A cleared gradient is zero, and still moves a parameter that the next step does not use; None does not."""
-
-    is_per_stage = True
-
-    def __init__(self, tensors: Mapping[str, paddle.Tensor], sharded: Sequence[Any]) -> None:
-        """Under `sharded` optimizers, Paddle keeps the gradients itself, and never leaves one out."""
-        self._trained = {name: tensor for name, tensor in tensors.items() if not tensor.stop_gradient}
-        self._sharded = sharded
-
-    def dump(self) -> Saved:
-        if self._sharded:
-            return Saved(list(self._trained))
-        gradients = {name: gradient_of(tensor) for name, tensor in self._trained.items()}
-        return Saved([name for name, gradient in gradients.items() if gradient is not None and gradient.is_dense()])
-
-    def check(self, saved: Saved | None) -> Commit:
-        return self._drop if self._sharded else partial(self._reset, set(saved.state if saved else ()))
-
-    def _drop(self) -> None:
-        for optimizer in self._sharded:
-            drop_gradients(optimizer)
-
-    def _reset(self, zeroed: set[str]) -> None:
-        for name, tensor in self._trained.items():
-            if gradient_of(tensor) is not None and not has_main_gradient(tensor):
-                tensor.clear_gradient(name in zeroed)
-            elif name in zeroed:
-                zero_gradient(tensor)
-            else:
-                set_gradient(tensor, None)
-
-
 class ScalerState(Component):
     """The scaler's settings stay today's, and so does a fixed scale."""
 
@@ -126,13 +90,14 @@ class ScalerState(Component):
 class LoaderPosition(Component):
     """A loader that is not sharded may read other data on each rank."""
 
-    def __init__(self, loader: Any, name: str, optimizers: Sequence[Any]) -> None:
+    def __init__(self, loader: Any, name: str, optimizers: Sequence[Any], allows_other_data: bool = False) -> None:
         if not isinstance(loader, BaseLoader):
             raise TypeError(
                 "loader must come from create_dataloader; "
                 "Paddle's own DataLoader does not know which batches the loop has used"
             )
         self.loader, self._name, self.is_per_rank = loader, name, loader.batch_sampler.nranks == 1
+        self._allows_other_data = allows_other_data
         self._schedulers = [own for own in map(scheduler_of, optimizers) if own is not None]
 
     def dump(self) -> Saved:
@@ -154,7 +119,10 @@ class LoaderPosition(Component):
             _acts_between_epochs(own, None) if isinstance(own, Scheduler) else saved.state["waits_for_epoch_end"]
             for own in self._schedulers
         )
-        return self.loader._staged(unpacked(saved.state["position"], saved.arrays), reenters=reenters)
+        position = unpacked(saved.state["position"], saved.arrays)
+        if self._allows_other_data:
+            position = self.loader._in_present_data(position)
+        return self.loader._staged(position, reenters=reenters)
 
 
 def _acts_between_epochs(scheduler: Any, epoch: int | None) -> bool:

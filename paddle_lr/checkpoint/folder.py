@@ -21,6 +21,7 @@ from . import tensor_files
 FORMAT, VERSION = "paddle_lr checkpoint", 2
 MANIFEST, TENSORS = "checkpoint.json", "tensors.safetensors"
 _LARGEST_MANIFEST = 2**28
+_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _SUBFOLDER = re.compile(r"state-([0-9a-f]{8})[0-9a-f]{8}")
 # The first release wrote under a name of the last kind, and then renamed the file.
 _OUR_FILES = re.compile(rf"{MANIFEST}|tensors(-[0-9]+)?\.safetensors|\.tmp[0-9A-Za-z]{{6}}")
@@ -42,6 +43,18 @@ def located(path: str | os.PathLike[str]) -> Path:
     """With `~` as the home folder, unless a checkpoint lies only in a folder that is really named so."""
     expanded = Path(path).expanduser()
     return Path(path) if Path(path, MANIFEST).is_file() and not (expanded / MANIFEST).is_file() else expanded
+
+
+def step_folders(output_dir: Path) -> dict[int, Path]:
+    """The folders in a run's `output_dir` that are named after a step, in the order of the steps."""
+    matches = ((_STEP.fullmatch(path.name), path) for path in output_dir.iterdir() if path.is_dir())
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def newest_in(path: Path) -> Path:
+    """The newest checkpoint of a run's folder. Any other path stands for itself."""
+    steps = step_folders(path).values() if path.is_dir() and not (path / MANIFEST).exists() else ()
+    return [path, *(step for step in steps if (step / MANIFEST).exists())][-1]
 
 
 @contextmanager

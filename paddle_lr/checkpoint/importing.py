@@ -74,6 +74,9 @@ def import_paddle_checkpoint(
             saved = _read(pdopt)
             state = named_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
             commits.append(named_state.staged(innermost(optimizer), tensors, state))
+            commits.append(named_state.staged_plain_values(innermost(optimizer), saved))
+            training = saved.get(named_state.TRAINING_WEIGHTS, {})
+            kept |= {name: training[generated_names[name]] for name in kept if generated_names.get(name) in training}
             position = saved.get(named_state.SCHEDULER)
             commits.append(stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
         return {"default": float(position["last_lr"])} if position else {}, commits

@@ -11,13 +11,16 @@ from typing import Any
 
 import paddle
 
-from ..config.errors import shown
+from ..config import values
+from ..config.errors import Place, shown
 from ..distributed import ranks
 from ..optim.names import Model
+from ..paddle_internals.listening import announce_load
 from . import folder
 from .assembly import Parts, on_all_ranks
 from .components import UserState
 from .contents import Contents
+from .evaluated import evaluated_model
 from .protocol import Commit, Component
 
 
@@ -29,19 +32,22 @@ def load_checkpoint(
     loader: Any = None,
     scaler: paddle.amp.GradScaler | None = None,
     state: Mapping[str, Any] | None = None,
+    averaged: bool = True,
 ) -> Any:
     """Restore what `save_checkpoint` saved. Call it on every rank. Nothing changes unless all of it fits, on all ranks.
 
     The learning rates come from the present config, at the saved step.
 
     Args:
-        path: The checkpoint's folder.
+        path: The checkpoint's folder, or the `output_dir` of a `Run` for its newest checkpoint.
         model: A layer, or a list or mapping of layers, in the form in which it was saved.
         optimizer: An optimizer, or a list or mapping of them. With None, the optimizer and the random state are not
-            loaded.
+            loaded, and the model gets the weights that the run evaluates: the average, if it kept one. The model may
+            then have a wider dtype than was saved, and gets the master weights.
         loader: A loader from `create_dataloader`, or a list or mapping of them.
         scaler: A `GradScaler`.
         state: Maps names to objects with `state_dict` and `set_state_dict`.
+        averaged: With false, a load without an optimizer gives the weights that train, and not their average.
 
     Returns:
         The `extra` that was saved.
@@ -56,8 +62,9 @@ def load_checkpoint(
         >>> model.weight.tolist() == saved.weight.tolist()
         True
     """
-    contents = on_all_ranks(lambda: _undamaged(folder.located(path)))
-    load_components(contents, Parts(model, optimizer, loader, scaler, state))
+    averaged = values.flag(averaged, Place(("averaged",)))
+    contents = on_all_ranks(lambda: _undamaged(folder.newest_in(folder.located(path))), is_first=True)
+    load_components(contents, Parts(model, optimizer, loader, scaler, state), averaged)
     extra = contents.get("extra")
     return extra and extra.state
 
@@ -75,7 +82,7 @@ def read_contents(path: Path) -> Contents:
     return Contents(folder.read(path, *share))
 
 
-def load_components(contents: Contents, parts: Parts) -> None:
+def load_components(contents: Contents, parts: Parts, averaged: bool = True) -> None:
     if len(set(ranks.from_every_rank(contents.checksum))) > 1:
         raise ValueError(f"the ranks see different checkpoints in {contents.path.parent}; copy rank 0's to every node")
     rank = paddle.distributed.get_rank()
@@ -83,7 +90,10 @@ def load_components(contents: Contents, parts: Parts) -> None:
     def check() -> tuple[dict[str, Component], dict[str, Commit]]:
         components = parts.components()
         with naming(contents.path):
-            commits = {name: own.check(contents.get(name, rank)) for name, own in components.items()}
+            saved = {name: contents.get(name, rank) for name in components}
+            if not parts.optimizers:
+                saved["model"] = evaluated_model(contents, rank, averaged)
+            commits = {name: own.check(saved[name]) for name, own in components.items()}
         unused = sorted(own for own in contents.names - components.keys() if own.startswith(("state.", "optimizer")))
         if unused and parts.optimizers:
             warnings.warn(
@@ -109,6 +119,7 @@ def load_components(contents: Contents, parts: Parts) -> None:
         ranks.all_or_none(commit_users)
         undo.pop_all()
     on_all_ranks(lambda: [commit() for commit in commits.values()])
+    announce_load(weights.tensors.values())
     for name, own in components.items():
         own.report(contents.get(name, rank))
 

@@ -31,7 +31,7 @@ from ..schedules.scheduler import Scheduler
 from .changes import warn_of_changes
 from .protocol import Commit, Component, Saved, nothing
 from .stored import Portion, Stored
-from .trees import as_json
+from .trees import as_json, packed, unpacked
 from .weights import Weights, state_of
 
 _AVERAGE, _UPDATES = named_state.EMA_SLOTS
@@ -54,13 +54,15 @@ class OptimizerState(Component):
 
     def dump(self) -> Saved:
         optimizer, scheduler = self._optimizer, scheduler_of(self._optimizer)
-        state = {
+        state: dict[str, Any] = {
             "class": type(optimizer).__name__,
             "scheduler": None if scheduler is None else as_json(scheduler.state_dict(), "the scheduler's state"),
             "rates": group_lrs(optimizer),
             "settings": self._settings(),
         }
-        arrays: dict[str, Held] = {}
+        arrays: dict[str, Any] = {}
+        if plain := named_state.plain_values(optimizer.state_dict()):
+            state["plain_values"] = packed(plain, "the optimizer's state", arrays)
         for name, slots in state_of(optimizer, self._tensors).items():
             # Sharding makes master weights at once, and even for an optimizer that does not use them.
             if (
@@ -73,19 +75,33 @@ class OptimizerState(Component):
                 arrays |= {f"{slot}/{name}": _held(name, slot, value, updated) for slot, value in slots.items()}
         return Saved(state, arrays)
 
+    def rank_arrays(self) -> Mapping[str, Any]:
+        """Each rank's statistics follow its own data, and so do their averages."""
+        if not has_ema(self._optimizer) or paddle.distributed.get_rank() == 0:
+            return {}
+        average, names = self._optimizer._average, {tensor: name for name, tensor in self._tensors.items()}
+        return {
+            f"{_AVERAGE}/{names[tensor]}": averaged
+            for tensor, averaged in average.averages()
+            if tensor in average.statistics and self._sharding.held(tensor).is_whole
+        }
+
     def check(self, saved: Saved | None) -> Commit:
         if saved is None:
             raise ValueError(f"it has no {self._name}; pass the optimizers as they were saved, in one list or mapping")
         stored: named_state.State = defaultdict(dict)
         for key, array in saved.arrays.items():
-            slot, name = key.split("/", 1)
-            stored[name if name in self._tensors else without_prefixes(name)][slot] = array
+            slot, _, name = key.partition("/")
+            if name:  # The others are inside the plain values.
+                stored[name if name in self._tensors else without_prefixes(name)][slot] = array
         own = {name: updated for name in stored if name in self._tensors and (updated := self._updated(name))}
         state = {
             name: slots for name, slots in stored.items() if name not in self._tensors and self._weights.expects(name)
         }
         state |= {name: {slot: _portion(slot, it, own[name]) for slot, it in stored[name].items()} for name in own}
         restore_state = named_state.staged(self._optimizer, {name: held.tensor for name, held in own.items()}, state)
+        plain = unpacked(saved.state.get("plain_values"), saved.arrays) or {}
+        restore_plain_values = named_state.staged_plain_values(self._optimizer, plain)
         restore_scheduler = stage_scheduler(self._optimizer, saved.state["scheduler"])
         if saved.state["class"] != (present := type(self._optimizer).__name__):
             warnings.warn(
@@ -96,6 +112,7 @@ class OptimizerState(Component):
 
         def restore() -> None:
             restore_state()
+            restore_plain_values()
             restore_scheduler()
             self._optimizer._has_unsharded_state = bool(state) and not self._sharding.is_sharded
 

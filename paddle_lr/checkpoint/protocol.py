@@ -34,6 +34,10 @@ class Component:
     def dump(self) -> Saved:
         raise NotImplementedError
 
+    def rank_arrays(self) -> Mapping[str, Any]:
+        """The arrays of a shared component that this rank has other values of. On a load, they replace the shared."""
+        return {}
+
     def check(self, saved: Saved | None) -> Commit:
         """Raise if `saved` does not fit. Nothing changes until the result is called."""
         raise NotImplementedError

@@ -17,11 +17,9 @@ import paddle
 from ..config.errors import shown
 from ..distributed import ranks
 from ..optim.names import Model
-from ..optim.table import trained_by
 from ..paddle_internals.dtypes import numbers_of
 from ..paddle_internals.fleet import leads_its_stage
-from ..paddle_internals.gradients import gradient_of, squared_norm
-from ..paddle_internals.optimizers import innermost
+from ..paddle_internals.gradients import squared_norm
 from ..paddle_internals.sharding import resident
 from . import folder
 from .assembly import Parts, on_all_ranks
@@ -78,7 +76,6 @@ def save_checkpoint(
             require_finite(weights)
         elif problem := _not_finite(weights):
             warnings.warn(problem, stacklevel=2)
-        _warn_of_pending_gradients(parts)
 
     with handlers_postponed():
         save_components(location, components, approve)
@@ -96,7 +93,7 @@ def save_components(
         components: Any = components_of()
         return components, components["model"].untrained_checksums()
 
-    components, checksums = on_all_ranks(prepare)
+    components, checksums = on_all_ranks(prepare, is_first=True)
     weights = components["model"]
     everyone = ranks.from_every_rank((weights.is_split, checksums))
     is_split = any(own for own, _ in everyone)
@@ -105,6 +102,7 @@ def save_components(
 
     def dump() -> tuple[dict[str, Entry], _Offer]:
         own = {name: part.dump() for name, part in components.items() if part.is_per_rank}
+        own |= {name: Saved(None, arrays) for name, part in components.items() if (arrays := part.rank_arrays())}
         own["model"] = Saved(None, {name: resident(tensor) for name, tensor in differing.items()})
         shared = {
             name: part.dump() for name, part in components.items() if not part.is_per_rank and (is_split or not rank)
@@ -171,15 +169,3 @@ def _not_finite(weights: Weights) -> str | None:
             return None
     names = [name for name, tensor in weights.trained.items() if not np.isfinite(numbers_of(resident(tensor))).all()]
     return f"the weights {shown(names)} have NaN or infinity" if names else None
-
-
-def _warn_of_pending_gradients(parts: Parts) -> None:
-    optimizers = [own for own in parts.optimizers.values() if not getattr(innermost(own), "_is_uncleared", False)]
-    gradients = (gradient_of(parameter) for own in optimizers for parameter in trained_by(own))
-    with paddle.no_grad():
-        if squared_norm(resident(own) for own in gradients if own is not None and not own.is_complex()):
-            warnings.warn(
-                "there are gradients that the checkpoint does not hold, so a resumed run loses their batches; "
-                "save after the update has cleared the gradients",
-                stacklevel=2,
-            )

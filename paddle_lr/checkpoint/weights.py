@@ -18,7 +18,7 @@ from ..optim.table import name_in, trained_by
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.fleet import leads_its_stage, model_degrees, splits_the_model
 from ..paddle_internals.layers import own_parameters, running_statistics_of
-from ..paddle_internals.ops import checksum_of, fill_from
+from ..paddle_internals.ops import cast_array, checksum_of, fill_from
 from ..paddle_internals.optimizers import innermost
 from ..paddle_internals.pipeline import shared_parameters, stages_in
 from ..paddle_internals.sharding import all_parameters, sharding_of, sharding_of_model
@@ -28,6 +28,7 @@ from .protocol import Commit, Component, Saved
 
 # In the name of a later stage's copy of a parameter that is in a shared layer, but is not tied.
 _COPY = "@copy"
+_WIDER = {"float16": ("float32", "float64"), "bfloat16": ("float32", "float64"), "float32": ("float64",)}
 
 
 def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Tensor]:
@@ -108,15 +109,16 @@ class Weights(Component):
     def _descriptions(self) -> dict[str, list[Any]]:
         return {name: [dtype_of(held.tensor), held.whole_shape] for name, held in self._held.items()}
 
-    def _checksum(self, name: str) -> str:
-        return checksum_of(self._held[name].tensor)
+    def _checksum(self, name: str, dtype: str | None = None) -> str:
+        tensor = self._held[name].tensor
+        return checksum_of(tensor if dtype is None else tensor.detach().astype(dtype))
 
     def dump(self) -> Saved:
         state = {
             "tensors": self._descriptions(),
             "stop_gradient": [name for name, tensor in self.tensors.items() if tensor.stop_gradient],
             "left_out": {name: self._checksum(name) for name in sorted(self._left_out)},
-            "per_rank": {name: _layout() for name, held in self._held.items() if held.part is None},
+            "per_rank": {name: rank_layout() for name, held in self._held.items() if held.part is None},
         }
         own = self._held | {name: it.own_weight(self.tensors[name]) for name, it in self._updaters.items()}
         unsaved = self._left_out | self.tied_copies
@@ -133,28 +135,36 @@ class Weights(Component):
         assert saved is not None
         require_own_weights(self.tensors.values(), "load a checkpoint")
         described = self._by_own_names(saved, saved.state["tensors"])
-        if others := [name for name, layout in saved.state.get("per_rank", {}).items() if layout != _layout()]:
+        if others := [name for name, layout in saved.state.get("per_rank", {}).items() if layout != rank_layout()]:
             raise ValueError(
                 f"it has other values of {shown(others)} for each of {saved.state['per_rank'][others[0]][0]} ranks, "
                 "so it needs the same ranks in the same layout"
             )
+        narrower = {} if self._is_resuming else self._narrower_dtypes(described)
+        described |= {name: [dtype_of(self.tensors[name]), described[name][1]] for name in narrower}
         check_descriptions(self._descriptions(), {n: it for n, it in described.items() if self.expects(n)})
         left_out = {
             name: own
             for name, own in self._by_own_names(saved, saved.state["left_out"]).items()
             if name in self.tensors
         }
-        self._check_frozen(left_out)
+        self._check_frozen(left_out, narrower)
         arrays = self._by_own_names(saved, saved.arrays)
         stored = {name: held for name, held in self._held.items() if name not in left_out}
 
         def restore() -> None:
             for name, (tensor, part) in stored.items():
-                fill_from(tensor, arrays[name].elements() if part is None else arrays[name].read(part))
+                values = arrays[name].elements() if part is None else arrays[name].read(part)
+                fill_from(tensor, cast_array(values, dtype_of(tensor)))
             if saved.state["left_out"]:
                 mark_as_trained(self.tensors[name] for name in stored)
 
         return restore
+
+    def _narrower_dtypes(self, described: Mapping[str, list[Any]]) -> dict[str, str]:
+        """The saved dtypes of the tensors that the model has in a wider one."""
+        saved = {name: dtype for name, (dtype, _) in described.items() if name in self.tensors}
+        return {name: dtype for name, dtype in saved.items() if dtype_of(self.tensors[name]) in _WIDER.get(dtype, ())}
 
     def _by_own_names(self, saved: Saved, values: Mapping[str, Any]) -> dict[str, Any]:
         """A copy that the saved run did not have gets the value of the first stage."""
@@ -184,9 +194,10 @@ class Weights(Component):
                 stacklevel=2,
             )
 
-    def _check_frozen(self, checksums: Mapping[str, str]) -> None:
+    def _check_frozen(self, checksums: Mapping[str, str], narrower: Mapping[str, str]) -> None:
         whole = set(self._whole_names())
-        if others := [name for name in checksums if name in whole and self._checksum(name) != checksums[name]]:
+        present = {name: self._checksum(name, narrower.get(name)) for name in checksums if name in whole}
+        if others := [name for name, checksum in present.items() if checksum != checksums[name]]:
             raise ValueError(
                 f"it has only the trainable weights, and the model's frozen ones are not those of the saved run: "
                 f"{shown(others)}. Load the same pretrained model first, with the same seed for any new frozen layers"
@@ -210,7 +221,7 @@ class Weights(Component):
         warn_of_changes(changes)
 
 
-def _layout() -> list[int]:
+def rank_layout() -> list[int]:
     return [paddle.distributed.get_world_size(), *model_degrees()]
 
 

@@ -124,9 +124,9 @@ class ConfigWarning(Finding, UserWarning):
         >>> import warnings, paddle_lr
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", paddle_lr.ConfigWarning)
-        ...     paddle_lr.schedule_from_config({"epochs": 2, "max_steps": 9, "OPTIMIZER": {"learning_rate": 0.1}})
+        ...     paddle_lr.schedule_from_config({"OPTIMIZER": {"learning_rate": 0.1}, "weight_decay": 0.01})
         Traceback (most recent call last):
-        paddle_lr.config.errors.ConfigWarning: max_steps: has no effect beside `epochs`...
+        paddle_lr.config.errors.ConfigWarning: weight_decay: stands beside OPTIMIZER, where it has no effect...
     """
 
 

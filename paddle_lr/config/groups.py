@@ -44,7 +44,7 @@ class LayerDecay:
 
 @dataclass(frozen=True)
 class Group:
-    """`freeze_statistics` is None where it is not written."""
+    """`must_train` says that `frozen: false` is written."""
 
     name: str
     place: Place
@@ -57,7 +57,8 @@ class Group:
     optimizer: OptimizerChoice | None
     arguments: Mapping[str, Any]
     is_frozen: bool
-    freeze_statistics: bool | None
+    must_train: bool
+    freeze_statistics: bool
 
 
 def read_groups(cfg: Any, place: Place) -> Mapping[str, Group]:
@@ -98,6 +99,7 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
     regex = cfg.get("regex", [])
     if "regex" in cfg and not regex and regex != "":
         raise place.at("regex").error('expected regular expressions in quotes, such as ["norm|bias"]')
+    is_frozen = values.flag(cfg.get("frozen", False), place.at("frozen"))
     statistics = cfg.get("freeze_statistics")
     group = Group(
         name,
@@ -110,8 +112,9 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
         _read_layer_decay(cfg.get("layer_decay"), place.at("layer_decay")),
         _read_optimizer(cfg.get("optimizer"), name, place.at("optimizer")),
         read_arguments(cfg, GROUP_KEYS, name, place),
-        values.flag(cfg.get("frozen", False), place.at("frozen")),
-        None if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
+        is_frozen,
+        "frozen" in cfg and not is_frozen,
+        is_frozen if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
     )
     for key in _TRAINING_KEYS:
         if group.is_frozen and cfg.get(key) is not None:

@@ -122,10 +122,10 @@ class Section:
         if cfg is None or cfg is False:
             return None
         if cfg is not True and not isinstance(cfg, Mapping):
-            raise place.error(f"expected a mapping such as {{decay: 0.9998, warmup: true}}, got {shown(cfg)}")
+            raise place.error(f"expected a mapping such as {{decay: 0.9998}}, got {shown(cfg)}")
         check_keys(cfg := {} if cfg is True else cfg, ("decay", "warmup"), (), place)
         decay = values.below_one(cfg.get("decay", 0.9999), place.at("decay"))
-        return Ema(decay, values.flag(cfg.get("warmup", False), place.at("warmup")))
+        return Ema(decay, values.flag(cfg.get("warmup", True), place.at("warmup")))
 
     @cached_property
     def scheduled(self) -> tuple[Scheduled, ...]:

@@ -95,9 +95,9 @@ class Timeline:
         if self.epochs:
             return _missing_iters(f"{what} needs the length of the run, which is given in epochs and", place)
         problem = (
-            f"{what} needs the length of the run: write `epochs:` or `max_steps:` at the top level of the config "
-            "(a max_steps counts only if it is a plain whole number above 0), build it with build_lr or another "
-            "builder and pass epochs= or max_steps=, or give paddle-lr --epochs or --max-steps"
+            f"{what} needs the length of the run: write `epochs:` or `max_steps:` at the top level of the config, "
+            "build it with build_lr or another builder and pass epochs= or max_steps=, or give "
+            "paddle-lr --epochs or --max-steps"
         )
         return place.error(problem, kind=UnknownRunLength)
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from . import values
-from .errors import ConfigError, Place
+from . import durations, values
+from .errors import ConfigError, Place, shown
 from .placed import SECTION
 from .timeline import Timeline, read_epochs
 
@@ -20,14 +19,25 @@ def with_written_length(timeline: Timeline, config: Mapping[str, Any], root: Pla
     """The file's length holds only where the caller gave none."""
     if timeline.has_length:
         return timeline
-    epochs, max_steps = read_epochs(config.get("epochs"), root.at("epochs")), None
-    with suppress(ConfigError):  # Scripts have this key for their own use, often as -1.
-        max_steps = values.whole(1)(config.get("max_steps"), root)
+    epochs = read_epochs(config.get("epochs"), root.at("epochs"))
+    max_steps = _read_max_steps(config.get("max_steps"), root.at("max_steps"))
     if epochs and max_steps:
-        root.at("max_steps").warn(
-            "has no effect beside `epochs`, which gives the length of the run; keep one of them", "no-effect"
+        raise root.at("max_steps").error(
+            "gives the length of the run, and so does `epochs`; remove one of them, or write `max_steps: null`"
         )
-    return replace(timeline, epochs=epochs, max_steps=None if epochs else max_steps)
+    return replace(timeline, epochs=epochs, max_steps=max_steps)
+
+
+def _read_max_steps(value: Any, place: Place) -> int | None:
+    if values.with_numbers(value) in (None, -1):  # That is how trainers' files leave it unset.
+        return None
+    try:
+        return values.whole(1)(durations.TICKS(value, place, Timeline()), place)
+    except ConfigError:
+        raise place.error(
+            f"expected a number of updates, got {shown(value)}; write it as in `max_steps: 100000`, "
+            "or write `max_steps: null` for none"
+        ) from None
 
 
 def warn_of_false_indents(config: Mapping[str, Any], root: Place) -> None:

@@ -23,13 +23,6 @@ def piecewise_curve(boundaries: Sequence[float], values: Sequence[float]) -> cur
     return curves.Piecewise(tuple(boundaries), tuple(values))
 
 
-def warn_if_rising(start: float, end: float, end_key: str) -> None:
-    if end > start:
-        argument(end_key).warn(
-            f"the learning rate rises from {start:g} to {end:g}; set {end_key} lower for a decay", "rising-rate"
-        )
-
-
 @checked_arguments
 class NoamDecay(Scheduler, lr.NoamDecay):
     """learning_rate / sqrt(d_model) * min(t ** -0.5, t * warmup_steps ** -1.5) (Vaswani et al., 2017).
@@ -126,7 +119,7 @@ class PolynomialDecay(Scheduler, lr.PolynomialDecay):
     Args:
         learning_rate: The learning rate at the start.
         decay_steps: The length of the decay.
-        end_lr: The learning rate at its end.
+        end_lr: The learning rate at its end. It must be written if `learning_rate` is not above the default.
         power: The exponent. 1 gives a line.
         cycle: At the end, make the decay longer by `decay_steps`, so that the learning rate jumps up.
 
@@ -146,7 +139,7 @@ class PolynomialDecay(Scheduler, lr.PolynomialDecay):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        warn_if_rising(learning_rate, end_lr, "end_lr")
+        self._check_end_rate(learning_rate, end_lr, "end_lr")
         decay = curves.Polynomial(learning_rate, end_lr, decay_steps, power)
         super().__init__(curves.Stretch(decay, decay_steps) if cycle else decay, learning_rate, last_epoch, verbose)
 
@@ -332,7 +325,8 @@ class ReduceOnPlateau(Scheduler, lr.ReduceOnPlateau):
 
     Args:
         learning_rate: The learning rate at the start.
-        mode: Whether a better metric is lower (`min`) or higher (`max`).
+        mode: Whether a better metric is lower (`min`) or higher (`max`). If it is not written, `Run` and the trainers
+            take it from their metric.
         factor: The share of the learning rate that stays.
         patience: How many metrics without improvement are allowed.
         threshold: The least change that counts as an improvement.
@@ -373,6 +367,7 @@ class ReduceOnPlateau(Scheduler, lr.ReduceOnPlateau):
             relative=threshold_mode == "rel",
             patience=patience,
             cooldown=cooldown,
+            is_direction_written="mode" not in self._unwritten,
         )
         super().__init__(plateau, learning_rate, -1, verbose, [Listener(plateau)])
 

@@ -10,7 +10,6 @@ from ..config.errors import argument
 from ..config.values import Function, LastEpoch, Positive, PositiveCount, Rate, Share, exact
 from ..schedules import curves, user_curves
 from ..schedules.scheduler import Scheduler, checked_arguments
-from ._paddle import warn_if_rising
 
 
 @checked_arguments
@@ -31,7 +30,7 @@ class CosineAnnealingDecay(Scheduler, lr.CosineAnnealingDecay):
     def __init__(
         self, learning_rate: Rate, T_max: Length, eta_min: Rate = 0, last_epoch: LastEpoch = -1, verbose: bool = False
     ) -> None:
-        warn_if_rising(learning_rate, eta_min, "eta_min")
+        self._check_end_rate(learning_rate, eta_min, "eta_min")
         super().__init__(curves.Cosine(learning_rate, eta_min, T_max, waves=True), learning_rate, last_epoch, verbose)
 
 
@@ -62,7 +61,7 @@ class CosineAnnealingWarmRestarts(Scheduler, lr.CosineAnnealingWarmRestarts):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        warn_if_rising(learning_rate, eta_min, "eta_min")
+        self._check_end_rate(learning_rate, eta_min, "eta_min")
         curve = curves.cosine_restarts(learning_rate, eta_min, T_0, T_mult)
         super().__init__(curve, learning_rate, last_epoch, verbose)
 
@@ -75,7 +74,7 @@ class OneCycleLR(Scheduler, lr.OneCycleLR):
         max_learning_rate: The peak.
         total_steps: The length of the rise and the fall together.
         divide_factor: The start is the peak divided by this.
-        end_learning_rate: The learning rate at the end.
+        end_learning_rate: The learning rate at the end. It must be written if the peak is not above the default.
         phase_pct: The share of `total_steps` that the rise takes.
         anneal_strategy: The shape of the rise and the fall.
         three_phase: First fall back to the start, as fast as the rise.
@@ -100,7 +99,7 @@ class OneCycleLR(Scheduler, lr.OneCycleLR):
     ) -> None:
         if three_phase and phase_pct >= 0.5:
             raise argument("phase_pct").error(f"must be below 0.5 with three_phase, got {phase_pct}")
-        warn_if_rising(max_learning_rate, end_learning_rate, "end_learning_rate")
+        self._check_end_rate(max_learning_rate, end_learning_rate, "end_learning_rate")
         initial = max_learning_rate / divide_factor
         peak = float(exact(phase_pct) * exact(total_steps) - 1)
         corners = [(0.0, initial), (peak, max_learning_rate), (total_steps - 1, end_learning_rate)]

@@ -8,7 +8,7 @@ from ..config.errors import argument
 from ..config.values import LastEpoch, Positive, Rate, exact
 from ..schedules import curves
 from ..schedules.scheduler import Scheduler, checked_arguments
-from ._paddle import LambdaDecay, warn_if_rising
+from ._paddle import LambdaDecay
 
 
 def _warn_of_odd_warmup(key: str, steps: float, total_steps: Optional[float]) -> None:
@@ -165,7 +165,7 @@ class CosineDecayWithWarmup(_WarmupThen):
         verbose: bool = False,
         min_lr: Rate = 0.0,
     ) -> None:
-        warn_if_rising(learning_rate, min_lr, "min_lr")
+        self._check_end_rate(learning_rate, min_lr, "min_lr")
         warmup_steps = _warmup_steps(warmup, total_steps)
         span = max(1, total_steps - warmup_steps)
         rest: curves.Curve
@@ -208,7 +208,7 @@ class PolyDecayWithWarmup(_WarmupThen):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        warn_if_rising(learning_rate, lr_end, "lr_end")
+        self._check_end_rate(learning_rate, lr_end, "lr_end")
         warmup_steps = _warmup_steps(warmup, total_steps)
         rest = curves.Polynomial(learning_rate, lr_end, total_steps - warmup_steps, power)
         super().__init__(learning_rate, warmup_steps, rest, last_epoch, verbose)
@@ -228,7 +228,7 @@ class _Annealing(Scheduler):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        warn_if_rising(max_lr, min_lr, "min_lr")
+        self._check_end_rate(max_lr, min_lr, "min_lr")
         _warn_of_odd_warmup("warmup_step", warmup_step, decay_step)
         decay = self._shape(max_lr, min_lr, decay_step - warmup_step)
         # The step at warmup_step is at max_lr even when no decay follows it.

@@ -17,7 +17,6 @@ from ..schedules.curves import Curve
 from ..schedules.phases import MAX_PHASES, ONCE, SHAPES, Phase, Shape, Turn, lay_out
 from ..schedules.plateau import Listener
 from ..schedules.scheduler import Scheduler, checked_arguments
-from ._paddle import warn_if_rising
 
 _COMMON_KEYS = ("length", "repeat")
 _SHAPE_KEYS = {"polynomial": ("power",), "inverse_sqrt": ("timescale",)}
@@ -162,7 +161,7 @@ class _WarmupDecay(_Preset):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        warn_if_rising(learning_rate, min_lr, "min_lr")
+        self._check_end_rate(learning_rate, min_lr, "min_lr")
         decay = Phase(Shape(self._shape, end=min_lr), None, argument())
         self._warm_up_then(learning_rate, warmup, [decay], total, last_epoch, verbose)
 
@@ -232,7 +231,7 @@ class WarmupStableDecay(_Preset):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        warn_if_rising(learning_rate, min_lr, "min_lr")
+        self._check_end_rate(learning_rate, min_lr, "min_lr")
         if shape == "exponential" and not min_lr:
             raise argument("min_lr").error("must be above 0 for an exponential decay")
         rest = [Phase(Shape("constant"), None, argument()), Phase(Shape(shape, end=min_lr), decay, argument("decay"))]

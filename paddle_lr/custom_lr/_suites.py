@@ -8,7 +8,6 @@ from ..config.values import LastEpoch, Positive, PositiveCount, Rate, Share
 from ..schedules import curves
 from ..schedules.adapters import Schedule, nested_argument
 from ..schedules.scheduler import Scheduler, checked_arguments
-from ._paddle import warn_if_rising
 
 
 @checked_arguments
@@ -80,7 +79,7 @@ class WarmupCosinePlateau(Scheduler):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        warn_if_rising(learning_rate, min_lr, "min_lr")
+        self._check_end_rate(learning_rate, min_lr, "min_lr")
         decay = curves.Cosine(learning_rate, min_lr, total_steps - plateau_steps - warmup_steps)
         last = decay.at(total_steps - 1 - warmup_steps) if total_steps > warmup_steps else learning_rate
         curve = curves.chain(

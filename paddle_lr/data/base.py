@@ -58,6 +58,14 @@ class BaseLoader(paddle.io.DataLoader):
     def _move_to(self, position: Position) -> None:
         raise NotImplementedError
 
+    def _requested_position(self) -> Position | None:
+        """Where `set_epoch` has put the loader, if no loop or load has moved it since."""
+        return self._position() if self.batch_sampler._is_requested else None
+
+    def _in_present_data(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A saved position as the same share of an epoch of this loader's data."""
+        return saved
+
     def _handouts(self, start: Position, is_shielded: bool = False) -> Generator[Handout, None, None]:
         """The rest of an epoch. This moves nothing."""
         raise NotImplementedError

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,3 +19,8 @@ def set_state(state: Any) -> None:
     (version, words, gaussian), numpys = state
     random.setstate((version, tuple(words), gaussian))
     np.random.set_state(tuple(numpys))
+
+
+def keeper() -> Callable[[], None]:
+    """The function that puts the generators back as they are now."""
+    return partial(set_state, get_state())

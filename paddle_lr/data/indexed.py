@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from itertools import count
 from typing import Any
@@ -13,7 +14,7 @@ import xxhash
 
 from ..schedules.loop_watch import BATCHES
 from .base import BaseLoader, Handout, Position, collated, transformed
-from .reading import Job, read_ahead
+from .reading import Job, read_batches
 from .sampler import ShardedBatchSampler
 
 
@@ -32,37 +33,40 @@ class Transformed(paddle.io.Dataset):
 class IndexedLoader(BaseLoader):
     batch_sampler: ShardedBatchSampler
     _loads = 0
-    _last_start: Position | None = None
+    # Earlier releases did not shuffle in the mode "training".
+    may_be_saved_unshuffled = False
 
     def __iter__(self) -> Iterator[Any]:
         sampler = self.batch_sampler
-        epoch = sampler.epoch
-        while (yield from self._until_a_load()):
-            if sampler.epoch > epoch:
-                return
-            if sampler.epoch < epoch:
-                warnings.warn(
-                    f"the loader went back from epoch {epoch} to epoch {sampler.epoch}, which a `for epoch in "
-                    "range(...)` around it does not know; write `while loader.batch_sampler.epoch < epochs`",
-                    stacklevel=2,
-                )
+        with sampler._after_left_epoch():
             epoch = sampler.epoch
+            while (yield from self._until_a_load()):
+                if sampler.epoch > epoch:
+                    return
+                if sampler.epoch < epoch:
+                    warnings.warn(
+                        f"the loader went back from epoch {epoch} to epoch {sampler.epoch}, which a `for epoch in "
+                        "range(...)` around it does not know; write `while loader.batch_sampler.epoch < epochs`",
+                        stacklevel=2,
+                    )
+                epoch = sampler.epoch
 
     def _until_a_load(self) -> Generator[Any, None, bool]:
         """Give the rest of the epoch, and say whether a load has cut that short."""
-        sampler, start, loads = self.batch_sampler, self._position(), self._loads
-        for index, handout in enumerate(sampler._handing_out(self._handouts(start))):
-            if sampler.shuffle:
-                is_new = bool(index or start != self._last_start or handout.is_last)
-                BATCHES.hand_out(is_new=is_new, is_last=handout.is_last)
-                self._last_start = None if index else start
-            yield handout.batch
-            if self._loads != loads:
-                return True
+        sampler, loads = self.batch_sampler, self._loads
+        with closing(sampler._handing_out(self._handouts(self._position()))) as handouts:
+            for handout in handouts:
+                if sampler.shuffle:
+                    BATCHES.hand_out(is_last=handout.is_last)
+                yield handout.batch
+                if self._loads != loads:
+                    return True
         return False
 
     def _position(self) -> Position:
         sampler = self.batch_sampler
+        if sampler._left:
+            return Position(sampler.epoch + 1)
         samples = sampler.consumed_samples
         return Position(sampler.epoch, samples, len(sampler) - sampler._batch_count(samples))
 
@@ -89,17 +93,19 @@ class IndexedLoader(BaseLoader):
             jobs = (Job(indices, (seed, epoch, indices[0])) for indices in batches)
         else:  # A sample comes several times in an epoch, and the whole batch tells those apart.
             jobs = (Job(indices, (seed, epoch, *indices)) for indices in batches)
-        return read_ahead(self, jobs, partial(_batch_of, self.dataset, self.collate_fn), is_shielded)
+        return read_batches(self, jobs, partial(_batch_of, self.dataset, self.collate_fn), is_shielded)
 
     def _state(self, updates: int | None) -> dict[str, Any]:
         epoch, consumed = self.batch_sampler._progress(updates)
-        return {"seed": self.batch_sampler.seed, "epoch": epoch, "consumed_samples": consumed, **self._data()}
+        return {"seed": self.batch_sampler.seed, "epoch": epoch, "consumed_samples": consumed, **self._data(epoch)}
 
     def _staged(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
         self._check_saved(saved, is_stream=False)
         consumed, is_finished = saved["consumed_samples"], saved["consumed_samples"] == saved["samples"]
+        is_within = bool(consumed) and not is_finished
+        stays_unshuffled = is_within and self.may_be_saved_unshuffled and saved["shuffle"] is False
         for key, value in self._data().items():
-            if saved.get(key) != value and consumed and not is_finished:
+            if saved.get(key) != value and is_within and not (key == "shuffle" and stays_unshuffled):
                 raise ValueError(
                     f"it stopped within an epoch of other data: its `{key}` is {saved.get(key)}, and the loader's is "
                     f"{value}. Leave out loader= to start an epoch anew"
@@ -108,15 +114,22 @@ class IndexedLoader(BaseLoader):
 
         def restore() -> None:
             self.batch_sampler._restore(seed, epoch, consumed, reenters=reenters)
-            self._loads, self._last_start = self._loads + 1, None
+            self.batch_sampler._unshuffled_epoch = epoch if stays_unshuffled else None
+            self._loads += 1
 
         return restore
+
+    def _in_present_data(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        if saved.get("is_stream") or saved["samples"] == len(self.dataset):
+            return saved
+        consumed = saved["consumed_samples"] * len(self.dataset) // saved["samples"]
+        return {**saved, **self._data(), "consumed_samples": consumed}
 
     def _shared_settings(self) -> dict[str, Any]:
         sampler = self.batch_sampler
         return {"seed": sampler.seed, "batch size": sampler.batch_size, **self._data()} if sampler.nranks > 1 else {}
 
-    def _data(self) -> dict[str, Any]:
+    def _data(self, epoch: int = -1) -> dict[str, Any]:
         """What the order depends on, besides the seed and the epoch."""
         sampler = self.batch_sampler
         arrays = {"lengths": sampler._lengths, "weights": sampler._cumulative_weights}
@@ -124,7 +137,7 @@ class IndexedLoader(BaseLoader):
             key: None if own is None else xxhash.xxh3_128_hexdigest(own.astype("<f8").data)
             for key, own in arrays.items()
         }
-        return {"samples": len(self.dataset), "shuffle": sampler.shuffle, **checksums}
+        return {"samples": len(self.dataset), "shuffle": sampler._shuffles(epoch), **checksums}
 
 
 def _batch_of(dataset: Any, collate: Any, indices: list[int]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
@@ -39,7 +38,8 @@ def create_dataloader(
 
     Args:
         dataset: Anything with a length and indices, or anything that can be iterated again and again.
-        mode: `"train"` is reshuffled each epoch and sharded over the ranks. Any other gives every sample in order.
+        mode: `"train"` or `"training"` is reshuffled each epoch and sharded over the ranks. Any other, such as
+            `"eval"`, gives every sample in order.
         batch_size: The samples in one rank's batch.
         batchify_fn: Makes a batch of a list of samples.
         trans_fn: Is applied to a copy of each sample as it is read.
@@ -60,10 +60,10 @@ def create_dataloader(
     num_workers = values.whole(0)(num_workers, Place(("num_workers",)))
     if not isinstance(mode, str):
         raise TypeError(f"mode must be a string such as 'train' or 'eval', got {mode!r}")
-    is_training = mode.lower() == "train"
+    is_training = mode.lower() in ("train", "training")
     if "train" in mode.lower() and not is_training:
-        warnings.warn(
-            f"mode {mode!r} is neither shuffled nor sharded; only 'train' is. Write 'train' or 'eval'", stacklevel=2
+        raise ValueError(
+            f"mode {mode!r} could mean training or evaluation; write 'train' to shuffle and shard, or else 'eval'"
         )
     if is_stream and not (lengths is None and weights is None):
         raise ValueError(
@@ -83,6 +83,7 @@ def create_dataloader(
             samples, batch_size, count, rank, is_training, drop_last, seed=own_seed, lengths=lengths, weights=weights
         )
         loader = IndexedLoader(samples, batch_sampler=sampler, collate_fn=batchify_fn, num_workers=num_workers)
+        loader.may_be_saved_unshuffled = mode.lower() == "training"
     loader.has_own_seed = seed is not None
     return loader
 

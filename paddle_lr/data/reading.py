@@ -1,4 +1,4 @@
-"""Turning samples into batches ahead of the loop, in Paddle's reading thread or in its workers."""
+"""Turning samples into batches, ahead of the loop in Paddle's workers, or else when the loop asks for one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import random
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.util import Finalize
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from ..paddle_internals.generators import seed_cpu
+from ..paddle_internals.generators import cpu_generator, seed_cpu
 from ..paddle_internals.loaders import stop_reading
 from ..paddle_internals.signals import signals_blocked
 
@@ -25,7 +25,7 @@ _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 class Job(NamedTuple):
-    """What `make_batch` needs for one batch. In a worker, `seed` seeds all generators first."""
+    """What `make_batch` needs for one batch. `seed` seeds all generators for it, wherever it is made."""
 
     samples: Any
     seed: Sequence[int]
@@ -43,23 +43,23 @@ class _Passing:
         return job
 
 
-def read_ahead(
+def read_batches(
     loader: paddle.io.DataLoader, jobs: Iterable[Job], make_batch: Callable[[Any], Any], is_shielded: bool = False
 ) -> Iterator[Any]:
     """With `is_shielded`, the workers outlive a signal to the whole process group, so that an update can finish."""
-    has_workers = loader.num_workers > 0
+    if not loader.num_workers:  # Paddle's reading thread would draw from the global generators beside the loop.
+        yield from (_make_here(make_batch, job) for job in jobs)
+        return
     prefetcher = copy.copy(loader)
     prefetcher.batch_sampler, prefetcher.dataset = ([job] for job in jobs), _Passing()
-    prefetcher.collate_fn = partial(_do, make_batch, has_workers)
-    is_shielded = is_shielded and has_workers
+    prefetcher.collate_fn = partial(_make_in_worker, make_batch)
     if is_shielded:
         prefetcher.worker_init_fn = partial(_end_only_with_parent, os.getpid())
     # Starting workers draws from NumPy, and a resumed run starts them at another moment.
-    state = np.random.get_state() if has_workers else None
+    state = np.random.get_state()
     with signals_blocked(_ENDING_SIGNALS if is_shielded else ()):
         batches = paddle.io.DataLoader.__iter__(prefetcher)
-    if state is not None:
-        np.random.set_state(state)
+    np.random.set_state(state)
     # Python ends the workers that are left at its exit with SIGTERM, and would wait for shielded ones for ever.
     stop_workers = Finalize(None, stop_reading, (batches,), exitpriority=100) if is_shielded else lambda: None
     try:
@@ -71,19 +71,41 @@ def read_ahead(
         stop_workers()
 
 
-def _do(make_batch: Callable[[Any], Any], is_worker: bool, jobs: Sequence[Job]) -> tuple[np.ndarray, Any]:
+def _seed_generators(job: Job) -> None:
+    """Where and when a batch is made depends on where the run began, so each batch has its own seed."""
+    numbers = np.random.SeedSequence(job.seed).generate_state(4)
+    np.random.seed(numbers)
+    random.seed(numbers.tobytes())
+    seed_cpu(int(numbers[0]))
+
+
+def _make_here(make_batch: Callable[[Any], Any], job: Job) -> Any:
+    pythons, numpys, paddles = random.getstate(), np.random.get_state(), cpu_generator().get_state()
+    try:
+        _seed_generators(job)
+        return _as_tensors(make_batch(job.samples))
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        cpu_generator().set_state(paddles)
+
+
+def _as_tensors(batch: Any) -> Any:
+    """As Paddle's loader hands a batch over: arrays become tensors, and tuples lists."""
+    if isinstance(batch, Mapping):
+        return {key: _as_tensors(value) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)):
+        return list(map(_as_tensors, batch))
+    return paddle.to_tensor(batch) if isinstance(batch, np.ndarray) else batch
+
+
+def _make_in_worker(make_batch: Callable[[Any], Any], jobs: Sequence[Job]) -> tuple[np.ndarray, Any]:
     (job,) = jobs
-    if is_worker:  # Which worker reads a batch depends on where the run began, so each batch has its own seed.
-        numbers = np.random.SeedSequence(job.seed).generate_state(4)
-        np.random.seed(numbers)
-        random.seed(numbers.tobytes())
-        seed_cpu(int(numbers[0]))
+    _seed_generators(job)
     try:
         batch = make_batch(job.samples)
-    except BaseException as error:
-        if is_worker and not isinstance(error, SystemExit):
-            raise  # Paddle passes it on, with the worker's traceback.
-        batch = _Failure(error)  # Raised here, it would leave the training loop waiting for ever.
+    except SystemExit as error:  # Paddle passes on any other error, with the worker's traceback.
+        batch = _Failure(error)
     # Paddle takes a batch that holds no array, such as a list of texts, for the end of the data.
     return np.zeros(1, "float32"), batch
 

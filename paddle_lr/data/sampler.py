@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from .order import Order
 
 _Batch = TypeVar("_Batch")
 _POSITIONS_AT_ONCE = 2**16
+_MOST_LOOKS = 8
 
 
 @dataclass(eq=False)
@@ -83,6 +85,10 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         self._left: _Pass | None = None
         self._peeked: _Pass | None = None
         self._restored: tuple[int, int] | None = None
+        self._is_requested = False
+        self._looks = 0
+        # A loaded position may be within an epoch that the saved run did not shuffle.
+        self._unshuffled_epoch: int | None = None
         if not self._size:
             raise ValueError("the dataset is empty; check its path and its filters")
         if drop_last and not len(self):
@@ -122,10 +128,32 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
             self._move_to(epoch, 0)
         else:
             self._left = None
+        self._is_requested = True
 
     def _move_to(self, epoch: int, consumed: int) -> None:
         self.epoch, self.consumed_samples = epoch, min(consumed, self._size)
         self._left = self._peeked = self._restored = None
+        self._is_requested, self._looks = False, 0
+
+    @contextmanager
+    def _after_left_epoch(self) -> Iterator[None]:
+        """For a loop of our loader, which first ends an epoch that was left early. A look at one batch does not."""
+        left, consumed, looks = self._left, self.consumed_samples, self._looks
+        if left:
+            self._move_to(left.epoch + 1, 0)
+            self._looks = looks
+        try:
+            yield
+        finally:
+            if self._looks > looks:
+                if left:
+                    self.epoch, self.consumed_samples, self._left, self._peeked = left.epoch, consumed, left, None
+                if self._looks == _MOST_LOOKS and self.shuffle and len(self) > 1:
+                    warnings.warn(
+                        f"{_MOST_LOOKS} loops in a row have taken only the loader's first batch, which is the same "
+                        "each time, as with next(iter(loader)); to train, write `for batch in loader`",
+                        stacklevel=2,
+                    )
 
     def _restore(self, seed: int, epoch: int, consumed: int, *, reenters: bool) -> None:
         """With `reenters`, a finished epoch comes once more, empty, for the sake of the code after its loop."""
@@ -153,7 +181,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         is_whole = own.batches == self._batch_count(own.first)
         return own.epoch, self._size if is_whole else own.first + own.batches * self._round
 
-    def _handing_out(self, batches: Iterable[_Batch]) -> Iterator[_Batch]:
+    def _handing_out(self, batches: Iterable[_Batch]) -> Generator[_Batch, None, None]:
         """Count `batches` as they leave. One alone may be a peek, so it ends an epoch only with its loop."""
         own, count = _Pass(self.epoch, self.consumed_samples), self._batch_count(self.consumed_samples)
         open_passes = self._open
@@ -174,10 +202,12 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
             if open_passes is self._open and own.epoch == self.epoch:
                 if own.batches == 1:
                     self._peeked = own
+                    self._looks += 1
                 elif 1 < own.batches < count:
                     self._left = own
 
     def _begin(self) -> None:
+        # Only under Paddle's own loader, where a look at one batch cannot be told from training.
         if self._left and self.shuffle:
             warnings.warn(
                 f"epoch {self.epoch} was left early and starts over in the same order; "
@@ -185,6 +215,7 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
                 stacklevel=3,
             )
         self._left = self._peeked = self._restored = None
+        self._is_requested, self._looks = False, 0
 
     def _finish(self, own: _Pass) -> None:
         if own.epoch == self.epoch:
@@ -218,8 +249,13 @@ class ShardedBatchSampler(paddle.io.DistributedBatchSampler):
         if last:
             yield np.array([last])
 
+    def _shuffles(self, epoch: int) -> bool:
+        return self.shuffle and epoch != self._unshuffled_epoch
+
     def _order(self, epoch: int) -> Order:
-        return Order(self._size, self.seed if self.shuffle else None, epoch, self._lengths, self._cumulative_weights)
+        return Order(
+            self._size, self.seed if self._shuffles(epoch) else None, epoch, self._lengths, self._cumulative_weights
+        )
 
     def _batches(self, epoch: int, first: int) -> Iterator[list[int]]:
         """Changes nothing, so it may be read ahead."""

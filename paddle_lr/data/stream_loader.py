@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import paddle
 
 from ..config import values
 from ..config.errors import Place
 from ..schedules.loop_watch import BATCHES
 from .base import BaseLoader, Handout, Position, collated, transformed
-from .reading import Job, read_ahead
+from .reading import Job, read_batches
 from .stream import Stream
 
 
@@ -31,6 +30,7 @@ class StreamSampler:
     shuffle: bool
     drop_last: bool
     position: Position
+    _is_requested: bool = False
 
     @property
     def epoch(self) -> int:
@@ -40,6 +40,7 @@ class StreamSampler:
         """Go to the start of `epoch`, unless the position is in that epoch already."""
         if (epoch := values.whole(0)(epoch, Place(("epoch",)))) != self.epoch:
             self.position = Position(epoch)
+            self._is_requested = True
 
     def share_of(self, samples: list[Any]) -> list[Any]:
         """Of a round. In training, a last one that leaves a rank without a sample is dropped on all."""
@@ -59,7 +60,7 @@ class StreamLoader(BaseLoader):
     ) -> None:
         super().__init__(range(1), batch_size=1, collate_fn=collate, num_workers=num_workers)
         self.dataset, self.batch_sampler, self._transform = dataset, sampler, transform
-        self._stream, self._last_start = Stream(dataset, sampler.shuffle), Position(-1)
+        self._stream = Stream(dataset, sampler.shuffle)
 
     def __len__(self) -> int:
         raise TypeError("a stream has no length; give the run max_steps, and count in steps")
@@ -70,21 +71,15 @@ class StreamLoader(BaseLoader):
         return (handout.batch for handout in self._handouts(Position()))
 
     def _moving(self) -> Iterator[Any]:
-        """A loop that is left goes on from there next time. One batch and no update is a peek, which moves nothing."""
+        """A batch counts once it is handed out, so the next loop continues where one was left."""
         sampler = self.batch_sampler
         epoch, reached = sampler.epoch, None
         while sampler.position is not reached and sampler.epoch <= epoch:  # Until no load has moved it.
             start = reached = sampler.position
-            for index, handout in enumerate(self._handouts(start)):
-                BATCHES.hand_out(is_new=bool(index or start is not self._last_start), is_last=handout.is_last)
-                self._last_start, sampler.position = start, (reached := handout.position)
-                updates = BATCHES.updates
-                try:
-                    yield handout.batch
-                except GeneratorExit:
-                    if not index and BATCHES.updates == updates and sampler.position is reached:
-                        sampler.position = start
-                    raise
+            for handout in self._handouts(start):
+                BATCHES.hand_out(is_last=handout.is_last)
+                self._move_to(reached := handout.position)
+                yield handout.batch
                 if sampler.position is not reached:
                     break
             else:
@@ -94,14 +89,13 @@ class StreamLoader(BaseLoader):
         return self.batch_sampler.position
 
     def _move_to(self, position: Position) -> None:
-        self.batch_sampler.position = position
+        self.batch_sampler.position, self.batch_sampler._is_requested = position, False
 
     def _handouts(self, start: Position, is_shielded: bool = False) -> Generator[Handout, None, None]:
         make_batch = partial(_batch_of, self._transform, self.collate_fn)
-        if not self.num_workers:  # Paddle's reading thread would read the stream beside the loop.
-            for samples, position in self._shares(start):
-                yield Handout(_as_tensors(make_batch(samples)), len(samples), position)
-            return
+        # A queue pickles in a thread of its own, where a failure would leave the loop waiting.
+        pack: Callable[[Any], Any] = pickle.dumps if self.num_workers else list
+        make_batch = partial(_unpickled, make_batch) if self.num_workers else make_batch
         sent: deque[tuple[int, Position]] = deque()
         failures: list[BaseException] = []
 
@@ -109,15 +103,14 @@ class StreamLoader(BaseLoader):
             try:
                 sampler, first = self.batch_sampler, start.samples
                 for samples, position in self._shares(start):
-                    # A queue pickles in a thread of its own, where a failure would leave the loop waiting.
-                    job = Job(pickle.dumps(samples), (sampler.seed, start.epoch, first, sampler.local_rank))
+                    job = Job(pack(samples), (sampler.seed, start.epoch, first, sampler.local_rank))
                     sent.append((len(samples), position))
                     first = position.samples
                     yield job
             except BaseException as error:  # Paddle would lose it, or hang.
                 failures.append(error)
 
-        for batch in read_ahead(self, jobs(), partial(_unpickled, make_batch), is_shielded):
+        for batch in read_batches(self, jobs(), make_batch, is_shielded):
             yield Handout(batch, *sent.popleft())
         if failures:
             raise failures[0]
@@ -152,7 +145,8 @@ class StreamLoader(BaseLoader):
             )
 
         def restore() -> None:
-            self.batch_sampler.position, self.batch_sampler.seed = position, seed
+            self._move_to(position)
+            self.batch_sampler.seed = seed
 
         return restore
 
@@ -170,12 +164,3 @@ def _batch_of(transform: Any, collate: Any, samples: list[Any]) -> Any:
 
 def _unpickled(make_batch: Callable[[list[Any]], Any], samples: bytes) -> Any:
     return make_batch(pickle.loads(samples))
-
-
-def _as_tensors(batch: Any) -> Any:
-    """As Paddle's loader hands a batch over: arrays become tensors, and tuples lists."""
-    if isinstance(batch, Mapping):
-        return {key: _as_tensors(value) for key, value in batch.items()}
-    if isinstance(batch, (list, tuple)):
-        return list(map(_as_tensors, batch))
-    return paddle.to_tensor(batch) if isinstance(batch, np.ndarray) else batch

@@ -18,10 +18,11 @@ from ..config.errors import Place, shown
 from ..distributed import ranks
 from ..optim.table import trained_by
 from ..optim.traits import traits_of
-from ..optim.update import apply_update
+from ..optim.update import finish_update, step_optimizer
 from ..paddle_internals.fleet import is_expert
 from ..paddle_internals.gradients import average_over_ranks, gradient_of, has_main_gradient, squared_norm, zero_gradient
-from ..paddle_internals.optimizers import innermost, report_overflow, scheduler_of, unscale
+from ..paddle_internals.optimizers import innermost, scheduler_of
+from ..paddle_internals.scalers import is_scaling, report_overflow, unscale
 from ..paddle_internals.wrappers import for_main_gradients
 from ..schedules import curves
 from ..schedules.scheduler import Scheduler
@@ -148,7 +149,7 @@ def _losses(
             (loss if scaler is None else scaler.scale(loss)).backward()
             mean += loss.astype("float64").item()
         _prepare_main_gradients(optimizer, scaler)
-        apply_update(optimizer, scaler)
+        finish_update(optimizer, step_optimizer(optimizer, scaler))
         scheduler.step(position + 1)  # Even after an update that the scaler skipped.
         mean = ranks.mean(mean)
         yield mean if math.isfinite(mean) else math.nan
@@ -162,7 +163,7 @@ def _prepare_main_gradients(optimizer: Any, scaler: Any) -> None:
         for parameter in (own for own in parameters if gradient_of(own) is None):
             zero_gradient(parameter)
         average_over_ranks([own for own in parameters if not is_expert(own)])
-    if scaler is not None and scaler.is_enable():
+    if is_scaling(scaler):
         unscale(scaler, optimizer, gradients := [own for own in map(gradient_of, parameters) if own is not None])
         if not math.isfinite(ranks.summed([squared_norm(gradients)])[0]):
             report_overflow(scaler)

@@ -25,7 +25,7 @@ def restored_afterwards(
     tensors, inner = weights.whole_tensors(model, [optimizer]), innermost(optimizer)
     with ExitStack() as undo:
         undo.callback(generators.keeper())
-        undo.callback(global_random.set_state, global_random.get_state())
+        undo.callback(global_random.keeper())
         for layer in (model, loss_fn):
             if isinstance(layer, paddle.nn.Layer):
                 undo.callback(layers.keeper(layer))

@@ -12,15 +12,18 @@ import paddle
 from ..config.errors import unknown
 from ..distributed.ranks import from_every_rank
 from ..optim.update import counts_updates
-from ..paddle_internals.optimizers import has_skipped, prepared_with, scheduler_of
+from ..paddle_internals.optimizers import prepared_with, scheduler_of
+from ..paddle_internals.scalers import has_skipped, printable_scale
 from ..schedules.adapters import has_plateau
-from .monitoring import check_direction
+from .averages import use_averages_in
+from .monitoring import follow_metric
 
 
 class FitCallback(paddle.callbacks.LRScheduler):
     """A callback for `paddle.Model.fit` that steps the scheduler once for each update, and not if AMP skips the update.
 
-    It replaces the callback that `fit` would add, which steps once for each batch.
+    It replaces the callback that `fit` would add, which steps once for each batch. If the optimizer keeps an average
+    of the weights, the model evaluates, predicts and saves with that from then on.
 
     Args:
         monitor: The evaluation metric that `ReduceOnPlateau` gets.
@@ -50,10 +53,14 @@ class FitCallback(paddle.callbacks.LRScheduler):
     def _scheduler(self) -> Any:
         return scheduler_of(prepared_with(self.model)[0])
 
+    def set_model(self, model: paddle.Model) -> None:
+        super().set_model(model)
+        use_averages_in(model)
+
     def on_train_begin(self, logs: Any = None) -> None:
         self._is_fitting, self._has_checked_clock, self._has_evaluated = True, False, False
         self._position = None
-        check_direction(self._scheduler, self._monitor)
+        follow_metric(self._scheduler, self._monitor)
         self.model.train_batch = self._train_batch  # Callbacks are not told which batches end in an update.
 
     def _train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
@@ -63,7 +70,8 @@ class FitCallback(paddle.callbacks.LRScheduler):
         if position != self._position:
             raise ValueError("another callback steps the scheduler too; leave out paddle.callbacks.LRScheduler")
         self._has_updated = update
-        return type(self.model).train_batch(self.model, inputs, labels, update)
+        with printable_scale(prepared_with(self.model)[1]):
+            return type(self.model).train_batch(self.model, inputs, labels, update)
 
     def on_train_batch_end(self, step: int, logs: Any = None) -> None:
         if self._has_updated and counts_updates(self._scheduler):

@@ -6,13 +6,14 @@ import importlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..builders.optimizer import needs_master_weights, optimizer_of
 from ..builders.section import Config, checked_plan, loaded, schedule_of, whole_section
 from ..config.errors import ConfigWarning, Place, shown, unknown
-from ..config.placed import place_of
+from ..config.placed import Located, assembled, place_of
 from ..config.section import Section
 from ..config.timeline import Timeline
 from ..distributed.ranks import from_every_rank
@@ -23,7 +24,8 @@ from ..paddle_internals.trainer import around_wrapping
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
-from .monitoring import check_direction
+from .averages import TrainerAverages
+from .monitoring import follow_metric
 from .trainer_arguments import LIBRARIES, library_of, refuse_conflicts, replaced_arguments, replaced_methods
 from .trainer_checkpoints import check_state_can_be_kept, keep_state_in_checkpoints
 
@@ -32,7 +34,7 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
     """Make a trainer of PaddleNLP or PaddleFormers build its optimizer and scheduler from a config, in each `train()`.
 
     The length of the run and the batch size come from the trainer. Its arguments that the config replaces give a
-    warning.
+    warning. If the section keeps an average of the weights, the trainer evaluates and exports that.
 
     Args:
         trainer: A `Trainer` or `PromptTrainer`, created without `optimizers`.
@@ -44,7 +46,7 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
         >>> from paddlenlp.trainer import Trainer, TrainingArguments
         >>> args = TrainingArguments(tempfile.mkdtemp(), device="cpu", max_steps=10, report_to=["none"])
         >>> trainer = Trainer(paddle.nn.Linear(2, 2), args=args)
-        >>> config = {"OPTIMIZER": {"name": "Lion", "learning_rate": 1e-4, "grad_clip": None}}
+        >>> config = {"OPTIMIZER": {"name": "Lion", "learning_rate": 1e-4}}
         >>> paddle_lr.configure_trainer(trainer, config)  # Then call trainer.train().
     """
     callback_class = _callback_class(trainer)
@@ -71,10 +73,17 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
         def on_evaluate(self, *_: Any, metrics: Mapping[str, float], **__: Any) -> None:
             _feed_plateaus(trainer, monitor, metrics)
 
+    class BestAverageLoader(callback_class):  # type: ignore[misc, valid-type]
+        def on_train_end(self, *_: Any, **__: Any) -> None:
+            averages.load_best()
+            _follow(trainer.lr_scheduler, trainer.state.global_step)
+
     trainer.create_optimizer_and_scheduler = training.build
     around_wrapping(trainer, training.wrapping)
     keep_state_in_checkpoints(trainer)
+    averages = TrainerAverages(trainer)
     trainer.add_callback(SchedulerKeeper())
+    trainer.callback_handler.callbacks.insert(0, BestAverageLoader())  # Another callback may export the model.
 
 
 def _callback_class(trainer: Any) -> type:
@@ -103,10 +112,11 @@ class _Training:
         plan = checked_plan(self._config, timeline)
         _report_other_run(self._config, timeline)
         batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
-        scheduler, section = schedule_of(plan, batch_size), whole_section(plan)
+        scheduler = schedule_of(plan, batch_size)
+        section = _with_trainers_clip(whole_section(plan), args)
         if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
             section.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy", "other")
-        check_direction(scheduler, self._monitor)
+        follow_metric(scheduler, self._monitor, _trainers_direction(args, self._monitor))
         # At the level O2, the trainer also keeps master weights for a model that was loaded in half precision.
         uses_half = args.fp16 or args.bf16 or any(map(is_half, trainer.model.parameters()))
         master_weights = needs_master_weights(uses_half, args.fp16_opt_level)
@@ -157,6 +167,22 @@ class _Training:
         _follow(scheduler, trainer.state.global_step)
 
 
+def _trainers_direction(args: Any, monitor: str) -> bool | None:
+    """Say whether a higher `monitor` is better, if the trainer chooses its best model by the same metric."""
+    is_same = (args.metric_for_best_model or "").removeprefix("eval_") == monitor.removeprefix("eval_")
+    return args.greater_is_better if is_same else None
+
+
+def _with_trainers_clip(section: Section, args: Any) -> Section:
+    if "grad_clip" in section.written or not args.max_grad_norm or args.max_grad_norm < 0:
+        return section
+    place = Place(("max_grad_norm",))
+    written = {key: Located(value, section.place.at(key)) for key, value in section.written.items()}
+    clip = assembled(place, {"name": "ClipGradByGlobalNorm", "value": args.max_grad_norm})
+    with_clip = assembled(section.place, {**written, "grad_clip": clip})
+    return replace(section, written=with_clip, place=with_clip.place)
+
+
 def _updates_per_epoch(trainer: Any) -> int | None:
     """The same on every rank. One that reads no data itself has a loader without a length."""
     loader = trainer.get_train_dataloader()
@@ -194,7 +220,7 @@ def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
 
 
 def _report_ignored_arguments(trainer: Any, section: Section) -> None:
-    args, ignored = trainer.args, replaced_arguments(trainer, section)
+    ignored = replaced_arguments(trainer, section)
     if ignored:
         listed = ", ".join(f"{name}={value}" for name, value in ignored.items())
         warnings.warn(
@@ -204,12 +230,6 @@ def _report_ignored_arguments(trainer: Any, section: Section) -> None:
         warnings.warn(
             f"the OPTIMIZER section replaces these methods of the trainer: {', '.join(methods)}. Remove them",
             stacklevel=3,
-        )
-    if "grad_clip" not in section.written and args.max_grad_norm and "max_grad_norm" not in ignored:
-        section.place.warn(
-            f"has no grad_clip, so the trainer's usual clipping at {args.max_grad_norm} is off; "
-            "write a grad_clip, or `grad_clip: null` to confirm",
-            "other",
         )
 
 

@@ -35,8 +35,9 @@ def replaced_arguments(trainer: Any, section: Section) -> dict[str, Any]:
     for name in (*_REPLACED, *(name for name in defaults if name.startswith(_REPLACED_FAMILIES))):
         if name in defaults and (value := _plain(getattr(args, name))) != _plain(defaults[name]):
             changed[name] = value
-    if changed.get("max_grad_norm") == 0 and not section.written.get("grad_clip"):
-        del changed["max_grad_norm"]
+    are_both_off = changed.get("max_grad_norm") == 0 and not section.written.get("grad_clip")
+    if are_both_off or "grad_clip" not in section.written:
+        changed.pop("max_grad_norm", None)
     if trainer.optimizer_grouped_parameters is not None:
         changed["optimizer_grouped_parameters"] = "..."
     if getattr(args, "freeze_plm", False) and not all(p.stop_gradient for p in trainer.pretrained_model.parameters()):

@@ -65,6 +65,11 @@ def check_state_can_be_kept(trainer: Any, optimizer: Any) -> None:
         return
     if (save_format := _save_format(args)) in (_FLEX, "sharding_io") and not is_plain_adamw(optimizer):
         _require_whole_state(args, save_format)
+    if save_format in (_UNIFIED, _FLEX) and (plain := named_state.plain_values(optimizer.state_dict())):
+        raise ValueError(
+            f"{save_format} holds only tensors, but the optimizer's state has {shown(list(plain))}; "
+            "choose the trainer's plain format"
+        )
     is_combined = isinstance(optimizer, CombinedOptimizer)
     if is_combined and _slices_parameters(args):
         warnings.warn("under split_param, a section with several optimizers may not resume; turn it off", stacklevel=1)
@@ -162,7 +167,8 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
         state = named_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
         state = _without_extras(state, trainer.optimizer, named)
         slices = _slices_of(trainer.optimizer, named, state) if sharding_option("split_param") else {}
-        named_state.staged(optimizer, {**named, **slices}, state)()
+        tensors = named_state.staged(optimizer, {**named, **slices}, state)
+        named_state.call_all([tensors, named_state.staged_plain_values(optimizer, state_dict)])
 
     # On the wrapper, since that of sharding would drop what it does not expect.
     return replaced(trainer.optimizer, {"set_state_dict": restore})

@@ -8,9 +8,10 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from ..paddle_internals.optimizers import coefficient_of, rate_for
+from ..paddle_internals.optimizers import WholeStepOptimizer, coefficient_of, rate_for
 from .averaging.in_optimizer import Averaging
 from .hooks import ByRow, Exempting, ExemptingInOp, Guarded, RowRegularizer, plain_regularizer
+from .masters import MasterWeights
 from .split_lamb import SplitLamb
 from .table import Settings, Table, Values
 from .traits import PADDLES, traits_of
@@ -23,11 +24,13 @@ _HOOKS = (
 )
 
 
-def class_for(cls: type, *, reads_rows: bool = False, is_guarded: bool = False, has_ema: bool = False) -> type:
-    """`cls` itself where it needs no hook, and else a subclass of the same name."""
+def class_for(cls: type, *, reads_rows: bool = False, has_ema: bool = False) -> type:
+    """A subclass of the same name, with the hooks that `cls` needs. Ours need none but for an average."""
     traits = traits_of(cls)
     reading = ByRow if traits.takes_groups else ExemptingInOp if traits.decays_in_op else Exempting
-    mixins = [Averaging] * has_ema + ([reading] if reads_rows else [Guarded] * is_guarded)
+    mixins: list[type] = [Averaging] if has_ema else []
+    if not issubclass(cls, WholeStepOptimizer):
+        mixins += [MasterWeights, reading if reads_rows else Guarded]
     if (
         dist.get_world_size() > 1
         and getattr(cls, "_append_optimize_op", None) is paddle.optimizer.Lamb._append_optimize_op
@@ -40,7 +43,7 @@ def class_for(cls: type, *, reads_rows: bool = False, is_guarded: bool = False, 
 def _with_mixins(cls: type, *mixins: type) -> type:
     # Paddle chooses code paths by the name of the class, and checkpoints store it.
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return type(cls)(cls.__name__, (*mixins, cls), {**names, "_traits": traits_of(cls)})
+    return type(cls)(cls.__name__, (*mixins, cls), {**names, "_traits": traits_of(cls), "_plain_class": cls})
 
 
 def attach(optimizer: Any, table: Table, given_decay: float) -> None:
@@ -50,6 +53,12 @@ def attach(optimizer: Any, table: Table, given_decay: float) -> None:
     is_sgd = isinstance(optimizer, ByRow) and isinstance(optimizer, paddle.optimizer.SGD)
     if is_sgd and (optimizer.regularization or any(settings.decay for settings in table.settings)):
         optimizer.regularization = RowRegularizer(optimizer, optimizer.regularization)
+
+
+def set_master_weights(optimizer: Any, are_kept: bool) -> None:
+    """RMSProp and others have no argument for it. `paddle.amp.decorate` would also cast the model."""
+    optimizer._makes_masters = hasattr(optimizer, "_multi_precision")
+    optimizer._multi_precision = are_kept
 
 
 def missing_hook(cls: type, arguments: dict[str, Any]) -> str | None:

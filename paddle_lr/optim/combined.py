@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import paddle
 
+from ..config.errors import shown
 from ..distributed import ranks
-from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer, keep_master_weights, scheduler_of
+from ..paddle_internals.gradients import widened_on_cpu
+from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer
 from . import named_state, sparse
 from .counting import Counting
 from .engine.optimizer import RuleOptimizer
@@ -24,6 +27,7 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
     ) -> None:
         super().__init__(scheduler, [row.parameter for row in table.rows], grad_clip, multi_precision, None)
         self._parameter_table, self._members = table, dict(members)
+        self._was_built_with_masters = multi_precision
         for member in members.values():
             member._is_part = True
 
@@ -31,8 +35,8 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
         """`set_lr_scheduler` and `amp.decorate` know of this optimizer alone."""
         for member in self._members.values():
             member._learning_rate = self._learning_rate
-            if self._multi_precision:
-                keep_master_weights(member)
+            if self._multi_precision and not self._was_built_with_masters:
+                member._multi_precision = True
         return self._members
 
     def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
@@ -43,35 +47,37 @@ class CombinedOptimizer(Counting, WholeStepOptimizer):
             members[table.settings_of(parameter).owner]._needs_dense(parameter)
         # A member may have to add up norms with other ranks, even if it gets nothing on this one.
         shares: dict[str, Gradients] = {owner: [] for owner in members}
-        for pair in table.clipped(grad_clip, gradients):
+        for pair in table.clipped(grad_clip, widened_on_cpu(gradients) if grad_clip else gradients):
             shares[table.settings_of(pair[0]).owner].append(pair)
         busy = [owner for owner in shares if shares[owner] or ranks.are_connected()]
         named_state.call_all([_planned(members[owner], shares[owner]) for owner in busy])
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys start with the parameters' generated names, so those of the members never clash."""
-        states = [member.state_dict() for member in self._present_members().values()]
-        masters = {name: own for state in states for name, own in state.get(named_state.MASTERS, {}).items()}
-        merged = {key: value for state in states for key, value in state.items()}
-        return merged | ({named_state.MASTERS: masters} if masters else {})
+        """A key starts with a parameter's generated name, or else with the group that chose the member."""
+        merged: dict[str, Any] = {}
+        for owner, member in self._present_members().items():
+            state = dict(member.state_dict())
+            if masters := state.pop(named_state.MASTERS, None):
+                merged.setdefault(named_state.MASTERS, {}).update(masters)
+            plain = named_state.plain_values(state)
+            merged |= {f"{owner}/{key}" if key in plain else key: value for key, value in state.items()}
+        return merged
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """A state that does not fit is refused, and nothing changes."""
-        if named_state.SCHEDULER not in state_dict:
-            raise ValueError(
-                f"the state has no {named_state.SCHEDULER}, but this optimizer follows a scheduler; "
-                "load it under a constant learning rate"
-            )
-        named = {row.name: row.parameter for row in self._parameter_table.rows}
-        # `paddle.Model.load` adds a second key for every tensor.
-        first_keys = {id(value): key for key, value in reversed(list(state_dict.items()))}
-        once = {key: value for key, value in state_dict.items() if first_keys[id(value)] == key}
-        state = named_state.by_parameter(once, {name: parameter.name for name, parameter in named.items()})
-        commit = named_state.staged(self, named, state, with_ema=False)
-        scheduler_of(self).set_state_dict(state_dict[named_state.SCHEDULER])
-        commit()
+        named_state.load(self, {row.name: row.parameter for row in self._parameter_table.rows}, state_dict)
 
     load_state_dict = set_state_dict
+
+    def _staged_plain_values(self, saved: Mapping[str, Any]) -> Callable[[], None]:
+        members, shares = self._present_members(), defaultdict[str, dict[str, Any]](dict)
+        for key, value in saved.items():
+            owner, _, name = key.rpartition("/")
+            if owner not in members:
+                raise ValueError(f"the optimizer's state has {shown(key)}, which belongs to none of its groups")
+            shares[owner][name] = value
+        commits = [named_state.staged_plain_values(members[owner], share) for owner, share in shares.items()]
+        return partial(named_state.call_all, commits)
 
     def _staged(self, state: dict[paddle.Tensor, dict[str, Any]]) -> Callable[[], None]:
         table, commits = self._parameter_table, []

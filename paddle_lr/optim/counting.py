@@ -4,21 +4,39 @@ from __future__ import annotations
 
 from typing import Any
 
+import paddle
+
 from ..paddle_internals import fleet
 from ..paddle_internals.accumulators import parameters_of
-from ..paddle_internals.optimizers import Gradients, Mixin, scheduler_of
+from ..paddle_internals.gradients import gradient_of
+from ..paddle_internals.listening import ClearListener
+from ..paddle_internals.optimizers import Gradients, Mixin, has_stepped, scheduler_of
 from ..paddle_internals.sharding import parameter_name
-from ..schedules.loop_watch import BATCHES
 from .averaging.swapped import SWAPPED, require_own_weights
 from .table import table_of
+
+
+class AppliedGradient(ClearListener):
+    """One gradient of the last update, which tells whether that update's gradients are still there."""
+
+    def __init__(self, parameter: paddle.Tensor) -> None:
+        super().__init__([parameter])
+        self._version = self._present_version()
+
+    def _present_version(self) -> int | None:
+        gradient = gradient_of(self._parameters[0])
+        return gradient.inplace_version if gradient is not None and gradient.is_dense() else None
+
+    @property
+    def is_still_there(self) -> bool:
+        return not self.has_cleared and self._present_version() == self._version
 
 
 class Counting(Mixin):
     """For an optimizer. One that is a part of another leaves the counting to that."""
 
     _is_part = False
-    # A gradient that is not zero has then been applied already, and a checkpoint does not lose it.
-    _is_uncleared = False
+    _last_gradient: AppliedGradient | None = None
     # From a load until the next update.
     _has_unsharded_state = False
 
@@ -27,7 +45,8 @@ class Counting(Mixin):
         if not self._is_part and not isinstance(params_grads, dict):
             self._check_slices(params_grads)
         result = super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
-        self._is_uncleared = True
+        if isinstance(params_grads, list) and params_grads and paddle.in_dynamic_mode():
+            self._last_gradient = AppliedGradient(params_grads[0][0])
         if not self._is_part and not isinstance(params_grads, dict):  # Paddle's parameter groups come one by one.
             count_update(self, bool(self._get_auxiliary_var("found_inf")))
         return result
@@ -44,12 +63,20 @@ class Counting(Mixin):
             fleet.prepare_new_slices((own for own, _ in pairs), (row.parameter for row in rows))
 
     def clear_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._is_uncleared = False
+        self._last_gradient = None
         super().clear_grad(*args, **kwargs)
 
 
 def count_update(optimizer: Any, is_skipped: bool) -> None:
-    BATCHES.updates += 1
     scheduler = scheduler_of(optimizer)
     if watch := getattr(scheduler, "_watch", None):
         watch.saw_update(scheduler, optimizer, is_skipped)
+
+
+def waits_for_update(optimizer: Any) -> bool | None:
+    """Whether any present gradients are for the next update. None if it cannot be told that they are not the last's."""
+    if vars(optimizer).get("_is_in_run"):  # A `Run` keeps the loader at its last update, so those batches come again.
+        return False
+    if isinstance(optimizer, Counting):
+        return optimizer._last_gradient is None or not optimizer._last_gradient.is_still_there
+    return True if vars(optimizer).get("_is_cleared_with_update") or not has_stepped(optimizer) else None

@@ -134,9 +134,11 @@ def _entry(row: Row, table: Table, optimizer: Any) -> _Entry:
     if settings.is_frozen or parameter.stop_gradient:
         still = ParameterSettings(settings.group, settings.optimizer, 0.0, 0.0, {})
         return _Entry(name, still, 1.0, "frozen" if settings.is_frozen else "stop_gradient", elements)
-    values = table.values(settings, optimizer)
+    values, rule = table.values(settings, optimizer), settings.optimizer
     if isinstance(optimizer, RuleOptimizer):
         rate, decay = optimizer._rate_and_decay(parameter, values)
+        rule, implied = optimizer._described(parameter, settings.optimizer)
+        values = values._replace(arguments={**values.arguments, **implied})
     else:
         rate, decay = adapters.rate_and_decay(optimizer, parameter, values)
     multiplier = own if isinstance(own := own_rate_of(parameter), (int, float)) else 1.0
@@ -144,7 +146,7 @@ def _entry(row: Row, table: Table, optimizer: Any) -> _Entry:
         f"{key} {value if isinstance(value, bool) else f'{value:.4g}'}" for key, value in values.arguments.items()
     ]
     remarks += adapters.decay_remarks(optimizer, parameter, settings)
-    described = ParameterSettings(settings.group, settings.optimizer, rate, decay, values.arguments)
+    described = ParameterSettings(settings.group, rule, rate, decay, values.arguments)
     return _Entry(name, described, settings.layer_factor * multiplier, ", ".join(remarks), elements)
 
 

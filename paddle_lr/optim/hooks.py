@@ -241,16 +241,3 @@ class RowRegularizer(paddle.regularizer.L2Decay):
 
 def plain_regularizer(regularizer: Any) -> Any:
     return regularizer.sections() if isinstance(regularizer, RowRegularizer) else regularizer
-
-
-class RowClip(paddle.nn.ClipGradByGlobalNorm):
-    """Knows the frozen parameters and the groups by itself, for a wrapper that skips `_apply_optimize`."""
-
-    _plain_class = paddle.nn.ClipGradByGlobalNorm
-
-    def __init__(self, clip_norm: float, table: Table) -> None:
-        super().__init__(clip_norm)
-        self._table = table
-
-    def __call__(self, params_grads: Gradients) -> Gradients:
-        return self._table.clipped(super().__call__, params_grads)

@@ -72,16 +72,14 @@ class Depths:
         numbers = sorted({int(match[2]) for match in found if match})
         paths = list(dict.fromkeys(match[1] + match[2] for match in found if match))
         if any(_blocks_in(self._layers[path]) for path in paths if path in self._layers):
-            decay.place.warn(
-                f"counts the {len(numbers)} stages {shown(stack + 'N')}, and not the blocks inside them; "
-                f"to count blocks, {self._other_form(decay, paths)}",
-                "other",
+            raise decay.place.error(
+                f"would count the {len(numbers)} stages {shown(stack + 'N')}, and not the blocks inside them; "
+                f"to count blocks, {self._other_form(decay, paths)}"
             )
-        elif len(numbers) < (total := len(self._numbers[pattern][stack])):
-            decay.place.warn(
-                f"counts only the group's {len(numbers)} of the {total} layers {shown(stack + 'N')}; "
-                f"to count all of them, {self._other_form(decay, paths)}",
-                "other",
+        if len(numbers) < (total := len(self._numbers[pattern][stack])):
+            raise decay.place.error(
+                f"would count only the group's {len(numbers)} of the {total} layers {shown(stack + 'N')}; "
+                f"to count all of them, {self._other_form(decay, paths)}"
             )
         depths = {number: len(numbers) - index for index, number in enumerate(numbers)}
         first = next(index for index, match in enumerate(found) if match)

@@ -23,13 +23,11 @@ def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
         by_type = set(_matched_by_type(group, model))
         matches = {*_matched_by_name(group, names), *by_type}
         lost = {own for own in matches if own in owners}
-        moving = sorted(own for own in lost if (own in by_type or own in taken_by_type) and not owners[own].is_frozen)
-        if group.is_frozen and moving:
-            group.place.warn(
-                f"does not freeze {shown(moving)}: the earlier group {shown(owners[moving[0]].name)} matches too, and "
-                "the first match wins; put the frozen group first",
-                "other",
-            )
+        thawed = [name for name in sorted(lost) if not (owners[name].is_frozen or owners[name].must_train)]
+        if group.is_frozen and (by_accident := [name for name in thawed if name in taken_by_type]):
+            raise group.place.error(_not_frozen(by_accident, owners))
+        if group.is_frozen and (doubtful := [name for name in thawed if name in by_type]):
+            group.place.warn(_not_frozen(doubtful, owners), "other")
         elif matches and lost == matches:
             group.place.warn(
                 "gets no parameter: earlier groups take all that it matches, and the first match wins. "
@@ -39,6 +37,14 @@ def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
         owners.update(dict.fromkeys(matches - lost, group))
         taken_by_type |= by_type - lost
     return owners
+
+
+def _not_frozen(names: list[str], owners: dict[str, Group]) -> str:
+    earlier = shown(owners[names[0]].name)
+    return (
+        f"does not freeze {shown(names)}: the earlier group {earlier} matches too, and the first match wins. "
+        f"Put the frozen group first, or write `frozen: false` in {earlier} to train them"
+    )
 
 
 class _Names:

@@ -78,18 +78,6 @@ class ModelIndex:
                 found[name].append(own)
         return found
 
-    @cached_property
-    def outer_matrices(self) -> set[str]:
-        """The parameters that face the model's input and output: of embeddings, heads, and a last `Linear`."""
-
-        def paths(ending: str) -> set[str]:
-            return {own.path for name, layers in self._by_class.items() if name.endswith(ending) for own in layers}
-
-        matrices = [own for own in self.layers if any(self.parameters[name].ndim > 1 for name in own.parameters)]
-        outer, last = paths("Embedding") | paths("Head"), paths("Linear") | paths("Head")
-        chosen = [own for own in matrices if own.path in outer] + [own for own in matrices if own.path in last][-1:]
-        return {name for own in chosen for name in own.parameters}
-
     def of_class(self, name: str, place: Place) -> list[Sublayer]:
         """The layers whose class, or one of its base classes, has this name."""
         if name not in self._by_class:

@@ -34,7 +34,7 @@ class RowState:
         self.settings, self.rates = settings, dict[float, paddle.Tensor]()
         self.readings = optimizer._parameter_table.readings(optimizer)
         self._read(optimizer._parameter_table.values(settings, optimizer), optimizer)
-        plain_class = type(optimizer).__bases__[-1]
+        plain_class = optimizer._plain_class
         self.view = object.__new__(_view_class(plain_class, tuple(self.attributes)))
         self.view.__dict__, self.view._row_state = optimizer.__dict__, self
         self._show()

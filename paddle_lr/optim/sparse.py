@@ -6,20 +6,8 @@ from typing import Any
 
 import paddle
 
-from ..paddle_internals.layers import is_sparse_embedding
 from ..paddle_internals.optimizers import Gradients
-from .names import ModelIndex
 from .table import Table
-
-
-def may_be_sparse(model: ModelIndex) -> bool:
-    """Only an embedding gives such a gradient, but a layer of the user's may look up rows in any matrix of its own."""
-    return any(
-        model.parameters[name].ndim == 2
-        for _, layer, names in model.layers
-        if is_sparse_embedding(layer) or type(layer) not in (paddle.nn.Linear, paddle.nn.Embedding)
-        for name in names
-    )
 
 
 def sparse_parameters(pairs: Gradients) -> list[paddle.Tensor]:

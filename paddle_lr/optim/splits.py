@@ -10,8 +10,6 @@ import paddle
 
 from ..distributed import ranks
 from ..paddle_internals import fleet
-from ..paddle_internals.ops import cast, scaled, sum_of_squares
-from ..paddle_internals.optimizers import Gradients
 from ..paddle_internals.sharding import group_of_slices, parameter_name
 
 
@@ -61,24 +59,3 @@ class Splits:
 
     def _has_parallel_tensors(self) -> bool:
         return fleet.axis("model").size > 1 and any(map(fleet.is_tensor_parallel, self._indices))
-
-
-class WholeTensorClip(paddle.nn.ClipGradByNorm):
-    """Paddle's would clip each part of a gradient by that part's norm."""
-
-    def __init__(self, clip_norm: float, parameters: Iterable[paddle.Tensor]) -> None:
-        super().__init__(clip_norm)
-        self._splits = Splits(parameters)
-
-    @paddle.no_grad()
-    def __call__(self, params_grads: Gradients) -> Gradients:
-        splits, pairs = self._splits, [pair for pair in params_grads if pair[1] is not None]
-        if not splits.need_totals(tensors := [tensor for tensor, _ in pairs]):
-            return super().__call__(params_grads)
-        chosen = {p: g for p, g in pairs if splits.is_split(p) and getattr(splits.whole(p), "need_clip", True)}
-        squares = [sum_of_squares(cast(own, "float32")) for own in chosen.values()]
-        totals = splits.totals(tensors, dict(zip(chosen, paddle.concat(squares).tolist() if squares else ())))
-        clipped = dict(super().__call__([pair for pair in pairs if not splits.is_split(pair[0])]))
-        for tensor, (total, _) in totals.items():
-            clipped[tensor] = scaled(chosen[tensor], self.clip_norm / np.maximum(np.sqrt(total), self.clip_norm), False)
-        return [(tensor, clipped.get(tensor, gradient)) for tensor, gradient in pairs]

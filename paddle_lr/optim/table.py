@@ -79,6 +79,11 @@ class Table:
         row = self._by_identity.get(id(tensor)) or self._row_named(tensor.name)
         return tensor.name if row is None else row.name
 
+    def parameter_for(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        """The parameter that a slice is of. Any other tensor stands for itself."""
+        row = self._by_identity.get(id(tensor)) or self._row_named(tensor.name)
+        return tensor if row is None else row.parameter
+
     def has_row_for(self, tensor: paddle.Tensor) -> bool:
         return id(tensor) in self._by_identity or self._row_named(tensor.name) is not None
 

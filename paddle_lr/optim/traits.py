@@ -33,6 +33,7 @@ class Traits:
         keeps_beta1_power: Its state has the product of the `beta1` of all updates, up to and with the next one.
         orthogonalizes: It is for hidden matrices, and gives other parameters AdamW.
         has_own_step: The class replaces `step` or `minimize`, so no other optimizer can step it.
+        has_own_op: The class replaces the update of one parameter, which may then know of no master weight.
         has_own_regularization: The class replaces how regularizers are applied, so no shortcut may skip that.
     """
 
@@ -48,6 +49,7 @@ class Traits:
     follows_schedule: bool = True
     clips: bool = True
     has_own_step: bool = False
+    has_own_op: bool = False
     has_own_regularization: bool = False
 
     @property
@@ -111,5 +113,6 @@ def traits_of(cls: type) -> Traits:
         takes_groups=takes_groups,
         takes_sparse=bool(getattr(cls, "takes_sparse", traits.takes_sparse and is_inherited)),
         has_own_step=not added.isdisjoint(_STEPPING_METHODS),
+        has_own_op="_append_optimize_op" in added,
         has_own_regularization=not added.isdisjoint(("append_regularization_ops", "_create_regularization_of_grad")),
     )

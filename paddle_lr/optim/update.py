@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import paddle
 
-from ..paddle_internals.optimizers import has_skipped, innermost, scheduler_of
-from ..paddle_internals.sharding import is_sharded
-from .combined import members_of
+from ..config.errors import printable
+from ..distributed import ranks
+from ..paddle_internals.gradients import LARGEST_NORM, gradient_of, outside_auto_cast, squared_norm
+from ..paddle_internals.optimizers import innermost, scheduler_of
+from ..paddle_internals.scalers import has_skipped, has_turned_itself_off, printable_scale, scale_of
+from ..paddle_internals.sharding import is_sharded, resident
 from .counting import Counting, count_update
+from .table import name_in, trained_by
+
+# A scaler never stops halving its scale. Below this, the gradients are NaN whatever the scale.
+_SMALLEST_SCALE = 2**-10
 
 
 def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> bool:
@@ -24,6 +32,9 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
     Returns:
         False if the scaler skipped the update. The scheduler then stays where it is.
 
+    Raises:
+        FloatingPointError: The scaler has lowered its scale far below 1, and a gradient is still not finite.
+
     Example:
         >>> import paddle, paddle_lr
         >>> model = paddle.nn.Linear(2, 2)
@@ -32,19 +43,58 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
         >>> paddle_lr.apply_update(optimizer), model.bias.tolist(), scheduler.last_epoch
         (True, [-0.5, -0.5], 1)
     """
-    inner = innermost(optimizer)
+    if has_turned_itself_off(scaler) and not _are_gradients_finite(optimizer):
+        clear_gradients(optimizer)
+        count_update(innermost(optimizer), is_skipped=True)
+        return False
+    is_applied = step_optimizer(optimizer, scaler)
+    is_hopeless = not is_applied and scale_of(scaler) < _SMALLEST_SCALE
+    subject = first_not_finite(optimizer) if is_hopeless else None
+    finish_update(optimizer, is_applied)
+    if is_hopeless:
+        raise FloatingPointError(
+            f"{subject} has NaN or infinity at any scale of the loss; lower the learning rate, or check the data"
+        )
+    return is_applied
+
+
+def step_optimizer(optimizer: Any, scaler: Any) -> bool:
+    """Update the weights, and say whether the scaler has let that happen."""
     if scaler is None:
         optimizer.step()
-    else:
-        scaler.step(optimizer)
+        return True
+    scaler.step(optimizer)
+    with printable_scale(scaler):
         scaler.update()
+    return not has_skipped(scaler)
+
+
+def finish_update(optimizer: Any, is_applied: bool) -> None:
+    """Clear the gradients, and step the scheduler if the update was applied."""
+    inner = innermost(optimizer)
     clear_gradients(optimizer)
-    is_skipped = has_skipped(scaler)
     if not isinstance(inner, Counting):
-        count_update(inner, is_skipped)
-    if not is_skipped and counts_updates(scheduler := scheduler_of(inner)):
+        inner._is_cleared_with_update = True
+        count_update(inner, not is_applied)
+    if is_applied and counts_updates(scheduler := scheduler_of(inner)):
         scheduler.step()
-    return not is_skipped
+
+
+def first_not_finite(optimizer: Any) -> str:
+    """Name the first gradient with NaN or infinity, for a message."""
+    for parameter in trained_by(optimizer):
+        gradient = gradient_of(parameter)
+        if gradient is not None and not squared_norm([resident(gradient)]) < LARGEST_NORM**2:
+            return f"the gradient of {printable(name_in(optimizer, parameter))}"
+    return "the gradient"
+
+
+def _are_gradients_finite(optimizer: Any) -> bool:
+    """The answer is the same on all ranks."""
+    gradients = (gradient_of(parameter) for parameter in trained_by(optimizer))
+    with paddle.no_grad(), outside_auto_cast():
+        squares = squared_norm(resident(gradient) for gradient in gradients if gradient is not None)
+    return math.isfinite(ranks.summed([squares])[0])
 
 
 def clear_gradients(optimizer: Any) -> None:
@@ -53,13 +103,9 @@ def clear_gradients(optimizer: Any) -> None:
     if is_sharded(optimizer):  # The gradients are parts of buffers, and an unused layer gets zeros anyway.
         optimizer.clear_grad()
         return
+    optimizer.clear_grad(**({"set_to_zero": False} if getattr(inner, "_drops_gradients", False) else {}))
     if getattr(inner, "_drops_gradients", False):
-        optimizer.clear_grad(set_to_zero=False)
-        return
-    optimizer.clear_grad()
-    for member in members_of(inner).values():
-        if getattr(member, "_drops_gradients", False):
-            member.clear_grad(set_to_zero=False)
+        inner._idle_layers.has_cleared = True  # Clearing `main_grad` passes no hook.
 
 
 def counts_updates(scheduler: Any) -> bool:

@@ -10,10 +10,10 @@ import paddle
 from ..distributed import ranks
 from ..paddle_internals import fleet
 from ..paddle_internals.dtypes import dtype_of
-from ..paddle_internals.layers import empty_parameter
+from ..paddle_internals.layers import empty_parameter, is_grouped, mark_as_grouped
 from .names import ModelIndex
 
-_BASES = (paddle.nn.Sequential, paddle.nn.LayerList, paddle.nn.Layer)
+_BASES = (paddle.nn.Sequential, paddle.nn.LayerList, paddle.nn.LayerDict, paddle.nn.Layer)
 _ATTRIBUTES = ("stop_gradient", "is_distributed", "regularizer")
 
 
@@ -28,6 +28,7 @@ class _Layer(NamedTuple):
 
     classes: tuple[str, ...]
     parameters: list[str]
+    is_grouped: bool
 
 
 def whole_model(own: ModelIndex) -> ModelIndex:
@@ -35,7 +36,8 @@ def whole_model(own: ModelIndex) -> ModelIndex:
     outline = None
     if fleet.leads_its_stage():
         layers = {
-            path: _Layer(tuple(cls.__name__ for cls in type(it).__mro__), names) for path, it, names in own.layers
+            path: _Layer(tuple(cls.__name__ for cls in type(it).__mro__), names, is_grouped(it))
+            for path, it, names in own.layers
         }
         outline = layers, {name: _outline_of(parameter) for name, parameter in own.parameters.items()}
     outlines = list(filter(None, ranks.from_every_rank(outline)))
@@ -44,6 +46,8 @@ def whole_model(own: ModelIndex) -> ModelIndex:
         tensors = {name: empty_parameter(*it) for _, stage in outlines for name, it in stage.items()} | own.parameters
         built = {path: _class_of(layer.classes)() for path, layer in layers.items()}
     for path in sorted(layers, key=lambda path: _number_in_pipeline(path, layers)):
+        if layers[path].is_grouped:
+            mark_as_grouped(built[path])
         if path:
             built[path.rpartition(".")[0]].add_sublayer(path.rpartition(".")[2], built[path])
         for index, name in enumerate(layers[path].parameters):

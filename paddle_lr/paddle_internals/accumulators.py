@@ -43,9 +43,32 @@ def with_state_for(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> Any:
     return scratch
 
 
+def add_master(optimizer: Any, parameter: paddle.Tensor, moves_state: bool) -> None:
+    """Paddle makes a master only with a parameter's first state, and keeps that state under the master's name."""
+    master = optimizer._create_master_weight(parameter)
+    if moves_state:
+        _move_state(optimizer, parameter.name, master.name)
+
+
+def drop_master(optimizer: Any, parameter: paddle.Tensor) -> None:
+    _move_state(optimizer, optimizer._master_weights.pop(parameter.name).name, parameter.name)
+
+
+def _move_state(optimizer: Any, old_owner: str, new_owner: str) -> None:
+    for by_owner in optimizer._accumulators.values():
+        if old_owner in by_owner:
+            state = by_owner[new_owner] = by_owner.pop(old_owner)
+            state.name = new_owner + state.name.removeprefix(old_owner)
+
+
 def is_under_shard_optimizer(optimizer: Any) -> bool:
     return "_shard_fn" in vars(optimizer)
 
 
 def adopt(optimizer: Any, scratch: Any) -> None:
     vars(optimizer).update(vars(scratch))
+
+
+def forget_loaded_state(optimizer: Any) -> None:
+    """After `set_state_dict`, Paddle would look there for the state of each parameter that has none yet."""
+    optimizer._accumulators_holder = {}

@@ -20,6 +20,21 @@ def seed_cpu(seed: int) -> None:
 
 def keeper() -> Callable[[], None]:
     """The function that puts the generators back as they are now. Unlike `settle`, this changes nothing."""
+    restore_plain, restore_named = _keeper_of_present(), {}
+    for name in names():
+        with named(name):
+            restore_named[name] = _keeper_of_present()
+
+    def restore() -> None:
+        for name, restore_one in restore_named.items():
+            with named(name):
+                restore_one()
+        restore_plain()
+
+    return restore
+
+
+def _keeper_of_present() -> Callable[[], None]:
     cpu_state, device_states = cpu_generator().get_state(), paddle.get_rng_state()
 
     def restore() -> None:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import paddle
 from paddle import _C_ops
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
-from .ops import filled, scale_in_place, sum_of_squares
+from .ops import filled, scale_in_place, scaled, sum_of_squares
 
 _WIDE = (paddle.float32, paddle.float64)
+# The square of a larger norm overflows float32. After this factor, that of any finite tensor fits.
+LARGEST_NORM, _SHRINKING = 1.8e19, 2.0**-84
 
 
 def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
@@ -39,14 +43,39 @@ def zero_gradient(parameter: paddle.Tensor) -> None:
 
 
 def squared_norm(tensors: Iterable[paddle.Tensor]) -> float:
-    """Of all together, with one wait for the device. A sparse gradient may list a row several times."""
+    """Of all together, with one wait for the device. It is finite whenever their float32 elements are."""
+    tensors = list(tensors)
+    total = _sum_of_all_squares(map(_summable, tensors))
+    if total == math.inf:
+        total = _sum_of_all_squares(scaled(_summable(tensor), _SHRINKING, False) for tensor in tensors) / _SHRINKING**2
+    return total
+
+
+def _summable(tensor: paddle.Tensor) -> paddle.Tensor:
+    if tensor.is_selected_rows():  # It may list a row several times.
+        tensor = _C_ops.merge_selected_rows(tensor)._get_tensor_from_selected_rows()
+    return tensor if tensor.dtype in _WIDE else tensor.astype("float32")
+
+
+def _sum_of_all_squares(tensors: Iterable[paddle.Tensor]) -> float:
     squares = defaultdict(list)
-    for tensor in tensors:
-        if tensor.is_selected_rows():
-            tensor = _C_ops.merge_selected_rows(tensor)._get_tensor_from_selected_rows()
-        square = sum_of_squares(tensor if tensor.dtype in _WIDE else tensor.astype("float32"))
+    for square in map(sum_of_squares, tensors):
         squares[square.dtype].append(square)
-    return sum((_C_ops.add_n(own).item() for own in squares.values()), 0.0)
+    return sum((_C_ops.add_n(same_dtype).item() for same_dtype in squares.values()), 0.0)
+
+
+def widened_on_cpu(pairs: Sequence[tuple[paddle.Tensor, Any]]) -> list[tuple[paddle.Tensor, Any]]:
+    """Give 16-bit gradients as float32 where Paddle has few ops for them."""
+    return [
+        (parameter, gradient.astype("float32") if _is_half_on_cpu(gradient) else gradient)
+        for parameter, gradient in pairs
+    ]
+
+
+def _is_half_on_cpu(gradient: paddle.Tensor | None) -> bool:
+    return (
+        gradient is not None and gradient.is_dense() and gradient.element_size() == 2 and gradient.place.is_cpu_place()
+    )
 
 
 def scale_gradient(gradient: paddle.Tensor, factor: float) -> None:

@@ -41,6 +41,15 @@ def is_sparse_embedding(layer: paddle.nn.Layer) -> bool:
     return isinstance(layer, paddle.nn.Embedding) and bool(layer._sparse)
 
 
+def is_grouped(convolution: paddle.nn.Layer) -> bool:
+    return getattr(convolution, "_groups", 1) > 1
+
+
+def mark_as_grouped(layer: paddle.nn.Layer) -> None:
+    """For a stand-in of such a convolution."""
+    layer._groups = 2
+
+
 def running_mean_of(layer: paddle.nn.Layer) -> paddle.Tensor | None:
     """Only of a BatchNorm. Paddle's classes for that have no public base."""
     return layer._mean if isinstance(layer, (_BatchNormBase, paddle.nn.BatchNorm)) else None
@@ -53,18 +62,38 @@ def running_statistics_of(layer: paddle.nn.Layer) -> list[paddle.Tensor]:
     return [] if running_mean_of(layer) is None else [layer._mean, layer._variance]
 
 
-@contextmanager
-def evaluation_mode(model: paddle.nn.Layer) -> Iterator[None]:
-    """`eval()` also switches the whole process, which `train()` would undo only by changing every sublayer."""
+def mode_keeper(model: paddle.nn.Layer) -> Callable[[], None]:
+    """The function that gives each sublayer its present mode again, and the process too, which `eval()` switches."""
     tracer = paddle.base.framework._dygraph_tracer()
     was_training, modes = tracer._train_mode, [(own, own.training) for own in model.sublayers(include_self=True)]
+
+    def restore() -> None:
+        unmerge_adapters(layer for layer, is_training in modes if is_training)
+        tracer._train_mode = was_training
+        for layer, is_training in modes:
+            layer.training = is_training
+
+    return restore
+
+
+@contextmanager
+def evaluation_mode(model: paddle.nn.Layer) -> Iterator[None]:
+    restore = mode_keeper(model)
     try:
         model.eval()
         yield
     finally:
-        tracer._train_mode = was_training
-        for layer, is_training in modes:
-            layer.training = is_training
+        restore()
+
+
+def unmerge_adapters(layers: Iterable[paddle.nn.Layer]) -> None:
+    """In `eval()`, PaddleNLP's LoRA layers add their adapter to their weight. Only `train()` takes it out again."""
+    for layer in layers:
+        if vars(layer).get("merged") is True and vars(layer).get("merge_weights"):
+            modes = [(sublayer, sublayer.training) for sublayer in layer.sublayers(include_self=True)]
+            layer.train()
+            for sublayer, is_training in modes:
+                sublayer.training = is_training
 
 
 def holds_statistics(norm: paddle.nn.Layer) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any =
 def cast(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
     """Paddle 2.6 makes a copy even if the dtype is the same."""
     return tensor if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
+
+
+def cast_array(array: np.ndarray, dtype: str) -> np.ndarray:
+    """Rounds as a tensor would. NumPy has no bfloat16."""
+    return array if dtype_of(array) == dtype else paddle.to_tensor(array, place=paddle.CPUPlace()).astype(dtype).numpy()
 
 
 def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
@@ -124,6 +130,22 @@ def plus_multiple(tensor: paddle.Tensor, factor: float, other: paddle.Tensor) ->
 def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
     """`set_value` goes through the host."""
     _C_ops.assign_out_(source, tensor)
+
+
+@contextmanager
+def widened(parameter: paddle.Tensor, master: paddle.Tensor, is_updated: bool) -> Iterator[None]:
+    """Let a 16-bit parameter be its float32 master. If it `is_updated` meanwhile, it takes the new values."""
+    narrow = filled(parameter, 0, shape=[1])
+    narrow.get_tensor()._share_data_with(parameter.get_tensor())
+    parameter.get_tensor()._share_data_with(master.get_tensor())
+    try:
+        yield
+        if parameter.data_ptr() != master.data_ptr():  # The update has given it new memory.
+            overwrite(master, parameter.detach())
+    finally:
+        parameter.get_tensor()._share_data_with(narrow.get_tensor())
+    if is_updated:
+        overwrite(parameter, master.astype(parameter.dtype))
 
 
 def dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.Tensor:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from .ops import scale_in_place
 from .wrappers import optimizer_wrappers
 
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]
@@ -47,13 +46,6 @@ def on_trial(optimizer: Any, scheduler: Any) -> Iterator[None]:
         vars(optimizer).update(before)
 
 
-def has_skipped(scaler: Any) -> bool:
-    """Whether the last update was skipped. The scale does not tell, as it falls only at every second overflow."""
-    if scaler is None or not scaler.is_enable():
-        return False
-    return bool(scaler._cache_found_inf if hasattr(scaler, "_cache_found_inf") else scaler._cache_founf_inf)
-
-
 @contextmanager
 def replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
     """For a while, and for this one object."""
@@ -77,6 +69,20 @@ def global_norm_limit(optimizer: Any) -> float | None:
     return optimizer._grad_clip.clip_norm if isinstance(optimizer._grad_clip, paddle.nn.ClipGradByGlobalNorm) else None
 
 
+def has_clip(optimizer: Any) -> bool:
+    return optimizer._grad_clip is not None
+
+
+def has_fleets_global_clip(optimizer: Any) -> bool:
+    """Fleet puts a clip of its own around the optimizer's."""
+    return isinstance(getattr(optimizer._grad_clip, "_clip", None), paddle.nn.ClipGradByGlobalNorm)
+
+
+def has_stepped(optimizer: Any) -> bool:
+    """Of one of Paddle's, which makes the tensor of its rate for the first update."""
+    return bool(optimizer._learning_rate_map)
+
+
 def has_amsgrad(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_amsgrad", False))
 
@@ -90,32 +96,9 @@ def is_plain_adamw(optimizer: Any) -> bool:
     return isinstance(optimizer, paddle.optimizer.AdamW) and not (has_amsgrad(optimizer) or has_ema(optimizer))
 
 
-def report_overflow(scaler: Any) -> None:
-    """After `unscale_`, make the scaler skip this update whatever it has found itself."""
-    scaler._found_inf = paddle.ones([1], "bool")
-
-
-def unscale(scaler: Any, optimizer: Any, gradients: Iterable[paddle.Tensor]) -> None:
-    """In place of `scaler.unscale_`, which knows neither `main_grad` nor slices. The caller looks for an overflow."""
-    state, factor = scaler._optimizer_states[id(optimizer)], 1 / scaler._scale.item()
-    state["state"], scaler._found_inf = type(state["state"]).UNSCALED, paddle.zeros([1], "bool")
-    for gradient in gradients:
-        scale_in_place(gradient, factor)
-
-
 def prepared_with(model: paddle.Model) -> tuple[Any, Any]:
     """The optimizer and the scaler of a `paddle.Model`."""
     return model._optimizer, getattr(model, "_scaler", None)
-
-
-def keep_master_weights(optimizer: paddle.optimizer.Optimizer) -> bool:
-    """Turn master weights on, and say whether the optimizer has them.
-
-    RMSProp and others have no argument for it. `paddle.amp.decorate` sets this attribute, but also casts the model.
-    """
-    if hasattr(optimizer, "_multi_precision"):
-        optimizer._multi_precision = True
-    return hasattr(optimizer, "_multi_precision")
 
 
 def coefficient_of(regularizer: Any) -> float:
@@ -144,6 +127,19 @@ def hold_momentum(optimizer: Any) -> None:
             return update(*args, **kwargs)
 
         optimizer._apply_optimize = update_with_own_momentum
+
+
+def before_first_update(optimizer: Any, call: Callable[[], None]) -> None:
+    """Have `call` run before the optimizer's first update, which it may refuse by raising."""
+    update, pending = optimizer._apply_optimize, [call]
+
+    def checked_update(*args: Any, **kwargs: Any) -> Any:
+        if pending:
+            call()
+            pending.clear()
+        return update(*args, **kwargs)
+
+    optimizer._apply_optimize = checked_update
 
 
 class WholeStepOptimizer(paddle.optimizer.Optimizer):

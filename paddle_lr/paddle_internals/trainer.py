@@ -1,12 +1,13 @@
-"""The `Trainer` of PaddleNLP and PaddleFormers has no public hook where it wraps, saves or restores an optimizer.
+"""The trainers of PaddleNLP and PaddleFormers, and `paddle.Model`, have few public hooks.
 
 Each hook here is an attribute of one trainer, which hides the method of its class.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 Context = AbstractContextManager[Any]
@@ -32,9 +33,44 @@ def around_restoring_flex(trainer: Any, context: Callable[[str], Context]) -> No
         _around(trainer, "_load_flex_checkpoint", context)
 
 
+def around_evaluating(trainer: Any, context: Callable[[], Context]) -> None:
+    """A subclass may replace any of these methods, and call only the others."""
+    for name in ("evaluate", "predict", "evaluation_loop", "prediction_loop"):
+        if hasattr(trainer, name):
+            _around(trainer, name, lambda *_, **__: context())
+
+
+def around_exporting(trainer: Any, context: Callable[[], Context]) -> None:
+    """The trainer also comes here for the weights of a checkpoint."""
+    for name in ("save_model", "export_model"):
+        if hasattr(trainer, name):
+            _around(trainer, name, lambda *_, **__: context())
+
+
+def restore_optimizer(trainer: Any, checkpoint: str) -> None:
+    """Load it as for a resume. A flex checkpoint loads the weights with it."""
+    if getattr(trainer.args, "load_checkpoint_format", None) == "flex_checkpoint":
+        trainer._load_flex_checkpoint(checkpoint)
+    else:
+        trainer._load_optimizer_and_scheduler(checkpoint)
+
+
+def around_model_passes(model: Any, context: Callable[[], Context]) -> None:
+    """For a `paddle.Model`: around each pass that evaluates or predicts. Callbacks run outside of it."""
+    for name in ("eval_batch", "predict_batch"):
+        _around(model, name, lambda *_, **__: context())
+    _around(model, "_run_one_epoch", lambda _, __, mode, *___: nullcontext() if mode == "train" else context())
+
+
+def around_model_saving(model: Any, context: Callable[[bool], Context]) -> None:
+    """`context` is told whether the files are for more training, and so hold the optimizer."""
+    _around(model, "save", lambda path, training=True: context(training))
+
+
 def _around(trainer: Any, name: str, context: Callable[..., Context]) -> None:
     method = getattr(trainer, name)
 
+    @functools.wraps(method)
     def within_context(*args: Any, **kwargs: Any) -> Any:
         with context(*args, **kwargs):
             return method(*args, **kwargs)

@@ -13,29 +13,47 @@ from ..distributed import ranks
 from ..optim import sparse
 from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.table import name_in, table_of, trained_by
-from ..optim.update import apply_update, clear_gradients
+from ..optim.update import clear_gradients, finish_update, first_not_finite, step_optimizer
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.fleet import is_expert
 from ..paddle_internals.gradients import (
+    LARGEST_NORM,
     gradient_of,
     outside_auto_cast,
     scale_gradient,
     zero_gradient,
 )
-from ..paddle_internals.optimizers import global_norm_limit, innermost, replaced, report_overflow, unscale, without_clip
+from ..paddle_internals.optimizers import (
+    global_norm_limit,
+    has_clip,
+    has_fleets_global_clip,
+    innermost,
+    replaced,
+    without_clip,
+)
+from ..paddle_internals.reducers import disarm
+from ..paddle_internals.scalers import is_scaling, report_overflow, scale_of, unscale
 from .across_ranks import DataParallel, Hybrid
 from .running_statistics import RunningStatistics
+from .wide_sums import WideSums
 
 # No batch weighs more than this in a backward pass, as a large factor could overflow float16.
 _HEAVIEST = 4
+# A 16-bit sum of more batches would lose too much of each.
+_MOST_IN_16_BITS = 8
 
 
 class Outcome(NamedTuple):
-    """`loss` and `norm` are None if no batch of the window counted."""
+    """`loss` and `norm` are None if no batch of the window counted.
+
+    After a skip, `culprit` names the gradient that was not finite. With `may_be_overflow`, a lower scale may help.
+    """
 
     is_applied: bool
     loss: float | None = None
     norm: float | None = None
+    culprit: str = ""
+    may_be_overflow: bool = False
 
 
 class Accumulator:
@@ -43,17 +61,22 @@ class Accumulator:
 
     batches: int
     _unit: float
+    _wide_sums: WideSums
     _is_updating: bool
     _losses: list[tuple[paddle.Tensor, float]]
 
     def __init__(self, layers: Sequence[paddle.nn.Layer], mode: DataParallel, scaler: Any, size: int) -> None:
         sublayers = [own for layer in layers for own in layer.sublayers(include_self=True)]
-        self._statistics = RunningStatistics(sublayers)
+        self.statistics = RunningStatistics(sublayers)
         self._wrappers = [own for own in sublayers if isinstance(own, paddle.DataParallel)]
         self._mode, self._optimizer, self.size = mode, mode.optimizer, size
         mode.check_wrappers(sublayers)
-        self._scaler: Any = scaler if scaler is not None and scaler.is_enable() else None
+        self._given_scaler = scaler
         self._reset()
+
+    @property
+    def _scaler(self) -> Any:
+        return self._given_scaler if is_scaling(self._given_scaler) else None
 
     @property
     def has_scaler(self) -> bool:
@@ -64,10 +87,12 @@ class Accumulator:
         """The wrappers would average after every batch, and before the counts are known."""
         with ExitStack() as stack:
             for wrapper in self._wrappers:
+                disarm(wrapper)
                 stack.enter_context(wrapper.no_sync())
+            stack.enter_context(replaced(innermost(self._optimizer), {"_is_in_run": True}))
             stack.callback(self._drop_window)
             clear_gradients(self._optimizer)  # Those of a trial pass before the loop.
-            self._statistics.keep_finite()
+            self.statistics.keep_finite()
             for method in ("step", "clear_grad"):
                 stack.enter_context(self._reserved(method))
             yield
@@ -101,12 +126,15 @@ class Accumulator:
             weighted = loss if weight == 1 else loss * weight
             (weighted if self._scaler is None else self._scaler.scale(weighted)).backward()
             self._losses.append((loss.detach(), count))
+            if self.size > _MOST_IN_16_BITS:
+                self._wide_sums.take(trained_by(self._optimizer))
         self.batches += 1
 
     def update(self) -> Outcome:
         self._is_updating = True
         with paddle.no_grad(), outside_auto_cast():
-            self._statistics.keep_finite()
+            self.statistics.keep_finite()
+            self._wide_sums.put_back()
             outcome = self._update(trained_by(self._optimizer))
         self._reset()
         return outcome
@@ -130,13 +158,24 @@ class Accumulator:
         gradients = self._mode.gradients(parameters)
         fused_norm = self._fused_norm(gradients, parameters)
         norm = math.sqrt(self._mode.squared_norm(gradients, parameters)) if fused_norm is None else fused_norm
-        if self._scaler and not math.isfinite(norm):
-            report_overflow(self._scaler)
-        elif not math.isfinite(norm):
-            clear_gradients(self._optimizer)
-            return Outcome(False, loss / total, norm)
+        # Without a clip, the square of a larger gradient would leave infinity in the optimizer's state.
+        if not norm < (math.inf if has_clip(innermost(self._optimizer)) else LARGEST_NORM):
+            return self._skip(loss / total, norm)
         with self._clipped(parameters, norm, fused_norm is not None), self._mode.stepping():
-            return Outcome(apply_update(self._optimizer, self._scaler), loss / total, norm)
+            is_applied = step_optimizer(self._optimizer, self._scaler)
+        finish_update(self._optimizer, is_applied)
+        return Outcome(is_applied, loss / total, norm)
+
+    def _skip(self, loss: float, norm: float) -> Outcome:
+        culprit = max(ranks.from_every_rank(first_not_finite(self._optimizer)), key=len)
+        if not (scaler := self._scaler):
+            clear_gradients(self._optimizer)
+            return Outcome(False, loss, norm, culprit)
+        may_be_overflow = math.isfinite(loss) and scaler.is_use_dynamic_loss_scaling() and scale_of(scaler) > 1
+        report_overflow(scaler)
+        with self._mode.stepping():
+            finish_update(self._optimizer, step_optimizer(self._optimizer, scaler))
+        return Outcome(False, loss, norm, culprit, may_be_overflow)
 
     def _unscale(self, parameters: list[paddle.Tensor]) -> None:
         gradients = self._mode.gradients(parameters)
@@ -155,11 +194,13 @@ class Accumulator:
         inner = innermost(self._optimizer)
         limit, table = global_norm_limit(inner), table_of(inner)
         is_one_norm = all(getattr(own, "need_clip", True) for own in parameters) and not (table and table.clip_groups)
+        if is_one_norm and norm > LARGEST_NORM and has_fleets_global_clip(inner):
+            self._scale(math.sqrt(LARGEST_NORM) / norm)
         if limit is None or not is_one_norm:
             return nullcontext()
         if is_fused:
             return replaced(inner, {"_known_norm": norm})
-        if limit < norm < math.inf:
+        if limit < norm:
             self._scale(limit / norm)
         return without_clip(inner)
 
@@ -187,6 +228,7 @@ class Accumulator:
             for gradient in map(gradient_of, trained_by(self._optimizer)):
                 if gradient is not None:
                     scale_gradient(gradient, factor)
+            self._wide_sums.scale(factor)
 
     def _drop_window(self) -> None:
         if self.batches:
@@ -195,3 +237,4 @@ class Accumulator:
 
     def _reset(self) -> None:
         self.batches, self._unit, self._losses, self._is_updating = 0, 0.0, [], False
+        self._wide_sums = WideSums()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 import warnings
+from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,28 +20,32 @@ from ..checkpoint.protocol import Component, Record
 from ..checkpoint.saving import require_finite, save_components
 from ..distributed import ranks
 from ..paddle_internals import generators
+from .folder_lock import FolderLock
 
 RECORD = "run"
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 
 
 class History:
     """Rank 0's view of the folder holds for all ranks. A checkpoint is a Run's if it has the record of one."""
 
     def __init__(self, output_dir: Path, keep: int | None, parts: Parts) -> None:
-        self._root, self._keep, self._parts = output_dir, keep, parts
+        self.root, self._keep, self._parts = output_dir.expanduser().resolve(), keep, parts
+        self.lock = FolderLock(self.root)
         self._damaged: set[int] = set()
-        ranks.all_or_none(lambda: output_dir.mkdir(parents=True, exist_ok=True))
+        self._is_best_damaged = False
+        # What a save may remove: the run's checkpoints, and what killed saves have left. The folder is listed once.
+        self._ours: list[int] = []
+        self._unfinished: set[int] = set()
 
     def newest(self) -> Contents | None:
         """The newest that is whole on all ranks."""
         problems: list[str] = []
         for step in reversed(ranks.from_every_rank(ranks.all_or_none(self._steps))[0]):
-            found = on_all_ranks(partial(self._read, step))
-            if problem := next(filter(None, ranks.from_every_rank(found if isinstance(found, str) else "")), None):
-                problems.append(problem)
+            found = self._read(f"step-{step}")
+            if isinstance(found, str):
+                problems.append(found)
                 self._damaged.add(step)
-            elif isinstance(found, Contents) and RECORD in found.names:
+            elif RECORD in found.names:
                 for problem in problems:
                     warnings.warn(
                         f"{problem}; the run goes on from {found.path.parent} instead. Check the disk", stacklevel=2
@@ -53,13 +56,25 @@ class History:
         return None
 
     def best_record(self) -> Mapping[str, Any] | None:
-        return ranks.from_every_rank(_record_in(self._root / "best"))[0]
+        """None unless it is whole, and a Run's."""
+        is_there = ranks.from_every_rank((self.root / "best" / folder.MANIFEST).exists())
+        # Other machines need a copy of the newest checkpoint only.
+        if all(is_there) and isinstance(problem := self._read("best"), str):
+            self._is_best_damaged = True
+            warnings.warn(f"{problem}; the next observe() will replace it. Check the disk", stacklevel=2)
+            return None
+        return ranks.from_every_rank(_record_in(self.root / "best"))[0]
 
-    def save(self, step: int, record: Mapping[str, Any]) -> Path:
+    def save(self, step: int, record: Mapping[str, Any], *, prunes: bool = True) -> Path:
         """The generators must have been settled."""
         path = self._save(f"step-{step}", record, self._parts, is_settled=True)
         self._damaged.discard(step)
-        on_all_ranks(lambda: self._prune(step) if paddle.distributed.get_rank() == 0 else None)
+        self._unfinished.discard(step)
+        position = bisect_left(self._ours, step)
+        if self._ours[position : position + 1] != [step]:
+            self._ours.insert(position, step)
+        if prunes:
+            on_all_ranks(lambda: self._prune(step) if paddle.distributed.get_rank() == 0 else None)
         return path
 
     def save_best(self, record: Mapping[str, Any], model_only: bool) -> None:
@@ -68,13 +83,17 @@ class History:
         No optimizer's state belongs to averaged weights, so those are saved alone.
         """
         restore = generators.keeper()
+        if self._is_best_damaged:
+            with self.lock.held():
+                on_all_ranks(lambda: folder.remove(self.root / "best") if paddle.distributed.get_rank() == 0 else None)
+            self._is_best_damaged = False
         self._save(
             "best", record, replace(self._parts, optimizer=None) if model_only else self._parts, is_settled=False
         )
         restore()
 
     def _save(self, name: str, record: Mapping[str, Any], parts: Parts, is_settled: bool) -> Path:
-        path = self._root / name
+        path = self.root / name
 
         def components() -> dict[str, Component]:
             if _is_whole(path) and _record_in(path) is None:
@@ -83,37 +102,53 @@ class History:
                 )
             return {**parts.components(is_settled), RECORD: Record(record)}
 
-        save_components(path, components, require_finite)
+        with self.lock.held():
+            save_components(path, components, require_finite)
         return path
 
-    def _folders(self) -> dict[int, Path]:
-        matches = ((_STEP.fullmatch(path.name), path) for path in self._root.iterdir() if path.is_dir())
-        return dict(sorted((int(match[1]), path) for match, path in matches if match))
-
     def _steps(self) -> list[int]:
-        folders = self._folders()
+        """List the folder, and give the steps that have a checkpoint."""
+        folders = folder.step_folders(self.root)
         steps = [step for step, path in folders.items() if (path / folder.MANIFEST).exists()]
         newest = max(steps, default=-1)
         for step, path in folders.items():
-            if step > newest and folder.is_unfinished(path):
+            is_unfinished = folder.is_unfinished(path)
+            if is_unfinished and step > newest:
                 cause = "its save or its copy was cut short"
                 warnings.warn(
                     f"{path} has no {folder.MANIFEST}, so the run cannot go on from it; {cause}", stacklevel=2
                 )
+            if is_unfinished and not path.is_symlink():
+                self._unfinished.add(step)
+            elif self._keep and not path.is_symlink() and _record_in(path) is not None:
+                self._ours.append(step)
         return steps
 
-    def _read(self, step: int) -> Contents | str:
-        try:
-            return read_contents(self._root / f"step-{step}")
-        except folder.DamagedError as error:
-            return str(error)
+    def _read(self, name: str) -> Contents | str:
+        """The checkpoint, or on all ranks what is wrong with it on one."""
+
+        def read() -> Contents | str:
+            try:
+                return read_contents(self.root / name)
+            except folder.DamagedError as error:
+                return str(error)
+
+        found = on_all_ranks(read)
+        return next(filter(None, ranks.from_every_rank(found if isinstance(found, str) else "")), found)
 
     def _prune(self, newest: int) -> None:
-        older = {step: path for step, path in self._folders().items() if step <= newest and not path.is_symlink()}
-        ours = [step for step, path in older.items() if _record_in(path) is not None]
-        kept = [step for step in ours if step not in self._damaged][-(self._keep or 0) :]
-        for step, path in older.items():
-            if (step in ours and step < min(kept, default=0)) or folder.is_unfinished(path):
+        for step in [step for step in self._unfinished if step <= newest]:
+            self._unfinished.remove(step)
+            if (path := self.root / f"step-{step}").is_dir() and folder.is_unfinished(path):
+                folder.remove(path)
+        if not self._keep or len(self._ours) <= self._keep:
+            return
+        # The user may have moved a checkpoint away, or put another in its place.
+        present = [step for step in self._ours if (self.root / f"step-{step}" / folder.MANIFEST).exists()]
+        oldest_kept = [step for step in present if step <= newest and step not in self._damaged][-self._keep :][0]
+        self._ours = [step for step in present if step >= oldest_kept]
+        for path in (self.root / f"step-{step}" for step in present if step < oldest_kept):
+            if not path.is_symlink() and _record_in(path) is not None:
                 folder.remove(path)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,12 +18,12 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 class Interruptions:
     def __init__(self) -> None:
-        self.is_stop_wanted = False
+        self.is_stop_wanted = self.is_aborted = False
         self._received: set[int] = set()
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        self._received = set()
+        self.is_stop_wanted = self.is_aborted = False
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():  # Python allows no other to set handlers.
                 for number in _SIGNALS:
@@ -33,10 +35,45 @@ class Interruptions:
         stops, *counts = ranks.summed([self.is_stop_wanted, *(number in self._received for number in _SIGNALS)])
         return bool(stops), next((number for number, count in zip(_SIGNALS, counts) if count), None)
 
+    def settle(self) -> None:
+        """The run has acted on the signals so far."""
+        self._received = set()
+
+    def deliver(self) -> None:
+        """After `caught`, give each signal that the run has not acted on to the handler that it was meant for."""
+        received, self._received = self._received, set()
+        for number in received:
+            sys.stdout.flush()
+            signal.raise_signal(number)
+
+    def deliver_from_closing_generator(self) -> object:
+        """Python swallows what such a generator raises. If it returns this, the error follows once it is closed."""
+        try:
+            self.deliver()
+        except BaseException as error:
+            return _raised_when_dropped(error)
+        return None
+
     def _note(self, number: int, _: Any) -> None:
         if number == signal.SIGINT:
             if number in self._received:
+                self.is_aborted = True
+                self.settle()
                 raise KeyboardInterrupt
             # Python's own streams refuse to be written to from a handler that has interrupted a write.
             os.write(2, b"\nFinishing this update. Press Ctrl-C again to stop at once, without saving.\n")
         self._received.add(number)
+
+
+class _Interrupt:
+    # This runs no Python code, so the handler of the interrupt first runs in the frame that has dropped the object.
+    __del__ = staticmethod(_thread.interrupt_main)
+
+
+def _raised_when_dropped(error: BaseException) -> object:
+    def handler(*_: Any) -> None:
+        signal.signal(signal.SIGINT, previous)
+        raise error from None
+
+    previous = signal.signal(signal.SIGINT, handler)
+    return _Interrupt()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 from ..distributed.ranks import from_every_rank
+from .folder_lock import LOCK_FILE
 
 
 def check_args(args: Any) -> None:
@@ -15,8 +17,9 @@ def check_args(args: Any) -> None:
     it, the ranks cannot wait for each other, so the first file of a quick rank would fail a slow one.
 
     Args:
-        args: An object with `output_dir`, such as the result of `argparse`. If it has a true `overwrite_output`, the
-            folder may have files. If it has `dataset`, that is changed to lower case.
+        args: An object with `output_dir`, such as the result of `argparse`. A `~` in it is replaced by the home
+            folder. If it has a true `overwrite_output`, the folder may have files. If it has `dataset`, that is
+            changed to lower case.
 
     Raises:
         ValueError: The folder is not empty, or cannot be created.
@@ -31,6 +34,9 @@ def check_args(args: Any) -> None:
     problems = from_every_rank(_prepare_folder(args.output_dir, getattr(args, "overwrite_output", False)))
     if problem := next(filter(None, problems), None):
         raise ValueError(problem)
+    expanded = os.path.expanduser(args.output_dir)
+    if expanded != os.fspath(args.output_dir):  # The script must write where we have looked.
+        args.output_dir = expanded if isinstance(args.output_dir, str) else Path(expanded)
     if isinstance(getattr(args, "dataset", None), str):
         args.dataset = args.dataset.lower()
 
@@ -42,7 +48,7 @@ def _prepare_folder(folder: str | os.PathLike[str], overwrite: bool) -> str | No
     folder = os.path.expanduser(folder)
     try:
         os.makedirs(folder, exist_ok=True)
-        if overwrite or not os.listdir(folder):
+        if overwrite or set(os.listdir(folder)) <= {LOCK_FILE}:
             return None
     except OSError as error:
         return f"output_dir {os.fspath(folder)!r} cannot be used as a folder: {error.strerror}"

@@ -14,7 +14,6 @@ import paddle
 
 from ..builders.section import Config, loaded
 from ..checkpoint.assembly import Parts
-from ..checkpoint.loading import load_components
 from ..checkpoint.weights import mark_as_trained
 from ..config import values
 from ..config.errors import Place, shown
@@ -24,18 +23,20 @@ from ..optim.averaging.ema import EMA
 from ..optim.averaging.swapped import SWAPPED, require_own_weights
 from ..optim.averaging.weights import Watcher, averaged_weights, averages_any
 from ..optim.description import describe, group_lrs
-from ..optim.names import Model, layers_of
+from ..optim.names import Model, bare, layers_of
 from ..optim.table import trained_by
 from ..paddle_internals import generators
-from ..paddle_internals.layers import evaluation_mode
+from ..paddle_internals.layers import evaluation_mode, mode_keeper
 from ..schedules.adapters import has_plateau
 from ..schedules.loop_watch import BATCHES
 from . import across_ranks, section_record, setup
 from .accumulation import Accumulator, Outcome
-from .history import RECORD, History
+from .history import History
 from .interruptions import Interruptions
+from .leaving import Leaving
 from .pace import Pace
 from .reporting import Reporter
+from .resuming import Past, resume
 
 _MOST_SKIPS = 10
 
@@ -44,19 +45,20 @@ class Run:
     """A training loop that accumulates, updates, steps the scheduler, saves and resumes. The forward pass is yours.
 
     It loads the newest checkpoint in `output_dir`, so running the script again continues it. SIGTERM or Ctrl-C ends it
-    after the present update, with a save and an exit code that is not 0. Create it on every rank.
+    after the present update, with a save and an exit code that is not 0. `break` and exceptions save the last update
+    too. Create it on every rank.
 
     Args:
         config: The path of a file, or its mapping, with `OPTIMIZER` and `epochs` or `max_steps`.
         model: A layer, or a mapping or list of layers. On several ranks, wrap it in `paddle.DataParallel`, or with
             `fleet.distributed_model` for sharding and tensor parallelism. The run wraps the optimizer itself.
         loader: A loader from `create_dataloader`.
-        output_dir: Where checkpoints go. Without it, nothing is saved.
+        output_dir: Where checkpoints go, for one run at a time. Without it, nothing is saved.
         accumulate: The batches in one update.
         save_every: A duration such as `"500 steps"`. By default, each epoch is saved.
         keep: How many of the newest checkpoints stay. None keeps all.
         best: `"min"` or `"max"` also keeps `output_dir/best`, by the metric given to `observe`.
-        allow_changes: Go on from a checkpoint of another `OPTIMIZER` section.
+        allow_changes: Continue from a checkpoint of another `OPTIMIZER` section, or of a dataset of another size.
         scaler: A `paddle.amp.GradScaler`.
         state: Maps names to more objects to save, each with `state_dict` and `set_state_dict`.
         trainable_only: Leave the parameters that do not train out of checkpoints.
@@ -107,6 +109,7 @@ class Run:
         self.grad_norm: float | None = None
         self._loader, self._position, self._interruptions = loader, Position(), Interruptions()
         self._handout: Handout | None = None
+        self._leaving: Leaving | None = None
         self._averages_used = Watcher()  # Since the last `backward`.
         self._trainable_only = trainable_only
         self._skips, self._is_iterating, self._has_warned, self._observations = 0, False, set[str](), 0
@@ -115,17 +118,17 @@ class Run:
             size, mapping = values.whole(1)(accumulate, Place(("accumulate",))), loaded(config)
             built = setup.build(mapping, model, loader, size)
             setup.check_saving(output_dir, save_every, keep, best, is_stream=built.num_iters is None)
-            setup.check_scaler(scaler)
             self._best_mode = best and values.one_of(("min", "max"), best, Place(("best",)))
-            setup.check_direction(self._best_mode, built.scheduler)
+            setup.follow_best(self._best_mode, built.scheduler)
             self._pace, self._reporter = (
                 Pace(built.plan.timeline, built.num_iters, size, save_every),
                 Reporter(writer, progress),
             )
             self._layers = layers_of(model)
+            self._bare_layers = list(map(bare, self._layers))
             mode = across_ranks.for_this_mode(built.optimizer)
             self._accumulator = Accumulator(self._layers, mode, scaler, size)
-            parts = Parts(model, mode.optimizer, loader, scaler, state, trainable_only)
+            parts = Parts(model, mode.optimizer, loader, scaler, state, trainable_only, allow_changes)
             if output_dir is not None:  # What cannot be saved shows now, and not after an epoch.
                 parts.components()
             return mapping, built, parts
@@ -144,26 +147,29 @@ class Run:
         }
         if problem := parts.disagreement(**shared, **length):
             raise ValueError(problem)
-        self._history = None if output_dir is None else History(Path(output_dir).expanduser(), keep, parts)
-        self._best, self._must_settle = math.nan, not generators.shows_its_engine()
-        news = self._resume(self._history, parts, mapping, built, allow_changes) if self._history else None
-        self._loader._move_to(self._position)
-        self._scheduler_step = self.scheduler.last_epoch
-        self._reporter.say("\n".join(filter(None, (str(describe(self.optimizer)), news))))
+        self._history = None if output_dir is None else History(Path(output_dir), keep, parts)
+        self._past, self._must_settle = Past(), not generators.shows_its_engine()
+        requested = self._loader._requested_position()
+        if self._history:
+            with self._history.lock.starting():
+                self._past = resume(self._history, parts, mapping, built.plan, allow_changes)
+        self._best = self._past.best_metric(self._best_mode)
+        if self._past.path:
+            self._continue_from(self._past.record)
+        self._saved_step, self._scheduler_step = self.step, self.scheduler.last_epoch
+        self._obey_set_epoch(requested)
+        self._reporter.say("\n".join(filter(None, (str(describe(self.optimizer)), self._news()))))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Generator[Any, None, object]:
         if self._is_iterating:
             raise RuntimeError("this run is already in a loop; write `for batch in run` once, and not inside itself")
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "_is_iterating", False)
-            self._is_iterating, self._interruptions.is_stop_wanted = True, False
-            if not self._is_over:
-                stack.enter_context(self._interruptions.caught())
-                stack.enter_context(self._accumulator.active())
-                stack.enter_context(self._reporter.bar(self._progress, self._pace.updates))
-                stack.callback(setattr, self, "_handout", None)
-                while not self._is_over and (yield from self._rest_of_epoch()):
-                    pass
+        try:
+            yield from self._loop()
+        except GeneratorExit:
+            return self._interruptions.deliver_from_closing_generator()
+        finally:
+            self._interruptions.deliver()
+        return None
 
     def backward(self, loss: paddle.Tensor, count: float | paddle.Tensor | None = None) -> None:
         """Call this once for each batch, in place of `loss.backward()`. It also makes the update when due.
@@ -185,6 +191,8 @@ class Run:
         self._check_scheduler()
         self._averages_used.seen.clear()
         self._accumulator.add(loss, count)
+        if self._leaving:
+            self._leaving.pause()
         self._handout, self.updated, self.epoch_ended = None, False, False
         if self._accumulator.batches == self._accumulator.size or handout.is_last:
             rates = group_lrs(self.optimizer) if self._reporter.wants_rates else {}
@@ -197,6 +205,8 @@ class Run:
             self.epoch_ended = handout.is_last or self._is_over
             self._reporter.update(self.step, self._progress, outcome, rates)
             self._count_skips(outcome)
+            if self._leaving:
+                self._leaving.after_update()
 
     def observe(self, metric: float | paddle.Tensor) -> float:
         """Report a validation metric, on every rank. It updates `ReduceOnPlateau` and `best`.
@@ -242,8 +252,39 @@ class Run:
         return self._pace.is_over(self.step, self._position)
 
     @property
+    def _is_in_evaluation_mode(self) -> bool:
+        if any(layer.training for layer in self._bare_layers):
+            return False
+        return not any(sublayer.training for layer in self._bare_layers for sublayer in layer.sublayers())
+
+    @property
     def _progress(self) -> int:
         return self._pace.progress(self.step, self._position)
+
+    def _loop(self) -> Iterator[Any]:
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_is_iterating", False)
+            self._is_iterating = True
+            if self._history:
+                stack.enter_context(self._history.lock.held())
+                stack.callback(self._history.lock.release)
+            self._obey_set_epoch(self._loader._requested_position())
+            if self._is_over:
+                return
+            stack.enter_context(self._interruptions.caught())
+            stack.enter_context(self._accumulator.active())
+            stack.enter_context(self._reporter.bar(self._progress, self._pace.updates))
+            stack.callback(setattr, self, "_handout", None)
+            self._mode_keepers = list(map(mode_keeper, self._layers))
+            if self._history:
+                self._leaving = Leaving(trained_by(self.optimizer), self._accumulator.statistics)
+                self._leaving.before_window(has_averaged=False)
+            try:
+                while not self._is_over and (yield from self._rest_of_epoch()):
+                    pass
+            except BaseException:
+                self._save_on_leaving()
+                raise
 
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """Give its batches, and say whether the loop goes on."""
@@ -253,11 +294,15 @@ class Run:
                 # Each rank may read a stream of its own. The shortest ends the epoch.
                 if self._is_stream and ranks.summed([handout.is_last])[0]:
                     handout = handout._replace(position=Position(self.epoch + 1))
-                self._handout, BATCHES.new = handout, BATCHES.new + 1
+                self._handout = handout
+                BATCHES.hand_out(is_last=handout.is_last)
+                if self._is_in_evaluation_mode:
+                    for restore_modes in self._mode_keepers:
+                        restore_modes()
                 yield handout.batch
                 if self._handout is not None:
                     raise RuntimeError("each batch needs one run.backward(loss); to leave one out, pass count=0")
-                if handout.is_last and self.step == first_step and not self._skips:
+                if handout.is_last and self.step == first_step and not self._skips and self.grad_norm is None:
                     self._warn_once(
                         "idle",
                         f"epoch {self.epoch} made no update, because every count was 0; "
@@ -272,22 +317,51 @@ class Run:
 
     def _goes_on(self) -> bool:
         """Between two updates, after the loop's body."""
+        if self._leaving:
+            self._leaving.pause()
         self._check_scheduler()
         if self._must_settle:  # After every update, so that a save does not change what is drawn.
             generators.settle()
         is_stopped, signal = self._interruptions.on_any_rank()
         is_ending, news = self._is_over or is_stopped or bool(signal), "there is no output_dir, so nothing was saved"
         if self._history and (is_ending or self._pace.is_save_due(self.step, self._position, self.updated)):
-            self._loader._move_to(self._position)
-            news = f"run the same command again to go on from {self._history.save(self.step, self._record())}"
+            news = f"run the same command again to go on from {self._save(self._history)}"
             signal = self._interruptions.on_any_rank()[1]
         if signal:
+            self._interruptions.settle()
             self._reporter.say(f"Stopped by {signal.name} after {self.step:,} updates; {news}.")
             raise SystemExit(128 + signal)
         needs_metric = self._best_mode or has_plateau(self.scheduler)
         if needs_metric and not self._observations and self._is_over:
             self._warn_once("metric", "`best` and ReduceOnPlateau got no metric; call run.observe(metric) in the loop")
+        if self._leaving and not is_ending:
+            self._leaving.before_window(has_averaged=bool(self._averages_used.seen))
         return not is_ending
+
+    def _save(self, history: History, *, prunes: bool = True) -> Path:
+        self._loader._move_to(self._position)
+        path = history.save(self.step, self._record(), prunes=prunes)
+        self._saved_step = self.step
+        return path
+
+    def _save_on_leaving(self) -> None:
+        history, leaving = self._history, self._leaving
+        if not (history and leaving) or self.step == self._saved_step or self._interruptions.is_aborted:
+            return
+
+        def write(is_settled: bool) -> Path:
+            self._check_scheduler()
+            if self._must_settle and not is_settled:
+                generators.settle()
+            return self._save(history, prunes=False)
+
+        leaving.save(self.step, bool(self._averages_used.seen), write)
+
+    def _obey_set_epoch(self, requested: Position | None) -> None:
+        """The same script sets the same position again when it resumes, and by then the run may be past it."""
+        if requested and (not self.step or requested[:2] > self._position[:2]):
+            self._position, self.epoch = requested, requested.epoch
+        self._loader._move_to(self._position)
 
     def _check_scheduler(self) -> None:
         if self.scheduler.last_epoch != self._scheduler_step:
@@ -302,16 +376,19 @@ class Run:
             self._skips = 0
         if outcome.is_applied or outcome.norm is None:
             return
-        self._skips += 1
-        problem = f"the gradient after update {self.step:,} has NaN or infinity (the loss is {outcome.loss:g})"
+        self._skips += not outcome.may_be_overflow
+        problem = (
+            f"after update {self.step:,}, {outcome.culprit} has NaN or infinity, or is too large to square "
+            f"(the loss is {outcome.loss:g})"
+        )
+        if self._skips >= _MOST_SKIPS:
+            raise FloatingPointError(
+                f"{problem}, {self._skips} times in a row; lower the learning rate, or check the data"
+            )
         if self._accumulator.has_scaler:
             self._warn_once(
                 "overflow",
                 f"{problem}, so the update is skipped; with a scaler, that is normal now and then, and needs no action",
-            )
-        elif self._skips >= _MOST_SKIPS:
-            raise FloatingPointError(
-                f"{problem}, {self._skips} times in a row; lower the learning rate, or check the data"
             )
         else:
             warnings.warn(
@@ -325,27 +402,19 @@ class Run:
             warnings.warn(message, stacklevel=3)
 
     def _record(self) -> dict[str, Any]:
-        return {"step": self.step, "skips": self._skips, "observations": self._observations, "section": self._section}
+        counts = {"step": self.step, "skips": self._skips, "observations": self._observations}
+        return {**counts, "section": self._section, "earlier_sections": self._past.sections}
 
-    def _resume(
-        self, history: History, parts: Parts, config: Any, built: setup.Built, allow_changes: bool
-    ) -> str | None:
-        """What to tell the user."""
-        self._best = ((history.best_record() or {}).get("best") or {}).get(self._best_mode, math.nan)
-        if (contents := history.newest()) is None or (saved := contents.get(RECORD)) is None:
-            return None
-        record, path = saved.state, contents.path.parent
-        if not allow_changes and (lines := section_record.difference(record["section"], config, built.plan)):
-            raise ValueError(
-                f"{path} is from another OPTIMIZER section. Choose another output_dir for a new run, or pass "
-                f"allow_changes=True to go on with these changes:{lines}"
-            )
-        load_components(contents, parts)
+    def _continue_from(self, record: Mapping[str, Any]) -> None:
         self.step, self._skips, self._observations = record["step"], record["skips"], record["observations"]
         self._position = self._loader._position()
         if self._pace.max_steps:
             self.scheduler.step(epoch=self.scheduler._start + self.step)
         self.epoch = self._position.epoch - (self._is_over and not self._position.samples)
+
+    def _news(self) -> str | None:
+        if self._past.path is None:
+            return None
         if self._is_over:
-            return f"The run in {path} is already finished, after {self.step:,} updates."
-        return f"Resuming from {path}, after {self.step:,} updates, in epoch {self.epoch}."
+            return f"The run in {self._past.path} is already finished, after {self.step:,} updates."
+        return f"Resuming from {self._past.path}, after {self.step:,} updates, in epoch {self.epoch}."

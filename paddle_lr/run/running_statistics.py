@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import paddle
 
@@ -27,5 +27,19 @@ class RunningStatistics:
             if paddle.isfinite(joined := paddle.concat(tensors)).all().item():
                 self._last_finite[dtype] = joined
             elif dtype in self._last_finite:
-                for tensor, kept in zip(tensors, self._last_finite[dtype].split([len(own) for own in tensors])):
-                    overwrite(tensor, kept)
+                _fill(tensors, self._last_finite[dtype])
+
+    def snapshot(self) -> Callable[[], None]:
+        """The function that puts them back as they are now."""
+        copies = [(tensors, paddle.concat(tensors)) for tensors in self._tensors.values()]
+
+        def restore() -> None:
+            for tensors, joined in copies:
+                _fill(tensors, joined)
+
+        return restore
+
+
+def _fill(tensors: list[paddle.Tensor], joined: paddle.Tensor) -> None:
+    for tensor, values in zip(tensors, joined.split([len(tensor) for tensor in tensors])):
+        overwrite(tensor, values)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 
 from ..builders.optimizer import optimizer_of
@@ -16,8 +15,9 @@ from ..config.errors import Place, shown
 from ..config.timeline import Timeline, UnknownEpochLength
 from ..data.base import BaseLoader
 from ..data.indexed import IndexedLoader
-from ..optim.names import Model, layers_of, named_parameters
+from ..optim.names import Model, bare, layers_of
 from ..paddle_internals.fleet import data_rank_and_count
+from ..schedules.plateau import follow_direction
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan
 from .across_ranks import refuse_other_modes
@@ -33,7 +33,7 @@ class Built(NamedTuple):
 def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int) -> Built:
     if not isinstance(loader, BaseLoader):
         raise TypeError(f"loader must come from paddle_lr.create_dataloader; got {type(loader).__name__}")
-    named = named_parameters(model)
+    bare(model)  # This checks its type.
     refuse_other_modes(layers_of(model))
     num_iters = math.ceil(len(loader) / accumulate) if isinstance(loader, IndexedLoader) else None
     try:
@@ -43,8 +43,7 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
         problem = "depends on the number of updates in an epoch, which a stream does not have; write max_steps"
         raise UnknownEpochLength(f"{problem}, and count in steps", error.key_path, error.file, error.line) from None
     section = whole_section(plan)
-    has_16_bits = any(own.dtype in (paddle.float16, paddle.bfloat16) for own in named.values() if not own.stop_gradient)
-    optimizer = optimizer_of(section, scheduler, model, has_16_bits and "multi_precision" not in section.written)
+    optimizer = optimizer_of(section, scheduler, model)
     if isinstance(optimizer, paddle.optimizer.LBFGS):
         raise section.place.at("name").error(
             "LBFGS computes the loss again within an update, which Run cannot do; write the loop with from_config"
@@ -61,24 +60,12 @@ def check_saving(output_dir: Any, save_every: Any, keep: Any, best: Any, *, is_s
         raise ValueError('a stream may never end an epoch, so its output_dir needs save_every, such as "500 steps"')
 
 
-def check_direction(best: str | None, scheduler: Scheduler) -> None:
-    if best and any(own.plateau.maximize != (best == "max") for own in scheduler._plateaus):
+def follow_best(best: str | None, scheduler: Scheduler) -> None:
+    if best and not follow_direction(scheduler._plateaus, maximize=best == "max"):
         raise ValueError(
             f'best="{best}" and ReduceOnPlateau follow the same metric in opposite directions; '
-            f"write `mode: {best}` for ReduceOnPlateau, or change best"
+            "remove the `mode` of ReduceOnPlateau, or change best"
         )
-
-
-def check_scaler(scaler: Any) -> None:
-    if scaler is None or not scaler.is_enable() or not scaler.is_use_dynamic_loss_scaling():
-        return
-    try:
-        float(paddle.ones([1]))
-    except TypeError:
-        raise ValueError(
-            f"Paddle's GradScaler would fail at its first overflow with NumPy {np.__version__}; "
-            'run `pip install "numpy<2.3"`, or use bfloat16, which needs no scaler'
-        ) from None
 
 
 def count_of(count: Any) -> float:

@@ -21,13 +21,10 @@ class _Batches:
     """What the training loaders of this process have handed out. Nothing else links a loader to an optimizer."""
 
     handed_out: int = 0
-    new: int = 0
     finished_epochs: int = 0
-    updates: int = 0  # By any optimizer. They tell a loop that trains on one batch from a peek.
 
-    def hand_out(self, *, is_new: bool, is_last: bool) -> None:
+    def hand_out(self, *, is_last: bool) -> None:
         self.handed_out += 1
-        self.new += is_new
         self.finished_epochs += is_last
 
 
@@ -115,7 +112,7 @@ class LoopWatch:
 
     def _check_batches(self, own: _Updates) -> None:
         before = self._batches_before
-        batches = BATCHES.new - before.new
+        batches = BATCHES.handed_out - before.handed_out
         own.without_new_batch, own.new_batches = (own.without_new_batch + 1) * (batches == own.new_batches), batches
         if own.without_new_batch < _MOST_UPDATES_ON_A_BATCH or own.total <= batches + _SLACK:
             return
@@ -123,7 +120,7 @@ class LoopWatch:
             self._warn(
                 "batches",
                 f"there have been {own.total} updates, but the loader has handed out only {batches} new batches. "
-                "If you did not mean that: itertools.cycle(loader) and next(iter(loader)) repeat the same data; write "
+                "If you did not mean that: itertools.cycle(loader) repeats the same data; write "
                 "`for batch in loader` inside a loop over the epochs",
             )
 

@@ -29,6 +29,7 @@ class Plateau:
     relative: bool
     patience: int
     cooldown: int
+    is_direction_written: bool = True
     state: PlateauState = field(init=False)
 
     def __post_init__(self) -> None:
@@ -102,3 +103,12 @@ def distinct(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
         other = merged.get(own.plateau, own)
         merged[own.plateau] = Listener(own.plateau, min(own.since, other.since), max(own.until, other.until))
     return tuple(merged.values())
+
+
+def follow_direction(listeners: Iterable[Listener], maximize: bool) -> bool:
+    """Give this direction to the plateaus without a written one, and say whether all now have it."""
+    plateaus = [listener.plateau for listener in listeners]
+    for plateau in plateaus:
+        if not plateau.is_direction_written:
+            plateau.maximize = maximize
+    return all(plateau.maximize == maximize for plateau in plateaus)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, get_type_hints
 
 from paddle.optimizer.lr import LRScheduler
@@ -48,6 +48,7 @@ def checked_arguments(cls: _Class) -> _Class:
             bound = signature.bind(self, *args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{type(self).__name__}(): {error}") from None
+        vars(self).setdefault("_unwritten", schema.parameters.keys() - bound.arguments.keys())
         bound.apply_defaults()
         timeline = current_construction().timeline
         given = {key: schema.checked(key, bound.arguments[key], argument(key), timeline) for key in schema.parameters}
@@ -93,6 +94,8 @@ class Scheduler(LRScheduler):
     # In a run that is given by max_steps, a resume keeps the step and not the epoch.
     _keeps_step = False
     _watch: LoopWatch | None = None
+    # The arguments that were left at their defaults.
+    _unwritten: Collection[str] = ()
     base_lr: Any = _WriteOnce("base_lr")
 
     def __init_subclass__(cls) -> None:
@@ -189,6 +192,19 @@ class Scheduler(LRScheduler):
             self._move_to(position)
 
         return restore
+
+    def _check_end_rate(self, start: float, end: float, end_key: str) -> None:
+        """For the constructor of a decay. A default end may lie above the small rates of fine-tuning."""
+        place = argument(end_key)
+        if end_key in self._unwritten and end and end >= start:
+            raise place.error(
+                f"is not written, and its default {end:g} is not below the learning rate {start:g}, so there would "
+                f"be no decay; write `{end_key}: 0`, or the learning rate at which to end"
+            )
+        if end > start:
+            place.warn(
+                f"the learning rate rises from {start:g} to {end:g}; set {end_key} lower for a decay", "rising-rate"
+            )
 
     def _tick_size(self) -> state.TickSize:
         return state.TickSize(self.iter_step, self.num_iters)

@@ -36,7 +36,7 @@ _SCHEDULES = (
     *("Cyclic", "OneCycleLR", "ReduceOnPlateau", "CosineFixmatch"),
 )
 _WITHOUT_KWARGS = ("Cyclic", "OneCycleLR", "CosineFixmatch")
-_PLATEAU_KEYS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr", "epsilon")
+_PLATEAU_KEYS = ("factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr", "epsilon")
 
 
 def one_by_one(config: Mapping[str, Any]) -> list[PlacedDict]:
@@ -146,7 +146,7 @@ def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[An
     elif name == "MultiStepDecay":
         decay = common.multi_step(lr, units, 0.1)
     elif name == "ReduceOnPlateau":
-        decay = {**common.decay_of(name, lr), **lr.given(*_PLATEAU_KEYS)}
+        decay = {**common.decay_of(name, lr), "mode": lr.located("mode", "min"), **lr.given(*_PLATEAU_KEYS)}
     return decay if span or name not in ("Cosine", "Linear") else peak, peak
 
 

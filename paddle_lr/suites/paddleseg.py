@@ -23,6 +23,8 @@ _ARGUMENTS = {
     "AdamW": _ADAM,
     "AdamWDL_CAE": ("beta1", "beta2", "lazy_mode"),
 }
+_END_KEYS = {"polynomialdecay": "end_lr", "onecyclelr": "end_learning_rate"}
+_PADDLES_END_RATE = 1e-4
 _OLD_POLYNOMIAL = {"power": 0.9, "end_lr": 0.0}
 
 
@@ -66,6 +68,8 @@ def _schedule(lr: Source, iters: int, is_old: bool | None) -> PlacedDict:
                 f"now it takes Paddle's default, as we do; write {' and '.join(old)} to settle it",
                 "old-release",
             )
+    if end_key := _END_KEYS.get(str(name.value).lower()):
+        schedule.setdefault(end_key, _PADDLES_END_RATE)  # PaddleSeg takes it even if it is above the start.
     if warmup is not None:
         for key in start:
             raise lr.refusal(key, "it would move the decay and not the warm-up; remove one of them")

@@ -152,7 +152,10 @@ def _optimizer(arguments: _Arguments) -> PlacedDict:
         entries["no_weight_decay_name"] = Implied("bias norm")
     if arguments.trains_prompt_only:
         arguments.ignore([key for key in _PROMPT if key != "ppt_learning_rate"], "with freeze_plm")
-        groups = {"prompt": {"regex": _PROMPT_PARAMETERS}, "plm": {"params": "*", "frozen": True}}
+        groups = {
+            "prompt": {"regex": _PROMPT_PARAMETERS},
+            "plm": {"params": "*", "frozen": True, "freeze_statistics": False},
+        }
         entries["groups"] = Located(groups, arguments["freeze_plm"].place)
     elif any(key in arguments.source for key in (*_PROMPT, "freeze_plm")):
         entries["groups"] = assembled(arguments.place, {"prompt": _prompt_group(arguments)})

@@ -5,7 +5,6 @@ from paddle import nn
 
 from paddle_lr import (
     ConfigError,
-    ConfigWarning,
     Scheduler,
     build_lr,
     from_config,
@@ -32,7 +31,8 @@ def whole(rate=LINEAR, **top):
         ({"max_steps": "2e1"}, {"num_iters": 3}),
         ({"max_steps": 7, "epochs": 7}, {"max_steps": 20}),
         ({"max_steps": 7}, {"num_iters": 5, "epochs": 4}),
-        *(({"max_steps": other, "epochs": 4}, {"num_iters": 5}) for other in (-1, 0, None, "10k", 2.5, True, [3])),
+        *(({"max_steps": other, "epochs": 4}, {"num_iters": 5}) for other in (-1, "-1", None)),
+        ({"max_steps": "20 steps"}, {}),
     ],
 )
 def test_the_length_of_the_run(top, arguments):
@@ -40,10 +40,38 @@ def test_the_length_of_the_run(top, arguments):
     assert [scheduler.lr_at(step) for step in (5, 10, 15, 20)] == [0.5, 1, 0.5, 0]
 
 
-def test_max_steps_beside_epochs_warns_and_as_arguments_is_refused(write):
+@pytest.mark.parametrize("max_steps", [0, -2, "100k", "2 epochs", "10%", 2.5, True, [3]])
+def test_a_max_steps_that_is_no_number_of_updates_is_refused(max_steps):
+    with pytest.raises(ConfigError, match=r"max_steps: expected a number of updates.*`max_steps: 100000`"):
+        schedule_from_config(whole(0.1, max_steps=max_steps), 5)
+
+
+LENGTHS = {
+    "T_max": {"name": "CosineAnnealingDecay", "learning_rate": 1},
+    "T_0": {"name": "CosineAnnealingWarmRestarts", "learning_rate": 1},
+    "total_steps": {"name": "OneCycleLR", "max_learning_rate": 1},
+    "decay_steps": {"name": "PolynomialDecay", "learning_rate": 1},
+    "warmup_steps": {"name": "NoamDecay", "d_model": 4},
+}
+
+
+@pytest.mark.parametrize("key", LENGTHS)
+@pytest.mark.parametrize("length", [{"epochs": 4}, {"max_steps": 40}])
+def test_a_length_of_five_runs_is_not_taken_for_epochs(key, length):
+    rate = LENGTHS[key]
+    with pytest.raises(ConfigError, match=f"{key}: .* 20 epochs, but the run has only 4.*`iter_step: true`"):
+        schedule_from_config(whole(rate | {key: 20}, **length), 10)
+    nested = {"name": "LinearWarmup", "warmup_steps": 1, "start_lr": 0, "end_lr": 1, "learning_rate": rate | {key: 20}}
+    with pytest.raises(ConfigError, match=f"learning_rate.learning_rate.{key}"):
+        schedule_from_config(whole(nested, **length), 10)
+    for meant in ({key: 19}, {key: "20 epochs"}, {key: 20, "iter_step": False}, {key: 20, "iter_step": True}):
+        assert schedule_from_config(whole(rate | meant, **length), 10).lr_at(15) > 0
+
+
+def test_max_steps_beside_epochs_is_refused(write):
     path = write("epochs: 4\nmax_steps: 100\nOPTIMIZER: {learning_rate: {name: WarmupLinear, learning_rate: 1}}")
-    with pytest.warns(ConfigWarning, match="yaml:2: max_steps: has no effect beside `epochs`"):
-        assert schedule_from_config(path, 5).lr_at(10) == 0.5
+    with pytest.raises(ConfigError, match="yaml:2: max_steps: gives the length of the run, and so does `epochs`"):
+        schedule_from_config(path, 5)
     with pytest.raises(ConfigError, match="only one"):
         schedule_from_config(path, 5, epochs=1, max_steps=5)
     with pytest.raises(ConfigError, match="max_steps: must be a whole number"):

@@ -51,8 +51,8 @@ def test_every_paddle_optimizer_moves_as_if_built_by_hand(name):
     model, twin = Net(), Net()
     optimizer, _ = from_config({"OPTIMIZER": {"name": name, "learning_rate": "1e-1"}}, model, 10)
     moved = moves(optimizer, model)
-    assert type(optimizer) is getattr(paddle.optimizer, name)
-    assert same(moved, moves(type(optimizer)(0.1, parameters=twin.parameters()), twin)) == set(moved)
+    assert isinstance(optimizer, paddles := getattr(paddle.optimizer, name)) and type(optimizer).__name__ == name
+    assert same(moved, moves(paddles(0.1, parameters=twin.parameters()), twin)) == set(moved)
     assert all(move.any() for move in moved.values())
 
 
@@ -136,22 +136,6 @@ def test_clips_span_exempt_and_decayed_parameters(clip, expected):
         "grad_clip": {"name": clip, "value": 1},
     }
     assert moves_of(section, gradient=-5)["fc.bias"] == pytest.approx(0.1 * expected, rel=1e-4)
-
-
-@pytest.mark.parametrize("name", ["SGD", "Momentum", "AdamW", "Lamb", "RMSProp", "Adagrad"])
-@pytest.mark.parametrize(
-    ("use_amp", "level", "masters"), [(True, "O2", True), (True, "O1", False), (False, "O2", False)]
-)
-@pytest.mark.filterwarnings("ignore:Accumulating with")
-def test_master_weights_under_o2(name, use_amp, level, masters):
-    model = Net()
-    model.to(dtype="float16")
-    optimizer = build_optimizer({"name": name}, 0.1, model, use_amp, level)
-    # The CPU has no float16 update kernels, so the state is created without a step.
-    optimizer.helper = paddle.base.layer_helper.LayerHelper(name)
-    optimizer._create_accumulators(paddle.base.default_main_program().global_block(), model.parameters())
-    dtypes = [weight.dtype for weight in optimizer.state_dict().get("master_weights", {}).values()]
-    assert dtypes == [paddle.float32] * 3 * masters
 
 
 @pytest.mark.parametrize(

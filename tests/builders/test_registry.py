@@ -120,7 +120,7 @@ def test_entry_points(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert build_lr(HALVING | {"name": "plugged"}, 1).lr_at(1) == 0.5
-    assert type(build_optimizer({"name": "PluggedSGD"}, 0.1, paddle.nn.Linear(1, 1))) is MySGD
+    assert isinstance(build_optimizer({"name": "PluggedSGD"}, 0.1, paddle.nn.Linear(1, 1)), MySGD)
     for name, message in [("broken", "failed to load"), ("sgdr", "claimed by"), ("pluged", "did you mean 'plugged'")]:
         with pytest.raises(ConfigError, match=message):
             build_lr({"name": name}, 1)

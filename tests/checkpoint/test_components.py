@@ -104,18 +104,6 @@ def test_trainable_only_keeps_running_statistics_and_checks_the_frozen_weights(t
         load_checkpoint(tmp_path, **start(1))
 
 
-def test_pending_gradients_warn_and_applied_ones_do_not(tmp_path):
-    parts = parts_of()
-    parts["model"].bias.sum().backward()
-    parts["optimizer"].step()
-    save_checkpoint(tmp_path, **parts)
-    parts["optimizer"].clear_grad()
-    save_checkpoint(tmp_path, **parts)
-    parts["model"].bias.sum().backward()
-    with pytest.warns(UserWarning, match="gradients that the checkpoint does not hold"):
-        save_checkpoint(tmp_path, **parts)
-
-
 def test_weights_that_are_not_finite_replace_no_checkpoint(tmp_path):
     (parts := parts_of())["model"].weight.set_value(np.full([2, 1], 1e30, "float32"))
     save_checkpoint(tmp_path / "good", **parts)

@@ -36,7 +36,7 @@ def check(command, write):
         ),
         ({**TRIANGLE, "max_steps": "50%"}, "max_steps: the learning rate stays at 0 from epoch 5 to epoch 10"),
         ({**WARMUP, "warmup_steps": 2}, "stays at 0 from epoch 0 to epoch 1;"),
-        ({"name": "OneCycleLR", "max_learning_rate": 1, "total_steps": 100}, "the warm-up lasts until epoch 29"),
+        ({"name": "OneCycleLR", "max_learning_rate": 1, "total_steps": 40}, "the warm-up lasts until epoch 11"),
         (0, "stays at 0 from epoch 0 to epoch 10"),
         ({**COSINE, "T_max": 5, "eta_min": 0.1}, "T_max: the learning rate climbs after its decay"),
         ({**LEVELS, "values": [1, 0.1, 1]}, "values: the learning rate climbs after its decay, from 0.1 to 1"),

@@ -100,7 +100,7 @@ def test_arguments_that_contradict_each_other(name, changes, message):
         ("CustomWarmupPiecewiseDecay", {"max_epoch": 4}, "steps"),
         ("CustomPiecewiseDecay", {"iter_step": False}, "boundaries"),
         ("default", {"eta": 0.1}, "eta"),
-        ("OneCycleLR", {"max_learning_rate": 2e-5}, "end_learning_rate"),
+        ("OneCycleLR", {"max_learning_rate": 2e-5, "end_learning_rate": 1e-4}, "end_learning_rate"),
         ("CosineAnnealingDecay", {"eta_min": 1}, "eta_min"),
         ("LinearSchedulerWarmup", {"warmup_steps": 0.1}, "warmup_steps"),
         ("LinearDecayWithWarmup", {"warmup": 500}, "warmup"),

@@ -82,9 +82,25 @@ def test_one_cycle_holds_past_its_end():
     assert rates(custom_lr.OneCycleLR(0.1, 10, anneal_strategy="linear"), 30)[9:] == [1e-4] * 21
 
 
+@pytest.mark.parametrize(
+    ("name", "peak", "key"),
+    [
+        ("PolynomialDecay", 2e-5, "end_lr"),
+        ("PolynomialDecay", 1e-4, "end_lr"),
+        ("OneCycleLR", 5e-5, "end_learning_rate"),
+        ("PolyDecayWithWarmup", 1e-7, "lr_end"),
+    ],
+)
+def test_an_unwritten_end_must_be_below_the_start(name, peak, key):
+    warmup = {"warmup": 0} if "Warmup" in name else {}
+    with pytest.raises(ValueError, match=f"{key}: is not written.*write `{key}: 0`"):
+        getattr(custom_lr, name)(peak, 100, **warmup)
+    assert getattr(custom_lr, name)(peak, 100, **warmup, **{key: 0}).lr_at(100) == 0
+
+
 def test_a_decay_that_rises_warns_and_keeps_paddles_rates():
     with pytest.warns(UserWarning, match="end_lr: the learning rate rises"):
-        scheduler = custom_lr.PolynomialDecay(5e-5, 10)
+        scheduler = custom_lr.PolynomialDecay(5e-5, 10, end_lr=1e-4)
     assert rates(scheduler, 12) == close(rates(paddle.optimizer.lr.PolynomialDecay(5e-5, 10), 12))
 
 

@@ -1,5 +1,4 @@
 import copy
-from itertools import islice
 
 import numpy as np
 import paddle
@@ -45,13 +44,6 @@ def test_a_peek_changes_nothing(batch_size):
     peeked, fresh = (create_dataloader(list(range(8)), "train", batch_size, seed=0) for _ in range(2))
     next(iter(peeked))
     assert order(peeked) == order(fresh) != order(peeked)
-
-
-def test_an_epoch_that_is_left_early_and_started_over_warns():
-    loader = create_dataloader(list(range(8)), "train", 2)
-    order(islice(loader, 3))
-    with pytest.warns(UserWarning, match="set_epoch"):
-        order(loader)
 
 
 @pytest.mark.parametrize("mode", ["eval", "test", "dev"])

@@ -79,10 +79,10 @@ def test_without_a_cursor_it_skips_and_says_so():
             flat(shorter)
 
 
-def test_a_peek_moves_nothing_and_evaluation_always_starts_over():
+def test_a_batch_counts_once_it_is_handed_out_and_evaluation_always_starts_over():
     loader, evaluation = (create_dataloader(CursorStream(range(8)), mode, 2) for mode in ("train", "eval"))
-    next(iter(loader))
-    assert flat(islice(evaluation, 3)) == flat(islice(evaluation, 3)) == flat(islice(loader, 3)) == list(range(6))
+    assert flat(islice(evaluation, 3)) == flat(islice(evaluation, 3)) == list(range(6))
+    assert [next(iter(loader)).tolist() for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
     assert flat(loader) == [6, 7]
 
 

@@ -49,6 +49,9 @@ def schedule_free(w, g, state, lr, weight_decay, beta1, beta2, epsilon):
 def muon(w, g, state, lr, weight_decay, momentum, nesterov, adjust_lr, **adam):
     if w.ndim < 2:
         return adamw(w, g, state, lr, weight_decay, **{key[5:]: value for key, value in adam.items()})
+    if w.ndim == 3:  # A stack of experts.
+        each = state.setdefault("experts", [{} for _ in w])
+        return np.stack([muon(*expert, lr, weight_decay, momentum, nesterov, adjust_lr) for expert in zip(w, g, each)])
     m = state["m"] = momentum * state.get("m", 0) + (1 - momentum) * g
     x = (momentum * m + (1 - momentum) * g if nesterov else m).reshape(len(w), -1)
     x = x / max(np.linalg.norm(x), 1e-7)

@@ -43,7 +43,9 @@ def train(model, optimizer, steps):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_arguments_are_paddles(name):
     ours, theirs = (inspect.signature(getattr(own, name)).parameters for own in (paddle_lr, paddle.optimizer))
-    assert {key: ours[key].default for key in theirs} == {key: own.default for key, own in theirs.items()}
+    assert {key: ours[key].default for key in theirs} == {key: own.default for key, own in theirs.items()} | {
+        "multi_precision": True
+    }
     assert paddle.__version__ < "3" or list(ours)[: len(theirs)] == list(theirs)
 
 

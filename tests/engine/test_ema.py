@@ -20,7 +20,9 @@ SECTIONS += [{"name": "AdamW", "fused": True}, {"name": "Momentum", "one_dim_par
 def built(model, section=SECTIONS[0], ema=None):
     if section.get("fused"):
         pytest.importorskip("numba")
-    return from_config({"OPTIMIZER": {"learning_rate": 0.1, "ema": ema or {"decay": 0.6}, **section}}, model)[0]
+    return from_config(
+        {"OPTIMIZER": {"learning_rate": 0.1, "ema": ema or {"decay": 0.6, "warmup": False}, **section}}, model
+    )[0]
 
 
 def train(model, optimizer, scaler=None, factor=1):
@@ -51,7 +53,7 @@ def test_the_average_starts_at_the_weights(fused, warmup, reads, count):
 
 def test_it_is_kept_in_float32_and_does_not_drift(fused):
     model = nn.Linear(1, 1, nn.initializer.Constant(1), nn.initializer.Constant(1)).to(dtype="float16")
-    ema = EMA(model, fused=fused)
+    ema = EMA(model, warmup=False, fused=fused)
     model.bias.set_value(np.float16([2]))
     for _ in range(100):
         ema.update()

@@ -209,11 +209,11 @@ def test_an_argument_that_a_rule_cannot_work_with(name, key):
 def test_no_optimizer_of_a_section_moves_before_another_refuses():
     model = nn.Linear(2, 2)
     model.to(dtype="float16")
-    groups = {"last": {"params": "bias", "optimizer": "ScheduleFreeAdamW"}}
+    groups = {"last": {"params": "bias", "optimizer": {"name": "ScheduleFreeAdamW", "multi_precision": False}}}
     optimizer, _ = from_config({"OPTIMIZER": {"name": "Lion", "learning_rate": 0.1, "groups": groups}}, model)
     before = read(model.weight)
     backward(model.parameters(), [np.ones((2, 2)), np.ones(2)])
-    with pytest.raises(ValueError, match="set multi_precision"):
+    with pytest.raises(ValueError, match="leave multi_precision on"):
         optimizer.step()
     assert np.array_equal(read(model.weight), before)
 

@@ -103,16 +103,6 @@ def test_a_tiny_step_does_not_round_a_bfloat16_weight_down(device, fused):
     assert read(tensor).tolist() == ONES.tolist()
 
 
-@pytest.mark.parametrize(("set_to_zero", "moved_to"), [(True, 0.5), (False, 1)])
-def test_a_zeroed_gradient_decays_and_an_absent_one_does_not(fused, set_to_zero, moved_to):
-    tensor = parameter(ONES)
-    optimizer = LARS(1, 0, [tensor], 0.5, fused=fused)
-    backward([tensor], [ONES])
-    optimizer.clear_grad(set_to_zero)
-    optimizer.step()
-    assert read(tensor).tolist() == (ONES * moved_to).tolist()
-
-
 def test_a_numpy_multiplier_is_no_absolute_rate():
     tensor = parameter([1.0])
     tensor.optimize_attr["learning_rate"] = np.float32(0.5)

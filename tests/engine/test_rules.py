@@ -17,7 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*needs no decay")
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4}
 # Five of one shape are stacked.
 SHAPES = st.lists(
-    st.tuples(st.sampled_from([(), (3,), (2, 3), (4, 2), (2, 1, 5)]), st.sampled_from([1, 5])), min_size=1, max_size=3
+    st.tuples(st.sampled_from([(), (3,), (2, 3), (4, 2), (2, 1, 5), (2, 2, 1, 2)]), st.sampled_from([1, 5])),
+    min_size=1,
+    max_size=3,
 )
 
 

@@ -82,7 +82,7 @@ def test_fit_says_when_the_plateau_gets_no_metric():
     with pytest.warns(UserWarning, match="eval_data"):
         fit(prepared(PLATEAU, 1)[0], loader([1]), epochs=2)
     with pytest.raises(ValueError, match="did you mean 'loss'"):
-        fit(prepared(PLATEAU, 1)[0], loader([1]), loader([1]), callbacks=[FitCallback("los")])
+        fit(prepared(PLATEAU | {"mode": "min"}, 1)[0], loader([1]), loader([1]), callbacks=[FitCallback("los")])
 
 
 def test_fit_resumes(tmp_path):
@@ -106,6 +106,27 @@ def test_paddles_callback_beside_ours_is_refused():
 
 def test_a_plateau_that_minimizes_an_accuracy_warns():
     model = paddle.Model(network := paddle.nn.Linear(1, 1))
-    model.prepare(build_optimizer({"name": "SGD"}, build_lr(PLATEAU, 4), network), paddle.nn.MSELoss())
+    model.prepare(
+        build_optimizer({"name": "SGD"}, build_lr(PLATEAU | {"mode": "min"}, 4), network), paddle.nn.MSELoss()
+    )
     with pytest.warns(UserWarning, match="mode: max"):
         model.fit(loader([1] * 4), verbose=0, callbacks=[FitCallback("acc")])
+
+
+@pytest.mark.parametrize(
+    ("monitor", "rate_after_a_rise"),
+    [("acc", 1), ("acc_top5", 1), ("mIoU", 1), ("f1_score", 1), ("loss", 0.1), ("cer", 0.1), ("top1_error", 0.1)],
+)
+def test_an_unwritten_mode_follows_the_metric(monitor, rate_after_a_rise):
+    model = paddle.Model(network := paddle.nn.Linear(1, 1))
+    scheduler = build_lr({"name": "ReduceOnPlateau", "learning_rate": 1, "patience": 0}, 1)
+    model.prepare(build_optimizer({"name": "SGD"}, scheduler, network), paddle.nn.MSELoss())
+    model.fit(loader([1]), verbose=0, callbacks=[FitCallback(monitor)])
+    for metric in (1, 2):
+        scheduler.observe(metric)
+    assert scheduler() == rate_after_a_rise
+
+
+def test_a_metric_without_a_known_direction_needs_a_mode():
+    with pytest.raises(ValueError, match="whether 'quality' should rise or fall"):
+        fit(prepared(PLATEAU, 1)[0], loader([1]), callbacks=[FitCallback("quality")])

@@ -69,15 +69,17 @@ def test_only_the_outermost_layers_count():
     assert [moved[f"layers.{index}.blocks.0.norm.bias"] for index in range(3)] == [1 / 8, 1 / 4, 1 / 2]
 
 
-def test_a_number_that_counts_stages_warns_with_a_form_that_works():
-    with pytest.warns(ConfigWarning, match=r"counts the 3 stages 'layers\.N'") as caught:
-        assert rates(Swin(), 0.5)["layers.1.blocks.2.norm.bias"] == 1 / 4
-    written = yaml.safe_load(re.search("`(.*)`", caught[0].message.problem)[1])
+def test_a_number_that_counts_stages_is_refused_with_a_form_that_works():
+    with pytest.raises(ConfigError, match=r"count the 3 stages 'layers\.N'") as caught:
+        rates(Swin(), 0.5)
+    written = yaml.safe_load(re.search("`(.*)`", caught.value.problem)[1])
     assert written == {"layer_decay": {"rate": 0.5, "layers": "SwinTransformerBlock"}}
 
 
-def test_a_number_on_a_part_of_the_stack_warns():
-    with pytest.warns(ConfigWarning, match=r"group's 2 of the 3 layers 'blocks\.N'.*layers: Block}"):
+def test_a_number_on_a_part_of_the_stack_is_refused():
+    with pytest.raises(ConfigError, match=r"4 stages.*layers: DenseLayer"):
+        rates(paddle.vision.models.densenet121(), 0.5)
+    with pytest.raises(ConfigError, match=r"group's 2 of the 3 layers 'blocks\.N'.*layers: Block}"):
         rates(net(3), 0.5, first={"params": "blocks.0.*", "frozen": True})
 
 
@@ -109,7 +111,6 @@ def test_mistakes(model, layer_decay, params, message):
 @pytest.mark.parametrize(
     ("model", "layer_decay", "params", "message"),
     [
-        (paddle.vision.models.densenet121, 0.5, "*", "4 stages.*layers: DenseLayer"),
         (net, {"rate": 0.5, "layers": "LayerList"}, "*", "counts one LayerList.*layers: Block"),
         (net, {"rate": 0.5, "layers": "Block"}, "head.*", "has no effect"),
     ],

@@ -61,7 +61,7 @@ def groups(name):
         layer_decay=st.just({"rate": 0.5, "layers": "Block"}),
     )
     kinds = [arguments_of(name), arguments_of(name), st.sampled_from(WITH_GROUPS).flatmap(own_optimizer)]
-    body = st.one_of(*(merged(training, kind) for kind in kinds), st.just({"frozen": True}))
+    body = st.one_of(*(merged(training, kind, st.just({"frozen": False})) for kind in kinds), st.just({"frozen": True}))
     listed = st.lists(merged(st.sampled_from(SELECTIONS), body), max_size=3)
     return listed.map(lambda own: {f"g{index}": group for index, group in enumerate(own)})
 

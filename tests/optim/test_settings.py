@@ -1,5 +1,7 @@
 """The keys of a group, and settings that follow a schedule."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 import pytest
@@ -43,13 +45,18 @@ def test_a_tied_weight_has_the_types_of_all_its_layers():
 
 
 @pytest.mark.parametrize(
-    ("first", "frozen"),
-    [({"types": "LayerNorm"}, {"params": "blocks.*"}), ({"params": "blocks.0.*"}, {"types": "LayerNorm"})],
+    ("first", "frozen", "reported"),
+    [
+        ({"types": "LayerNorm"}, {"params": "blocks.*"}, partial(pytest.raises, ConfigError)),
+        ({"params": "blocks.0.*"}, {"types": "LayerNorm"}, partial(pytest.warns, ConfigWarning)),
+    ],
 )
-def test_a_frozen_group_that_loses_parameters_by_types_warns(first, frozen):
-    with pytest.warns(ConfigWarning, match=r"groups\.still: does not freeze \['blocks\.0\.norm\.bias'.*'first'"):
+def test_a_frozen_group_that_loses_parameters_by_types(first, frozen, reported):
+    with reported(match=r"groups\.still: does not freeze \['blocks\.0\.norm\.bias'.*`frozen: false` in 'first'"):
         built(net(), groups={"first": first, "still": {**frozen, "frozen": True}})
     built(net(), groups={"still": {**frozen, "frozen": True}, "first": {**first, "regex": "head"}})
+    meant = built(net(), groups={"first": {**first, "frozen": False}, "still": {**frozen, "frozen": True}})
+    assert describe(meant)["blocks.0.norm.bias"].learning_rate > 0
 
 
 @pytest.mark.parametrize("glob", ["*.bias", "*s.[!0].m*.?.w*", "[be]*t", "*", "*.[]0].*", "head.bias"])

@@ -1,12 +1,11 @@
 import copy
-from functools import partial
 
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 
-from paddle_lr import ConfigError, ConfigWarning, apply_update
+from paddle_lr import ConfigError, apply_update
 
 from .models import built, weights
 
@@ -40,13 +39,12 @@ def test_held_statistics_are_used_and_stay_through_train_and_a_copy(norm, select
     np.testing.assert_allclose(model[1](paddle.to_tensor(BATCH)).numpy(), BATCH, 1e-4)
 
 
-def test_statistics_that_still_move_warn_unless_the_key_is_written():
-    with pytest.warns(ConfigWarning, match=r"groups\.norm\.frozen: .*\['1'\] still change.*freeze_statistics"):
-        built(model_with(), groups=frozen())
+def test_a_frozen_group_holds_its_statistics_unless_it_says_otherwise():
+    model = model_with()
+    assert "1._mean" not in changed(model, built(model, groups=frozen()))
     model = model_with()
     assert "1._mean" in changed(model, built(model, groups=frozen(freeze_statistics=False)))
-    built(model_with(partial(nn.BatchNorm1D, use_global_stats=True)), groups=frozen())
-    built(model_with(), groups=frozen({"params": "1.bias"}))
+    assert "1._mean" in changed(model, built(model, groups=frozen({"params": "1.bias"})))
 
 
 def test_a_refused_section_leaves_the_model_as_it_was():

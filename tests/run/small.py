@@ -38,6 +38,10 @@ def finished(run, model):
     return values_of(model)
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+
+
 def values_of(model):
     return [value for parameter in model.parameters() for value in parameter.numpy().ravel().tolist()]
 

@@ -75,11 +75,10 @@ def test_training_well_past_the_end():
 
 @pytest.mark.parametrize("kind", [list, CursorStream])
 @pytest.mark.parametrize("rate", [{}, {"learning_rate": 0.1}])
-@pytest.mark.parametrize("repeat", [itertools.cycle, lambda loader: (next(iter(loader)) for _ in range(30))])
-def test_updates_that_outrun_the_batches(kind, rate, repeat):
+def test_updates_that_outrun_the_batches(kind, rate):
     model, optimizer, _ = built(**rate)
-    with warns_once(r"\d+ updates, but the loader has handed out only (1|6) new batches"):
-        for batch in itertools.islice(repeat(create_dataloader(kind(rows()), batch_size=2)), 30):
+    with warns_once(r"\d+ updates, but the loader has handed out only 6 new batches"):
+        for batch in itertools.islice(itertools.cycle(create_dataloader(kind(rows()), batch_size=2)), 30):
             loss_of(model, batch).backward()
             apply_update(optimizer)
 

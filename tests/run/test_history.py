@@ -3,6 +3,7 @@
 import json
 import warnings
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,18 +13,29 @@ from paddle import nn
 from paddle_lr import load_checkpoint, save_checkpoint
 
 from ..suites.samples import WHOLE_FILES
-from .small import COSINE, Counter, CursorStream, Stream, config, finished, linear, loss_of, rows, started, values_of
+from .small import (
+    COSINE,
+    Counter,
+    CursorStream,
+    Stream,
+    config,
+    finished,
+    linear,
+    loss_of,
+    names_in,
+    rows,
+    started,
+    values_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def names_in(folder):
-    return sorted(path.name for path in folder.iterdir())
-
-
 def left_after(batches, run, model):
-    for batch in islice(run, batches):
-        run.backward(loss_of(model, batch))
+    """As if the process were killed there, without a last save."""
+    with mock.patch.object(run, "_save_on_leaving"):
+        for batch in islice(run, batches):
+            run.backward(loss_of(model, batch))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from .small import (
     finished,
     linear,
     loss_of,
+    names_in,
     on_whole_windows,
     rows,
     started,
@@ -100,39 +101,21 @@ def test_it_derives_the_epochs_length_and_the_batch_size_and_prints_the_table(ca
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_the_run_ends_with_its_data():
     run, model = started(config({"epochs": 1}, name="SGD", learning_rate=1))
-    with pytest.warns(UserWarning, match="after update 2 has NaN") as caught:
+    with pytest.warns(UserWarning, match="after update 2, the gradient of bias has NaN") as caught:
         for gradient, _ in zip([1, 1, np.nan, 1, 1, 1, 1], run):
             run.backward(model.bias.sum() * gradient)
             assert run.updated == (gradient == 1)
     assert (len(caught), run.step, run.scheduler.last_epoch, model.bias.item()) == (1, 5, 5, -5)
 
 
-def test_ten_skips_in_a_row_are_an_error_unless_there_is_a_scaler():
-    warnings.filterwarnings("ignore", "the gradient")
+def test_ten_skips_in_a_row_are_an_error():
+    warnings.filterwarnings("ignore", "after update")
     run, model = started(config({"max_steps": 50}))
     gradients = iter([np.inf] * 9 + [1] + [np.inf] * 11)
     with pytest.raises(FloatingPointError, match="10 times in a row"):
         for _ in run:
             run.backward(model.bias.sum() * next(gradients))
     assert len(list(gradients)) == 1
-    run, model = started(
-        config({"epochs": 2}), scaler=(scaler := enabled_scaler(init_loss_scaling=64, decr_every_n_nan_or_inf=2))
-    )
-    for _ in run:
-        run.backward(model.bias.sum() * np.inf)
-    assert (run.step, model.bias.item(), scaler.state_dict()["scale"].item()) == (0, 0, 1)
-
-
-def test_a_numpy_that_breaks_the_scaler_is_reported_at_the_start(monkeypatch):
-    class Scaler:
-        is_enable = is_use_dynamic_loss_scaling = lambda _: True
-
-    def refuse(_):
-        raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
-
-    monkeypatch.setattr(paddle.Tensor, "__float__", refuse)
-    with pytest.raises(ValueError, match=r"GradScaler would fail.*numpy<"):
-        started(scaler=Scaler())
 
 
 def test_an_idle_layer_keeps_its_size_under_lars_and_a_sparse_one_trains():
@@ -216,7 +199,7 @@ def test_mistakes_in_the_arguments(tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises((TypeError, ValueError), match=message):
         started(**options)
-    assert not list(tmp_path.iterdir())
+    assert not names_in(tmp_path)
 
 
 def test_the_loader_must_be_ours():
@@ -232,7 +215,7 @@ def test_break_restores_the_handlers_and_a_new_loop_takes_the_window_again(tmp_p
         if index == 2:
             break
     assert [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)] == handlers
-    assert not list(tmp_path.iterdir())
+    assert not names_in(tmp_path)
     assert finished(run, model) == finished(*started(accumulate=2))
 
 
@@ -244,7 +227,7 @@ def test_a_signal_or_stop_finishes_the_update_and_saves(tmp_path, number):
             if index == 2:
                 os.kill(os.getpid(), number) if number else run.stop()
             run.backward(loss_of(model, batch))
-    assert (index, [path.name for path in tmp_path.iterdir()]) == (3, ["step-2"])
+    assert (index, names_in(tmp_path)) == (3, ["step-2"])
     assert finished(*started(accumulate=2, output_dir=tmp_path)) == finished(*started(accumulate=2))
 
 
@@ -254,7 +237,7 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
         for _ in run:
             for _ in range(2):
                 signal.raise_signal(signal.SIGINT)
-    assert not list(tmp_path.iterdir()) and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert not names_in(tmp_path) and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_the_bar_shows_loss_rate_and_time_left(capsys):
@@ -321,9 +304,12 @@ def test_the_loss_of_another_model_is_refused():
 
 
 def test_best_and_a_plateau_must_agree(tmp_path):
-    whole = config(learning_rate={"name": "ReduceOnPlateau", "learning_rate": 0.1})
-    with pytest.raises(ValueError, match="write `mode: max`"):
-        started(whole, output_dir=tmp_path, best="max")
+    rate = {"name": "ReduceOnPlateau", "learning_rate": 0.1, "patience": 0}
+    with pytest.raises(ValueError, match="opposite directions"):
+        started(config(learning_rate=rate | {"mode": "min"}), output_dir=tmp_path, best="max")
+    run, _ = started(config(learning_rate=rate), output_dir=tmp_path, best="max")
+    rates = [(run.observe(metric), run.scheduler())[1] for metric in (1, 2, 3, 2)]
+    assert rates == pytest.approx([0.1, 0.1, 0.1, 0.01])
 
 
 def test_a_pass_over_the_loader_before_the_loop_is_no_mistake():

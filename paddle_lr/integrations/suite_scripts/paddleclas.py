@@ -16,7 +16,7 @@ from ...paddle_internals.layers import own_parameters
 from ...schedules.adapters import has_plateau
 from ...schedules.scheduler import Scheduler
 from ...suites.plans import one_by_one
-from ..monitoring import check_direction
+from ..monitoring import follow_metric
 from .script import config_around
 from .takeover import Takeover, following, run_of
 
@@ -45,14 +45,14 @@ def _build(log: Any, part: Any, epochs: int, step_each_epoch: int, model_list: S
     batch_size = batch_size and batch_size * (setting(config, "Global.update_freq") or 1)
     optimizers, schedulers, listeners = [], [], []
     for own in one_by_one(config):
-        takeover = Takeover(own, run_of(step_each_epoch, epochs), batch_size, log)
+        takeover = Takeover(own, run_of(step_each_epoch, epochs), batch_size, log, "`EMA: {decay: 0.9999}`")
         model = _in_scope(_scope_of(own), *model_list)
         optimizers.append(takeover.build(model, gets_metrics=bool(setting(config, "Global.eval_during_train"))))
         schedulers.append(takeover.scheduler)
         if has_plateau(takeover.scheduler):
             listeners.append(ReduceOnPlateau(takeover.scheduler))
             with takeover.logged():
-                check_direction(takeover.scheduler, "accuracy")
+                follow_metric(takeover.scheduler, "accuracy")
     return optimizers, schedulers + listeners
 
 

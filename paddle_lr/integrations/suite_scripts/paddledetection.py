@@ -19,7 +19,7 @@ def take_over(optimizers: Any) -> None:
 
     def build_scheduler(_: Any, step_per_epoch: int) -> Any:
         batch_size = setting(config, "TrainReader.batch_size")
-        takeover = Takeover(config, run_of(step_per_epoch, config["epoch"]), batch_size, log)
+        takeover = Takeover(config, run_of(step_per_epoch, config["epoch"]), batch_size, log, "`use_ema: true`")
         by_scheduler[takeover.scheduler] = takeover
         return takeover.scheduler
 

@@ -17,7 +17,7 @@ def take_over(optimizers: Any) -> None:
     def build_optimizer(config: Any, epochs: int, step_each_epoch: int, model: Any) -> tuple[Any, ...]:
         whole, log = config_around("Optimizer", config), import_module("ppocr.utils.logging").get_logger()
         batch_size = setting(whole, "Train.loader.batch_size_per_card")
-        takeover = Takeover(whole, run_of(step_each_epoch, epochs), batch_size, log)
+        takeover = Takeover(whole, run_of(step_each_epoch, epochs), batch_size, log, "`Global.use_ema: true`")
         return takeover.build(model), takeover.scheduler, *no_decay_scheduler
 
     replace_everywhere(optimizers, "build_optimizer", build_optimizer)

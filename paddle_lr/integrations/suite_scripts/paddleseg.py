@@ -31,7 +31,9 @@ def follow_resume(utils: Any) -> None:
 def _build(log: Any, builder: Any) -> Any:
     config = builder.config
     try:
-        takeover = Takeover(config.dic, Timeline.given(max_steps=config.iters), config.batch_size, log)
+        takeover = Takeover(
+            config.dic, Timeline.given(max_steps=config.iters), config.batch_size, log, "option --use_ema"
+        )
     except UnknownEpochLength as error:
         problem = "PaddleSeg has no epochs; give lengths in steps or %, and write `iter_step: true`"
         raise ConfigError(problem, error.key_path) from None

@@ -48,7 +48,7 @@ def _build(
     batches.window = 1 if counts_batches else accumulate
     run = run_of(batches.per_epoch // batches.window, config["epochs"])
     takeover = Takeover(
-        config, run, (setting(config, "DATASET.batch_size") or 8) * accumulate, get_logger("paddlevideo")
+        config, run, (setting(config, "DATASET.batch_size") or 8) * accumulate, get_logger("paddlevideo"), None
     )
     batches.scheduler = takeover.scheduler
     if counts_batches:

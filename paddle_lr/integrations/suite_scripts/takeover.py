@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,24 +15,34 @@ import paddle
 from ...builders.optimizer import optimizer_of
 from ...builders.section import checked_plan, schedule_of, whole_section
 from ...config.errors import Finding
+from ...config.section import EMA
 from ...config.timeline import Timeline
 from ...optim import named_state
+from ...optim.averaging.weights import averaged_tensors
 from ...optim.description import describe
 from ...optim.named_state import SCHEDULER
 from ...optim.names import Model
 from ...paddle_internals.accumulators import parameters_of
-from ...paddle_internals.optimizers import replaced
+from ...paddle_internals.optimizers import before_first_update, has_ema, replaced
 from ...schedules.adapters import has_plateau
 from .guard import BUILT
 
+_KEY_OF_AN_AVERAGE = re.compile(r"_(ema|z)_[0-9]+$")
+
 
 class Takeover:
-    """`run` is the script's own, and `batch_size` the samples that one rank puts into an update. `log` is a logger."""
+    """`run` is the script's own, and `batch_size` the samples that one rank puts into an update. `log` is a logger.
+
+    `ema_key` is the suite's own way to ask for an average of the weights, if it has one.
+    """
 
     optimizer: Any
 
-    def __init__(self, config: Mapping[str, Any], run: Timeline, batch_size: int | None, log: Any) -> None:
-        self._log, self._run = log, run
+    def __init__(
+        self, config: Mapping[str, Any], run: Timeline, batch_size: int | None, log: Any, ema_key: str | None
+    ) -> None:
+        self._log, self._run, self._ema_key = log, run, ema_key
+        self._has_saved_average = False
         self._saved: Mapping[str, Any] | None = None
         with self.logged():
             self._plan = checked_plan(config, Timeline(run.num_iters))._replace(timeline=run)
@@ -44,6 +55,8 @@ class Takeover:
         with self.logged():
             self.optimizer = optimizer_of(self.section, self.scheduler, model, master_weights)
         BUILT.append(self)
+        if averaged_tensors(self.optimizer):  # Only by then is it known whether the script resumes.
+            before_first_update(self.optimizer, self._refuse_average)
         if has_plateau(self.scheduler) and not gets_metrics:
             self.warn(
                 "ReduceOnPlateau gets no metric in this run, so it never lowers the learning rate; "
@@ -54,6 +67,16 @@ class Takeover:
         )
         self._log.info(f"paddle_lr: built the optimizer for {length}. The first update:\n{describe(self.optimizer)}")
         return self.optimizer
+
+    def _refuse_average(self) -> None:
+        """The script evaluates and exports the weights that train, and we cannot reach it there."""
+        is_ema = has_ema(self.optimizer)
+        problem = "the suite's script evaluates and exports the weights that train, and never their average"
+        if self._has_saved_average:
+            return self.warn(f"{problem}. This run continues, because its checkpoint has an average")
+        remedy = "remove `ema`" if is_ema else "choose another optimizer than ScheduleFreeAdamW"
+        instead = f"For an average, use the suite's own {self._ema_key}" if self._ema_key else "The suite keeps none"
+        raise self.section.place.at(EMA if is_ema else "name").error(f"{problem}; {remedy}. {instead}")
 
     def warn(self, message: object) -> None:
         code = f" [{message.code}]" if isinstance(message, Finding) else ""
@@ -80,6 +103,7 @@ class Takeover:
                 self._check_state(state)
             restore({**state, SCHEDULER: self.scheduler.state_dict()})
             self._saved = state.get(SCHEDULER, {})
+            self._has_saved_average = any(map(_KEY_OF_AN_AVERAGE.search, state))
 
         with replaced(self.optimizer, {"set_state_dict": restore_tensors}):
             yield

@@ -21,6 +21,7 @@ from ..engine.slot import Cohort, Slot, layout_of
 from ..kernels.formula import AVERAGE, Share
 from ..names import Model, ModelIndex
 from ..splits import Splits
+from ..writes import Loads
 from .swapped import require_own_weights
 
 _RULE = Rule(AVERAGE, lambda numbers, **_: (Share(0), numbers))
@@ -42,6 +43,7 @@ class Average:
         self.decay, self.warmup, self.updates, self._is_fused = decay, warmup, 0, is_fused
         self._splits, self._covered = Splits(model.parameters.values()), set(self.tensors)
         self._slots: dict[paddle.Tensor, Slot] = {}
+        self._loads: dict[paddle.Tensor, Loads] = {}
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
         self._placements: dict[paddle.Tensor, Any] = {}
         self._addresses: list[int] = []
@@ -53,12 +55,13 @@ class Average:
             if (whole := self._noted(tensor)) not in self._slots and whole in self._covered:
                 weight = self._weight(whole, master_of)
                 self._slots[whole] = Slot(copy_of(weight).astype(layout_of(weight, weight, False).real), _RULE)
+                self._loads[whole] = Loads(whole)
 
     def start_all(self, master_of: MasterOf = lambda _: None) -> None:
         self.start((own for own in self.tensors if not own.stop_gradient or own in self.statistics), master_of)
 
-    def follow_moves(self) -> None:
-        """The model may have gone to another device or dtype."""
+    def follow_model(self) -> None:
+        """The model may have gone to another device or dtype, or have been loaded with other weights."""
         tensors = [self._local(whole) for whole in self._slots]
         if self._addresses != (addresses := list(map(paddle.Tensor.data_ptr, tensors))):
             for tensor, slot in zip(tensors, self._slots.values()):
@@ -67,6 +70,9 @@ class Average:
                 if (real := getattr(paddle, layout_of(tensor, tensor, False).real)) != slot.parameter.dtype:
                     slot.parameter = slot.parameter.astype(real)
             self._addresses = addresses
+        for whole, loads in self._loads.items():
+            if loads.is_pending:
+                loads.restart(self._slots[whole].parameter, self._weight(whole, lambda _: None))
 
     def _noted(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Its parameter."""
@@ -116,9 +122,13 @@ class Average:
             for cohort in cohorts.values():
                 engine.prove(cohort.slots[0])
             engine.step(list(cohorts.values()))
+        for loads in self._loads.values():
+            loads.saw_update()
         self.updates += 1
 
     def averages(self) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
+        if any(loads.is_pending for loads in self._loads.values()):
+            self.follow_model()
         return ((tensor, slot.parameter) for tensor, slot in self._slots.items())
 
     def staged(self, averages: Mapping[paddle.Tensor, Any], updates: int) -> Callable[[], None]:
@@ -135,6 +145,9 @@ class Average:
             self._slots, self.updates, self._addresses = {}, updates, []
             for tensor, saved in averages.items():
                 self._slots[self._noted(tensor)] = Slot(copy_to(saved, resident(tensor).place), _RULE)
+            self._loads = {whole: Loads(whole) for whole in self._slots}
+            for loads in self._loads.values():
+                loads.reset(expects_load=True)
 
         return commit
 
@@ -144,8 +157,8 @@ class EMA(Average):
 
         average = decay * average + (1 - decay) * weight
 
-    It starts at the weights, so create it after they are loaded. Parameters with `stop_gradient` are not copied. In a
-    config, the section's key `ema` does all this for you.
+    It starts at the weights, and again when other weights are loaded. Parameters with `stop_gradient` are not copied.
+    In a config, the section's key `ema` does all this for you.
 
     Args:
         model: A layer, or a mapping or list of layers.
@@ -156,7 +169,7 @@ class EMA(Average):
     Example:
         >>> import paddle, paddle_lr
         >>> model = paddle.nn.Linear(2, 2)
-        >>> ema = paddle_lr.EMA(model, 0.75)
+        >>> ema = paddle_lr.EMA(model, 0.75, warmup=False)
         >>> model.bias.set_value(paddle.ones([2]))
         >>> ema.update()
         >>> with paddle_lr.averaged_weights(ema):
@@ -164,13 +177,13 @@ class EMA(Average):
         [0.25, 0.25]
     """
 
-    def __init__(self, model: Model, decay: float = 0.9999, *, warmup: bool = False, fused: bool = False) -> None:
+    def __init__(self, model: Model, decay: float = 0.9999, *, warmup: bool = True, fused: bool = False) -> None:
         index, flags = (
             ModelIndex(model),
             (values.flag(warmup, argument("warmup")), values.flag(fused, argument("fused"))),
         )
         super().__init__(index, values.below_one(decay, argument("decay")), *flags)
-        self._named = index.parameters
+        self.named = index.parameters
         if self._is_fused and self.tensors:
             first = self.tensors[0]
             layout = layout_of(first, first, False)
@@ -181,13 +194,13 @@ class EMA(Average):
         """Call this after each update of the optimizer, but not after one that was skipped."""
         require_own_weights(self.tensors, "update the average")
         self.start_all()
-        self.follow_moves()
+        self.follow_model()
         self.advance()
 
     def state_dict(self) -> dict[str, Any]:
         """`updates` is their number so far, and `averages` has a tensor for each name in the model."""
         averages = dict(self.averages())
-        return {"updates": self.updates, "averages": {n: averages[p] for n, p in self._named.items() if p in averages}}
+        return {"updates": self.updates, "averages": {n: averages[p] for n, p in self.named.items() if p in averages}}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load an average. One that does not fit is refused, and nothing changes.
@@ -198,9 +211,9 @@ class EMA(Average):
         if not {"updates", "averages"} <= state_dict.keys():
             raise ValueError(f"the state of an EMA has `updates` and `averages`; got {shown(list(state_dict))}")
         saved, started = state_dict["averages"], self.state_dict()["averages"]
-        if others := (saved.keys() - self._named.keys()) or (started.keys() - saved.keys()):
+        if others := (saved.keys() - self.named.keys()) or (started.keys() - saved.keys()):
             raise ValueError(
                 f"the state is for another model: only one of the two has {shown(sorted(others))}. "
                 "Load it with the model that it was saved from"
             )
-        self.staged({self._named[name]: own for name, own in saved.items()}, int(state_dict["updates"]))()
+        self.staged({self.named[name]: own for name, own in saved.items()}, int(state_dict["updates"]))()

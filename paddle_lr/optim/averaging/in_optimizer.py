@@ -13,10 +13,10 @@ from ...distributed import ranks
 from ...paddle_internals.accumulators import is_under_shard_optimizer
 from ...paddle_internals.ops import as_array
 from ...paddle_internals.optimizers import Mixin
-from ...paddle_internals.sharding import slice_name
+from ...paddle_internals.sharding import may_be_sliced, slice_name
 from ..combined import updater_of
 from ..engine.optimizer import RuleOptimizer
-from ..named_state import EMA_SLOTS
+from ..named_state import EMA_SLOTS, TRAINING_WEIGHTS
 from ..traits import traits_of
 from .ema import Average
 from .swapped import require_own_weights
@@ -69,19 +69,20 @@ class Averaging(Mixin):
             average.start_all(self._master_of)
         else:
             average.start([*tensors, *average.statistics], self._master_of)
-        average.follow_moves()
+        average.follow_model()
 
     def _advance_average(self) -> None:
         if not self._get_auxiliary_var("found_inf"):
             self._average.advance(self._master_of)
 
     def _master_of(self, parameter: paddle.Tensor) -> paddle.Tensor | None:
-        own = updater_of(self, parameter)
-        if isinstance(own, RuleOptimizer):
-            return own._slots[parameter].master
+        member = updater_of(self, parameter)
         # Sharding makes master weights even for an optimizer that does not use them.
-        masters = own._master_weights if getattr(own, "_multi_precision", False) else {}
-        return masters.get(parameter.name, masters.get(slice_name(parameter.name)))
+        if not member._multi_precision:
+            return None
+        if may_be_sliced(parameter) and not isinstance(member, RuleOptimizer):  # Each update sees every slice.
+            return member._master_weights.get(parameter.name, member._master_weights.get(slice_name(parameter.name)))
+        return member._current_master(parameter)
 
     def _state_without_ema(self) -> dict[str, Any]:
         return super().state_dict()
@@ -104,7 +105,7 @@ class Averaging(Mixin):
                 own.setdefault(by_name[match[1]], {})[match[2]] = value
         taken = {id(value) for slots in own.values() for value in slots.values()}  # `Model.load` adds second keys.
         rest = {key: value for key, value in state_dict.items() if id(value) not in taken}
-        commit = self._staged_average(own, has_other_state=len(rest) > 1)
+        commit = self._staged_average(own, has_other_state=len(rest.keys() - {TRAINING_WEIGHTS}) > 1)
         super().set_state_dict(rest)
         commit()
 

@@ -10,7 +10,8 @@ from weakref import WeakSet
 import numpy as np
 import paddle
 
-from ...paddle_internals.ops import checksum_of, overwrite
+from ...paddle_internals.listening import announce_load
+from ...paddle_internals.ops import checksum_of, fill_from, overwrite
 from ...paddle_internals.optimizers import innermost
 from ...paddle_internals.sharding import Sharding, resident, sharding_of
 from ..combined import members_of
@@ -43,7 +44,7 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
     Example:
         >>> import paddle, paddle_lr
         >>> model = paddle.nn.Linear(2, 2)
-        >>> config = {"OPTIMIZER": {"name": "SGD", "learning_rate": 1, "ema": {"decay": 0.75}}}
+        >>> config = {"OPTIMIZER": {"name": "SGD", "learning_rate": 1, "ema": {"decay": 0.75, "warmup": False}}}
         >>> optimizer, _ = paddle_lr.from_config(config, model)
         >>> model.bias.sum().backward()
         >>> optimizer.step()
@@ -93,8 +94,28 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
             sharding.put_back(tensor, array)
 
 
+def averaged_tensors(holder: Any) -> list[paddle.Tensor]:
+    """The tensors that `averaged_weights` may change. There are none if the optimizer keeps no average."""
+    return _covered_by(innermost(holder))
+
+
+def is_averaged(holder: Any) -> bool:
+    """Whether the model holds its averaged weights at the moment."""
+    return innermost(holder) in _ACTIVE
+
+
+def adopt_average(optimizer: Any) -> None:
+    """Make the averaged weights the model's own. All ranks must call this."""
+    tensors = averaged_tensors(optimizer)
+    with averaged_weights(optimizer):
+        averages = [resident(tensor).numpy() for tensor in tensors]
+    for tensor, average in zip(tensors, averages):
+        fill_from(resident(tensor), average)
+    announce_load(tensors)
+
+
 def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:
-    return not set(_covered_by(innermost(holder))).isdisjoint(tensors)
+    return not set(averaged_tensors(holder)).isdisjoint(tensors)
 
 
 def _keepers(holder: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from ...config.errors import argument
 from ...config.settings import DECAY
 from ...distributed import ranks
 from ...paddle_internals import fleet
-from ...paddle_internals.gradients import outside_auto_cast
+from ...paddle_internals.gradients import outside_auto_cast, widened_on_cpu
 from ...paddle_internals.layers import has_memory
 from ...paddle_internals.ops import dense
 from ...paddle_internals.optimizers import (
@@ -29,7 +29,8 @@ from ...paddle_internals.optimizers import (
 from .. import sparse
 from ..averaging.swapped import require_own_weights
 from ..counting import Counting
-from ..named_state import SCHEDULER, without_averages
+from ..idle import IdleLayers
+from ..named_state import SCHEDULER, restore_training_weights, staged_plain_values, without_averages
 from ..splits import Splits
 from ..table import Table, Values, name_in
 from . import fused, state, tensor_ops
@@ -76,6 +77,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
                 check(group.arguments[key], argument(key))
         self._has_group_clips = any(group.grad_clip for group in self._groups.values())
         self._splits = Splits(self._groups)
+        self._idle_layers = IdleLayers(self._groups) if self._drops_gradients else None
         self._is_fused = values.flag(is_fused, argument("fused"))
         if self._is_fused and (first := next(filter(has_memory, self._groups), None)) is not None:
             fused.require_kernel(first.place, self._rule.formula, layout_of(first, first, bool(multi_precision)))
@@ -108,6 +110,15 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     def _refuse_splits(self, are_sliced: bool) -> None:
         """Raise, alike on all ranks, if the rule cannot work on parts of tensors."""
 
+    def _current_master(self, parameter: paddle.Tensor) -> paddle.Tensor | None:
+        slot = self._slots[parameter]
+        slot.take_up_writes()
+        return slot.master
+
+    def _described(self, parameter: paddle.Tensor, name: str) -> tuple[str, Mapping[str, Any]]:
+        """The name of the rule that updates this parameter, and the arguments that this implies."""
+        return name, {}
+
     def _check(self, slot: Slot) -> None:
         """For one slot of each kind, before anything changes."""
         if self._is_fused:
@@ -126,7 +137,10 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
 
     def _planned(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> Callable[[], None]:
         """Check an update. The weights stay as they are until the result is called."""
+        given = gradients
         with outside_auto_cast():
+            if self._idle_layers:
+                gradients = self._idle_layers.without_idle(gradients)
             self._refuse_splits(ranks.are_connected() and self._splits.are_sliced([own for own, _ in gradients]))
             gradients, clip = self._prepared(gradients, grad_clip)
             cohorts = self._cohorts(gradients, multi_precision)
@@ -144,9 +158,11 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
                 self._run(own, clip)
             for cohort, numbers in cohorts:
                 for slot in cohort.slots:
-                    slot.numbers, slot.has_moved = numbers, True
+                    slot.finish_update(numbers)
             for slot, numbers in idle:
                 slot.numbers = numbers
+            if self._idle_layers:
+                self._idle_layers.saw_update(given)
 
         return commit
 
@@ -183,6 +199,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         """Fleet's clip asks the other ranks, so each rank calls it, even with nothing."""
         if not (shared_clip or self._has_group_clips) or not (gradients or ranks.are_connected()):
             return gradients
+        gradients = widened_on_cpu(gradients)
         if not self._has_group_clips:
             return (
                 self._parameter_table.clipped(shared_clip, gradients)
@@ -257,6 +274,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state from either path. One that does not fit is refused, and nothing changes."""
         require_own_weights(self._slots, "load the optimizer")
+        staged_plain_values(self, state_dict)  # We keep none, so this only refuses them.
         commit = self._staged(without_averages(state.sorted_by_parameter(state_dict, self._slots.values())))
         if (scheduler := scheduler_of(self)) is not None:
             if SCHEDULER not in state_dict:
@@ -266,6 +284,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
                 )
             scheduler.set_state_dict(state_dict[SCHEDULER])
         commit()
+        restore_training_weights(state_dict, self._slots)
 
     def _staged(self, saved: state.Saved) -> Callable[[], None]:
         return state.staged({self._splits.whole(key): own for key, own in saved.items()}, self._slots.values())

@@ -14,6 +14,7 @@ from ...paddle_internals.fleet import is_tensor_parallel
 from ...paddle_internals.ops import copy_of, filled
 from ..kernels.arguments import DTYPES, Layout
 from ..kernels.formula import Formula
+from ..writes import Edits, Loads
 from .rule import Numbers, Rule
 
 _address = paddle.Tensor.data_ptr
@@ -47,21 +48,53 @@ class Slot:
 
     def __init__(self, parameter: paddle.Tensor, rule: Rule) -> None:
         self.whole, self.parameter, self.rule = parameter, parameter, rule
+        self._loads = Loads(parameter, follows_edits=True) if rule.copies else None
         self.restore([], None, ())
 
     def restore(self, states: list[paddle.Tensor], master: paddle.Tensor | None, numbers: Numbers) -> None:
         self.states, self.master, self.numbers, self.has_moved = states, master, numbers, bool(states)
         self._checked: tuple[Any, ...] = ()
         self._addresses: tuple[int, ...] = ()
+        self._edits: Edits | None = None
+        if self._loads:
+            self._loads.reset(expects_load=bool(states))
 
     def follow(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
         """Bring `kind` and the state in line with the tensors, which Paddle may have moved or cast."""
         # Places are slow to compare, and a new one comes with new memory.
         parameter = self.parameter
-        seen = (_address(parameter), parameter.element_size(), gradient.element_size(), gradient.shape, multi_precision)
+        seen = (
+            _address(parameter),
+            parameter.dtype,
+            parameter.is_contiguous(),
+            gradient.dtype,
+            gradient.shape,
+            multi_precision,
+        )
         if seen != self._checked:
             self._prepare(gradient, multi_precision)
             self._checked = seen
+        if self.master is not None or self._loads:
+            self.take_up_writes()
+
+    def take_up_writes(self) -> None:
+        """Bring the master and the rule's copies of the weight in line with what others have written to it."""
+        parameter = self.parameter
+        if self.master is not None:
+            self._edits = self._edits or Edits(self.whole)
+            if self._edits.has_changed(parameter) and _are_alike(self.master, parameter):
+                self._edits.update_master(self.master, parameter)
+        if self._loads and self._loads.is_pending:
+            for name, state in zip(self.rule.formula.states, self.states):
+                if name in self.rule.copies and _are_alike(state, parameter):
+                    self._loads.restart(state, self.weight())
+
+    def finish_update(self, numbers: Numbers) -> None:
+        self.numbers, self.has_moved = numbers, True
+        if self._edits:
+            self._edits.settle(self.parameter)
+        if self._loads:
+            self._loads.reset()
 
     def addresses(self) -> tuple[int, ...]:
         """Of the parameter, the master weight and the states. Whoever holds a `state_dict` may have moved those."""
@@ -98,6 +131,7 @@ class Slot:
         layout = layout_of(parameter, gradient, multi_precision)
         for dtype in {layout.parameter, layout.gradient}.difference(DTYPES):
             raise self.refusal(f"has the dtype {dtype}; this optimizer takes {', '.join(DTYPES)}")
+        self._edits = None
         self.kind = kind_of(device, self.rule.formula, layout)
         self.shape, self.size = parameter.shape, math.prod(parameter.shape)
         self._prepare_state()
@@ -128,6 +162,11 @@ class Slot:
 
     def refusal(self, problem: str) -> ValueError:
         return ValueError(f"the parameter {self.whole.name} {problem}")
+
+
+def _are_alike(state: paddle.Tensor, weight: paddle.Tensor) -> bool:
+    """Until the next update, a loaded state may be that of a slice, and a moved model's lies on the old device."""
+    return state.shape == weight.shape and str(state.place) == str(weight.place)
 
 
 class Cohort(NamedTuple):

@@ -13,7 +13,7 @@ from ...config.errors import shown
 from ...paddle_internals.dtypes import dtype_of
 from ...paddle_internals.ops import as_array, copy_to
 from ...paddle_internals.sharding import may_be_sliced, resident
-from ..named_state import MASTERS, by_parameter
+from ..named_state import MASTERS, by_parameter, without_aliases
 from .slot import Slot
 
 _MASTER = "master"
@@ -25,6 +25,8 @@ def dump(slots: Collection[Slot]) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for slot in slots:
         rule, prefix = slot.rule, slot.whole.name
+        if rule.copies:
+            slot.take_up_writes()
         if slot.has_moved and slot.master is not None:
             state.setdefault(MASTERS, {})[prefix] = slot.master
             if rule.is_paddles:  # Paddle finds the moments by the name of the master weight.
@@ -40,13 +42,13 @@ def sorted_by_parameter(state: Mapping[str, Any], slots: Collection[Slot]) -> Sa
     _check_names(slots)
     by_name = {slot.whole.name: slot for slot in slots}
     try:
-        found = by_parameter(state, {name: name for name in by_name})
+        found = by_parameter(without_aliases(state), {name: name for name in by_name})
     except ValueError as error:
         raise ValueError(
             f"the state is for other parameters or another optimizer: {error}. "
             "Build the model and the optimizer as in the saved run"
         ) from None
-    return {by_name[name].whole: _without_aliases(own, by_name[name]) for name, own in found.items()}
+    return {by_name[name].whole: own for name, own in found.items()}
 
 
 def staged(saved: Saved, slots: Collection[Slot]) -> Callable[[], None]:
@@ -71,13 +73,6 @@ def _check_names(slots: Collection[Slot]) -> None:
     for name, count in Counter(slot.whole.name for slot in slots).items():
         if count > 1:
             raise ValueError(f"{count} parameters have the name {name}, so their states cannot be told apart")
-
-
-def _without_aliases(saved: Mapping[str, Any], slot: Slot) -> dict[str, Any]:
-    """`paddle.Model.load` adds a second key for every tensor."""
-    known = {_MASTER, *slot.rule.formula.states, *slot.rule.numbers}
-    loaded = {id(value) for key, value in saved.items() if key in known}
-    return {key: value for key, value in saved.items() if key in known or id(value) not in loaded}
 
 
 def _check(saved: Mapping[str, Any], slot: Slot) -> None:

@@ -23,7 +23,7 @@ _SMALL_ELEMENTS, _STACK_ELEMENTS, _FEWEST_STACKED = 2**13, 2**18, 4
 def prove(slot: Slot) -> None:
     is_unguarded = slot.kind.layout.parameter == "bfloat16" and slot.master is None
     if is_unguarded and slot.parameter.place.is_cpu_place() and cpu_truncates_to_bfloat16():
-        raise slot.refusal("would shrink at every step, as this Paddle truncates to bfloat16; set multi_precision")
+        raise slot.refusal("would shrink at every step, as this Paddle truncates to bfloat16; leave multi_precision on")
 
 
 @cache

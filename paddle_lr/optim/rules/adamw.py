@@ -109,7 +109,7 @@ class AdamW(RuleOptimizer):
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         grad_clip: Any = None,
         lazy_mode: bool = False,
-        multi_precision: bool = False,
+        multi_precision: bool = True,
         amsgrad: bool = False,
         name: str | None = None,
         *,

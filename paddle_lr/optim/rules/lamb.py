@@ -90,7 +90,7 @@ class Lamb(RuleOptimizer):
         parameters: Iterable[Any] | None = None,
         grad_clip: Any = None,
         exclude_from_weight_decay_fn: Callable[[paddle.Tensor], bool] | None = None,
-        multi_precision: bool = False,
+        multi_precision: bool = True,
         always_adapt: bool = False,
         name: str | None = None,
         *,

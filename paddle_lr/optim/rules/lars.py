@@ -106,7 +106,7 @@ class LARS(RuleOptimizer):
         trust_clip: bool = False,
         momentum_correction: bool = False,
         grad_clip: Any = None,
-        multi_precision: bool = False,
+        multi_precision: bool = True,
         fused: bool = False,
         name: str | None = None,
     ) -> None:

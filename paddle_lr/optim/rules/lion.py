@@ -71,7 +71,7 @@ class Lion(RuleOptimizer):
         weight_decay: float = 0.0,
         *,
         grad_clip: Any = None,
-        multi_precision: bool = False,
+        multi_precision: bool = True,
         fused: bool = False,
         name: str | None = None,
     ) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,12 +15,13 @@ from ...config.errors import argument
 from ...config.settings import DECAY
 from ...paddle_internals import ops
 from ...paddle_internals.sharding import may_be_sliced
-from ..engine import tensor_ops
-from ..engine.optimizer import RuleOptimizer
+from ..engine import state, tensor_ops
+from ..engine.optimizer import Overrides, RuleOptimizer
 from ..engine.rule import Numbers, Rule
 from ..engine.slot import Cohort, Slot
 from ..kernels.arguments import DTYPES
 from ..kernels.formula import Formula, Value
+from ..matrices import Role, role_by_name
 from ..table import name_in
 from . import adamw
 
@@ -35,6 +36,7 @@ class Coefficients(NamedTuple):
     momentum: Any
     nesterov: Any
     ns_steps: Any
+    is_stack: Any
 
 
 def _update(c: Coefficients, w: Value, direction: Value, m: Value) -> tuple[Value, ...]:
@@ -42,12 +44,13 @@ def _update(c: Coefficients, w: Value, direction: Value, m: Value) -> tuple[Valu
     return (1 - c.rate * c.decay) * w - (c.rate * c.scale) * direction, m
 
 
-def _advance(_: Numbers, *, shape: list[int], **given: Any) -> tuple[Coefficients, Numbers]:
+def _advance(_: Numbers, *, shape: list[int], is_stack: bool, **given: Any) -> tuple[Coefficients, Numbers]:
     # A Linear stores [in, out], and a convolution [out, in, ...].
-    inputs, outputs = shape if len(shape) == 2 else (math.prod(shape[1:]), shape[0])
+    inputs, outputs = shape[-2:] if len(shape) == 2 or is_stack else (math.prod(shape[1:]), shape[0])
     is_original = given["adjust_lr"] == "original"
     scale = math.sqrt(max(1, outputs / inputs)) if is_original else 0.2 * math.sqrt(max(inputs, outputs))
-    return Coefficients(given["rate"], given[DECAY], scale, *map(given.get, ("momentum", "nesterov", "ns_steps"))), ()
+    iteration = given["momentum"], given["nesterov"], given["ns_steps"]
+    return Coefficients(given["rate"], given[DECAY], scale, *iteration, is_stack), ()
 
 
 def _advance_adamw(numbers: Numbers, **given: Any) -> tuple[Any, Numbers]:
@@ -78,8 +81,9 @@ class Muon(RuleOptimizer):
         X = the Newton-Schulz iteration of m, or with `nesterov` of momentum * m + (1 - momentum) * g
         w = (1 - lr * weight_decay) * w - lr * k * X
 
-    Vectors get AdamW, with the same learning rate and weight decay. So does a group with `orthogonalize: false`. In a
-    section, embeddings and the last `Linear` get it too; in Python, put them in such a group.
+    Vectors, embeddings, position tables and depthwise filters get AdamW, with the same learning rate and weight decay.
+    A group's `orthogonalize` overrules that for matrices. In a section, the output layer gets AdamW too; in Python, put
+    it in a group with `"orthogonalize": False`. A stack of experts is orthogonalized one matrix at a time.
 
     Args:
         learning_rate: A number or a scheduler.
@@ -125,19 +129,56 @@ class Muon(RuleOptimizer):
         adam_beta2: float = 0.999,
         adam_epsilon: float = 1e-8,
         grad_clip: Any = None,
-        multi_precision: bool = False,
+        multi_precision: bool = True,
         name: str | None = None,
     ) -> None:
         self._ns_dtype = ns_dtype and values.one_of(DTYPES, ns_dtype, argument("ns_dtype"), "dtype")
         arguments = {"momentum": momentum, DECAY: weight_decay, "nesterov": nesterov, "ns_steps": ns_steps}
         arguments |= {"adam_beta1": adam_beta1, "adam_beta2": adam_beta2, "adam_epsilon": adam_epsilon}
-        others = {"adjust_lr": adjust_lr, "orthogonalize": True}
+        others = {"adjust_lr": adjust_lr}
+        # A builder replaces these by what the model tells.
+        self._roles: dict[paddle.Tensor, Role] = {}
         super().__init__(learning_rate, parameters, arguments | others, grad_clip, multi_precision, False, name)
 
     def _rule_for(self, parameter: paddle.Tensor) -> Rule:
+        is_hidden = self._written_choice(parameter)
+        if is_hidden is None:
+            is_hidden = parameter.ndim > 1 and self._role_of(parameter).is_hidden
+        return _MATRICES if is_hidden else _OTHERS
+
+    def _written_choice(self, parameter: paddle.Tensor) -> bool | None:
+        """What the parameter's group says. A vector has no choice."""
         table = self._parameter_table
         arguments = {**self._groups[parameter].arguments, **(table.settings_of(parameter).arguments if table else {})}
-        return _MATRICES if parameter.ndim > 1 and arguments["orthogonalize"] else _OTHERS
+        return arguments.get("orthogonalize") if parameter.ndim > 1 else False
+
+    def _role_of(self, parameter: paddle.Tensor) -> Role:
+        if parameter not in self._roles:
+            self._roles[parameter] = role_by_name(parameter)
+        return self._roles[parameter]
+
+    def _overrides(self, parameter: paddle.Tensor) -> Overrides:
+        return (("is_stack", parameter.ndim == 3 and self._role_of(parameter).is_stack),)
+
+    def _described(self, parameter: paddle.Tensor, name: str) -> tuple[str, Mapping[str, Any]]:
+        return (name, {}) if self._rule_for(parameter) is _MATRICES else ("AdamW", {"orthogonalize": False})
+
+    def _staged(self, saved: state.Saved) -> Callable[[], None]:
+        """Unless its group says otherwise, a tensor keeps the rule whose state it has."""
+        saved = {self._splits.whole(tensor): slots for tensor, slots in saved.items()}
+        roles, slots = dict(self._roles), dict(self._slots)
+        for parameter in saved.keys() & slots.keys():
+            if self._written_choice(parameter) is None and saved[parameter].keys() - {"master"}:
+                is_hidden = "momentum" in saved[parameter]
+                roles[parameter] = self._role_of(parameter)._replace(is_hidden=is_hidden)
+                slots[parameter] = Slot(parameter, _MATRICES if is_hidden else _OTHERS)
+        load = state.staged(saved, slots.values())
+
+        def commit() -> None:
+            self._roles, self._slots = roles, slots
+            load()
+
+        return commit
 
     def _likeness(self, slot: Slot) -> Any:
         return super()._likeness(slot), slot.rule is _MATRICES and tuple(slot.whole.shape)
@@ -177,6 +218,7 @@ def _step_matrices(cohort: Cohort, dtype: str) -> None:
     m = c.momentum * m + (1 - c.momentum) * g
     for slot, own in zip(slots, ops.unstacked(m, [len(slots), *shape])):
         ops.overwrite(slot.states[0], own)
-    x = (c.momentum * m + (1 - c.momentum) * g if c.nesterov else m).reshape([len(slots), shape[0], -1])
+    matrices = [-1, *shape[1:]] if c.is_stack else [len(slots), shape[0], -1]
+    x = (c.momentum * m + (1 - c.momentum) * g if c.nesterov else m).reshape(matrices)
     directions = ops.unstacked(ops.cast(_orthogonalized(x, c.ns_steps, dtype), real), [len(slots), *shape])
     tensor_ops.step([Cohort(c, slots, directions)])

@@ -59,6 +59,11 @@ def _advance(numbers: Numbers, *, rate: float, beta1: float, beta2: float, **giv
     return coefficients, (steps, peak, total, last_beta1 if given["is_idle"] else beta1)
 
 
+def averaged(weight: Any, z: Any, beta1: float) -> Any:
+    """The average `x` that a weight and its `z` imply. They may be tensors or arrays."""
+    return weight + (1 / beta1 - 1) * (weight - z)
+
+
 FORMULA = Formula(Coefficients, ("z", "moment2"), _update)
 
 
@@ -76,7 +81,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
         parameters: Tensors, or groups of them.
         weight_decay: Decoupled, as in AdamW.
         grad_clip: One of Paddle's gradient clips.
-        multi_precision: Keep float32 master weights. 16-bit parameters need this.
+        multi_precision: Keep float32 master weights. 16-bit parameters cannot do without them.
         fused: Update all tensors in one pass, with Numba or CUDA.
         name: As in Paddle.
 
@@ -108,7 +113,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
         weight_decay: float = 0.0,
         *,
         grad_clip: Any = None,
-        multi_precision: bool = False,
+        multi_precision: bool = True,
         fused: bool = False,
         name: str | None = None,
     ) -> None:
@@ -121,7 +126,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
 
     def _check(self, slot: Slot) -> None:
         if slot.parameter.element_size() == 2 and slot.master is None:
-            raise slot.refusal("has 16 bits, too few to find the averaged weights from; set multi_precision")
+            raise slot.refusal("has 16 bits, too few to find the averaged weights from; leave multi_precision on")
         super()._check(slot)
 
     def _advanced(self, slot: Slot, is_idle: bool = False) -> tuple[Any, Numbers]:
@@ -136,5 +141,6 @@ class ScheduleFreeAdamW(RuleOptimizer):
         for parameter, slot in self._slots.items():
             if slot.has_moved and (tensor := tensor_for(parameter)) is not None:
                 slot.parameter = tensor  # A slice is not known after a load, and may be new after each pass.
+                slot.take_up_writes()
                 weight, z = slot.weight(), slot.states[0]
-                yield parameter, weight + (1 / slot.numbers[3] - 1) * (weight - z)
+                yield parameter, averaged(weight, z, beta1=slot.numbers[3])

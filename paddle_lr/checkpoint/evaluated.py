@@ -1,0 +1,141 @@
+"""The weights that a saved run evaluates: its averages, or else its master weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..distributed.parts import Part
+from ..optim.averaging.ema import EMA
+from ..optim.named_state import EMA_SLOTS
+from ..optim.rules import schedule_free
+from ..optim.writes import master_for
+from ..paddle_internals.dtypes import widened_array
+from .contents import Contents
+from .protocol import Commit, Component, Saved, nothing
+from .stored import Stored
+from .weights import Weights
+
+_AVERAGE = EMA_SLOTS[0]
+_SCHEDULE_FREE_SLOTS = {*schedule_free.FORMULA.states, "beta1"}
+
+
+class AveragedNames(Component):
+    """For each `EMA` in `state`, the checkpoint's names of the tensors that it averages, by its own names."""
+
+    is_per_stage = True
+
+    def __init__(self, weights: Weights, holders: Mapping[str, Any]) -> None:
+        self._names = {tensor: name for name, tensor in weights.tensors.items()}
+        self._averages = {key: holder for key, holder in holders.items() if isinstance(holder, EMA)}
+
+    def dump(self) -> Saved:
+        return Saved({key: self._names_for(ema) for key, ema in self._averages.items()})
+
+    def _names_for(self, ema: EMA) -> dict[str, str]:
+        started = ema.state_dict()["averages"]
+        return {name: self._names[ema.named[name]] for name in started if ema.named[name] in self._names}
+
+    def check(self, saved: Saved | None) -> Commit:
+        return nothing
+
+
+def evaluated_model(contents: Contents, rank: int, averaged: bool) -> Saved:
+    """The component `model`, with each array in the most exact form that the checkpoint has."""
+    model = contents.get("model", rank)
+    assert model is not None
+    run = contents.get("run")
+    is_averaged = averaged and not (run and "best" in run.state)  # That has the very weights that were scored.
+    better: dict[str, Any] = {}
+    for name in sorted(name for name in contents.names if name.startswith("optimizer")):
+        better |= _from_optimizer(model, contents.get(name, rank), is_averaged)
+    if is_averaged and all(isinstance(array, _Master) for array in better.values()):
+        better |= _from_separate_ema(model, contents, rank)
+    return model._replace(arrays={**model.arrays, **better})
+
+
+def _from_optimizer(model: Saved, optimizer: Any, is_averaged: bool) -> dict[str, Any]:
+    state: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for key, array in optimizer.arrays.items():
+        slot, _, name = key.partition("/")
+        if name in model.arrays:
+            state[name][slot] = array
+    masters = {name: _Master(model.arrays[name], slots["master"]) for name, slots in state.items() if "master" in slots}
+    if not is_averaged:
+        return masters
+    weights = {**model.arrays, **masters}
+    averages: dict[str, Any] = {name: slots[_AVERAGE] for name, slots in state.items() if _AVERAGE in slots}
+    implied = {
+        name: _ScheduleFree(weights[name], slots["z"], slots["beta1"])
+        for name, slots in state.items()
+        if slots.keys() >= _SCHEDULE_FREE_SLOTS
+    }
+    return {**masters, **(averages or implied)}
+
+
+def _from_separate_ema(model: Saved, contents: Contents, rank: int) -> dict[str, Stored]:
+    """The averages of the first `EMA` in `state` that covers some of the model."""
+    recorded = contents.get("averaged_names")
+    keys = recorded.state if recorded else sorted(name for name in contents.names if name.startswith("state."))
+    for key in keys:
+        averages = _averages_in(contents.get(key, rank))
+        # Earlier releases did not record the names.
+        names = recorded.state[key] if recorded else {name: name for name in averages if name in model.arrays}
+        if any(own not in averages or averages[own].shape != model.arrays[name].shape for own, name in names.items()):
+            raise ValueError(f"each rank has only a part of the EMA in its {key}; pass averaged=False")
+        if names:
+            return {name: averages[own] for own, name in names.items()}
+    return {}
+
+
+def _averages_in(saved: Any) -> dict[str, Stored]:
+    """From the packed `state_dict` of an `EMA`, without reading them. Any other state has none."""
+    items = saved.state.get("dict", []) if isinstance(saved.state, dict) else []
+    if [key for key, _ in items] != ["updates", "averages"] or not isinstance(items[1][1], dict):
+        return {}
+    return {name: saved.arrays[value["tensor"]] for name, value in items[1][1].get("dict", []) if "tensor" in value}
+
+
+class _Derived:
+    """Reads as a `Stored` does."""
+
+    weight: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    def read(self, part: Part) -> np.ndarray:
+        raise NotImplementedError
+
+    def elements(self) -> np.ndarray:
+        return self.read(Part.whole(self.shape))
+
+
+@dataclass
+class _Master(_Derived):
+    weight: Stored
+    master: Stored
+
+    def read(self, part: Part) -> np.ndarray:
+        """The weight may have been set after its master's last update."""
+        master, weight = (
+            paddle.to_tensor(one.read(part), place=paddle.CPUPlace()) for one in (self.master, self.weight)
+        )
+        return master_for(weight, master).numpy()
+
+
+@dataclass
+class _ScheduleFree(_Derived):
+    weight: Any
+    z: Stored
+    beta1: Stored
+
+    def read(self, part: Part) -> np.ndarray:
+        beta1 = self.beta1.elements().item()
+        return schedule_free.averaged(widened_array(self.weight.read(part)), self.z.read(part), beta1)

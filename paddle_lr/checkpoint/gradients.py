@@ -1,0 +1,115 @@
+"""The gradients in a checkpoint: which of them were cleared to zeros, and the values of those that await an update."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import paddle
+
+from ..optim.counting import waits_for_update
+from ..optim.table import trained_by
+from ..paddle_internals.gradients import gradient_of, has_main_gradient, set_gradient, squared_norm, zero_gradient
+from ..paddle_internals.ops import copy_to, dense
+from ..paddle_internals.optimizers import innermost
+from ..paddle_internals.sharding import drop_gradients, resident
+from .protocol import Commit, Component, Saved, nothing
+from .weights import Weights, rank_layout
+
+
+class ZeroedGradients(Component):
+    """A cleared gradient is zero, and still moves a parameter that the next step does not use; None does not."""
+
+    is_per_stage = True
+
+    def __init__(self, tensors: Mapping[str, paddle.Tensor], sharded: Sequence[Any]) -> None:
+        """Under `sharded` optimizers, Paddle keeps the gradients itself, and never leaves one out."""
+        self._trained = {name: tensor for name, tensor in tensors.items() if not tensor.stop_gradient}
+        self._sharded = sharded
+
+    def dump(self) -> Saved:
+        if self._sharded:
+            return Saved(list(self._trained))
+        gradients = {name: gradient_of(tensor) for name, tensor in self._trained.items()}
+        return Saved([name for name, gradient in gradients.items() if gradient is not None and gradient.is_dense()])
+
+    def check(self, saved: Saved | None) -> Commit:
+        return self._drop if self._sharded else partial(self._reset, set(saved.state if saved else ()))
+
+    def _drop(self) -> None:
+        for optimizer in self._sharded:
+            drop_gradients(optimizer)
+
+    def _reset(self, zeroed: set[str]) -> None:
+        for name, tensor in self._trained.items():
+            if gradient_of(tensor) is not None and not has_main_gradient(tensor):
+                tensor.clear_gradient(name in zeroed)
+            elif name in zeroed:
+                zero_gradient(tensor)
+                tensor.clear_gradient()  # An optimizer that leaves idle layers alone drops it now.
+            else:
+                set_gradient(tensor, None)
+
+
+class PendingGradients(Component):
+    """Those of a save in the middle of an accumulation."""
+
+    is_per_rank = True
+
+    def __init__(self, weights: Weights, optimizers: Sequence[Any]) -> None:
+        self._weights, self._optimizers = weights, optimizers
+
+    def dump(self) -> Saved:
+        gradients: dict[paddle.Tensor, paddle.Tensor] = {}
+        for optimizer in self._optimizers:
+            is_waiting = waits_for_update(innermost(optimizer))
+            found = {} if is_waiting is False else _gradients_if_any(optimizer)
+            if found and self._weights.is_sharded:
+                warnings.warn(
+                    "under sharding, a checkpoint cannot hold the gradients, so a resumed run loses their batches; "
+                    "save after the update has cleared the gradients",
+                    stacklevel=2,
+                )
+                return Saved(None)
+            if found and is_waiting is None:
+                warnings.warn(
+                    "the checkpoint keeps the gradients for the next update. If optimizer.step() has used them "
+                    "already, clear them before you save",
+                    stacklevel=2,
+                )
+            gradients |= found
+        arrays = {name: gradients[tensor] for name, tensor in self._weights.tensors.items() if tensor in gradients}
+        return Saved({"layout": rank_layout()} if arrays else None, arrays)
+
+    def check(self, saved: Saved | None) -> Commit:
+        if saved is None or saved.state is None:
+            return nothing
+        if saved.state["layout"] != rank_layout() or self._weights.is_sharded:
+            warnings.warn(
+                "the checkpoint is from the middle of an accumulation on other ranks, so the next update lacks its "
+                "first batches",
+                stacklevel=2,
+            )
+            return nothing
+
+        def restore() -> None:
+            for name, tensor in self._weights.trained.items():
+                if name in saved.arrays:
+                    set_gradient(tensor, copy_to(saved.arrays[name], tensor.place))
+
+        return restore
+
+
+def _gradients_if_any(optimizer: Any) -> dict[paddle.Tensor, paddle.Tensor]:
+    """The gradients of the optimizer's parameters, dense, unless all of them are zeros."""
+    present = {parameter: gradient_of(parameter) for parameter in trained_by(optimizer)}
+    gradients = {parameter: gradient for parameter, gradient in present.items() if gradient is not None}
+    with paddle.no_grad():
+        if not squared_norm(resident(gradient) for gradient in gradients.values() if not gradient.is_complex()):
+            return {}
+    return {
+        parameter: dense(gradient, parameter) if gradient.is_selected_rows() else gradient
+        for parameter, gradient in gradients.items()
+    }

@@ -1,0 +1,67 @@
+"""A section's clips by norm. They are Paddle's, but know the table, split tensors and very large gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import paddle
+
+from ..paddle_internals.gradients import LARGEST_NORM, scale_gradient, squared_norm
+from ..paddle_internals.ops import cast, scaled, sum_of_squares
+from ..paddle_internals.optimizers import Gradients
+from .splits import Splits
+from .table import Table
+
+
+class RowClip(paddle.nn.ClipGradByGlobalNorm):
+    """Knows the frozen parameters and the groups by itself, for a wrapper that skips `_apply_optimize`."""
+
+    _plain_class = paddle.nn.ClipGradByGlobalNorm
+
+    def __init__(self, clip_norm: float, table: Table) -> None:
+        super().__init__(clip_norm)
+        self._table = table
+
+    def __call__(self, params_grads: Gradients) -> Gradients:
+        return self._table.clipped(self._clip_together, params_grads)
+
+    def _clip_together(self, pairs: Gradients) -> Gradients:
+        return super().__call__(pairs) if _may_need_clip(pairs, self.clip_norm) else pairs
+
+
+class WholeTensorClip(paddle.nn.ClipGradByNorm):
+    """Paddle's would clip each part of a gradient by that part's norm."""
+
+    def __init__(self, clip_norm: float, parameters: Iterable[paddle.Tensor]) -> None:
+        super().__init__(clip_norm)
+        self._splits = Splits(parameters)
+
+    @paddle.no_grad()
+    def __call__(self, params_grads: Gradients) -> Gradients:
+        splits, pairs = self._splits, [pair for pair in params_grads if pair[1] is not None]
+        if not splits.need_totals(tensors := [tensor for tensor, _ in pairs]):
+            large = [pair for pair in pairs if _may_need_clip([pair], self.clip_norm)]
+            clipped = dict(super().__call__(large))
+            return [(tensor, clipped.get(tensor, gradient)) for tensor, gradient in pairs]
+        chosen = {p: g for p, g in pairs if splits.is_split(p) and getattr(splits.whole(p), "need_clip", True)}
+        squares = [sum_of_squares(cast(own, "float32")) for own in chosen.values()]
+        totals = splits.totals(tensors, dict(zip(chosen, paddle.concat(squares).tolist() if squares else ())))
+        clipped = dict(super().__call__([pair for pair in pairs if not splits.is_split(pair[0])]))
+        for tensor, (total, _) in totals.items():
+            clipped[tensor] = scaled(chosen[tensor], self.clip_norm / np.maximum(np.sqrt(total), self.clip_norm), False)
+        return [(tensor, clipped.get(tensor, gradient)) for tensor, gradient in pairs]
+
+
+def _may_need_clip(pairs: Gradients, limit: float) -> bool:
+    """Look at the norm where that takes no wait, and scale down gradients that would overflow Paddle's clip."""
+    gradients = [gradient for tensor, gradient in pairs if gradient is not None and getattr(tensor, "need_clip", True)]
+    if not paddle.in_dynamic_mode() or any(one.is_dist() or not one.place.is_cpu_place() for one in gradients):
+        return True
+    with paddle.no_grad():
+        norm = math.sqrt(squared_norm(gradients))
+        if LARGEST_NORM < norm < math.inf:
+            for gradient in gradients:
+                scale_gradient(gradient, limit / norm)
+    return not norm < 0.99 * limit  # Near the limit, Paddle's own rounding decides.

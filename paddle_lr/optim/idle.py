@@ -1,0 +1,39 @@
+"""Idle layers: those that no backward pass has reached since the gradients were cleared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import paddle
+
+from ..paddle_internals import fleet
+from ..paddle_internals.gradients import squared_norm
+from ..paddle_internals.listening import ClearListener
+from ..paddle_internals.optimizers import Gradients
+
+
+class IdleLayers(ClearListener):
+    """For an optimizer that a gradient of zeros would move. Paddle's ways to clear then leave no gradient at all."""
+
+    def __init__(self, parameters: Iterable[paddle.Tensor]) -> None:
+        super().__init__(parameters)
+        # Under sharding, the gradients are parts of buffers, which must stay.
+        self.drops = fleet.axis("sharding").size == 1
+        self._versions: dict[int, int] = {}
+
+    def without_idle(self, pairs: Gradients) -> Gradients:
+        """Leave out the gradients that were set to zeros in place, as `main_grad` is, and have stayed so."""
+        if self.has_cleared or not self.drops:
+            return pairs
+        zeroed = [pair for pair in pairs if self._was_written_once(*pair)]
+        idle = {id(parameter) for parameter, gradient in zeroed if not squared_norm([gradient])}
+        return [pair for pair in pairs if id(pair[0]) not in idle]
+
+    def _was_written_once(self, parameter: paddle.Tensor, gradient: paddle.Tensor) -> bool:
+        return gradient.is_dense() and self._versions.get(id(parameter)) == gradient.inplace_version - 1
+
+    def saw_update(self, pairs: Gradients) -> None:
+        self._versions = {
+            id(parameter): gradient.inplace_version for parameter, gradient in pairs if gradient.is_dense()
+        }
+        self.has_cleared = False

@@ -1,0 +1,92 @@
+"""Noticing what others write to a weight, so that no master weight or average puts the old values back."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+
+from ..paddle_internals.gradients import outside_auto_cast
+from ..paddle_internals.layers import has_memory
+from ..paddle_internals.listening import WriteListener
+from ..paddle_internals.ops import overwrite
+
+
+def master_for(weight: paddle.Tensor, old_master: paddle.Tensor) -> paddle.Tensor:
+    """A 16-bit weight in float32. An element that is still a rounding of the old master keeps the master's low bits."""
+    with paddle.no_grad(), outside_auto_cast():
+        present = weight.astype("float32")
+        # Paddle and our kernels may round differently, so a weight that is nearer than Paddle's rounding counts too.
+        rounding_error = (old_master - old_master.astype(weight.dtype).astype("float32")).abs()
+        return paddle.where((old_master - present).abs() <= rounding_error, old_master, present)
+
+
+class Edits(WriteListener):
+    """Tells whether a weight may differ from what it was at `settle`. Under sharding, `weight` is a slice of it."""
+
+    _stamp: tuple[int, int] | None = None
+
+    def before_write(self, is_load: bool) -> None:
+        self._stamp = None
+
+    def after_load(self) -> None:
+        self._stamp = None
+
+    def settle(self, weight: paddle.Tensor) -> None:
+        self._stamp = weight.inplace_version, weight.data_ptr()
+
+    def has_changed(self, weight: paddle.Tensor) -> bool:
+        return self._stamp != (weight.inplace_version, weight.data_ptr())
+
+    def update_master(self, master: paddle.Tensor, weight: paddle.Tensor) -> None:
+        if not self.has_changed(weight):
+            return
+        with paddle.no_grad():
+            overwrite(master, master_for(weight, master))
+        self.settle(weight)
+
+
+class Loads(WriteListener):
+    """Restarts an average of a weight that has been loaded, or with `follows_edits` set in any way.
+
+    Values that are swapped out and back again, as for an evaluation, are no change.
+    """
+
+    def __init__(self, parameter: paddle.Tensor, follows_edits: bool = False) -> None:
+        super().__init__(parameter)
+        self._follows_edits = follows_edits
+        self.reset()
+
+    def reset(self, expects_load: bool = False) -> None:
+        """With `expects_load`, the average has just been restored, and the next values are the ones that go with it."""
+        self.is_pending = False
+        self._expects_load = expects_load
+        self._is_load = False
+        self._before: np.ndarray | None = None
+
+    def before_write(self, is_load: bool) -> None:
+        if self._expects_load:
+            self._expects_load = False
+        elif is_load or self._follows_edits:
+            if not self.is_pending and has_memory(self.parameter) and not self.parameter.is_dist():
+                self._before = self.parameter.numpy()
+            self.is_pending = True
+            self._is_load |= is_load
+
+    def after_load(self) -> None:
+        is_pending = not self._expects_load
+        self.reset()
+        self.is_pending = self._is_load = is_pending
+
+    def restart(self, average: paddle.Tensor, weight: paddle.Tensor) -> None:
+        """Set the average to the weight: all of it after a load, and else the elements that have changed."""
+        is_changed = np.array(True) if self._before is None else self._before != self.parameter.numpy()
+        if is_changed.any():
+            with paddle.no_grad(), outside_auto_cast():
+                values = weight.astype(average.dtype)
+                if not self._is_load and list(is_changed.shape) == average.shape:
+                    values = paddle.where(paddle.to_tensor(is_changed, place=average.place), values, average)
+                overwrite(average, values)
+        self.reset()
+
+    def saw_update(self) -> None:
+        self._expects_load = False

@@ -1,0 +1,105 @@
+"""Hearing of the calls that change a parameter and leave no trace in its address or its `inplace_version`.
+
+A hook is an attribute of one parameter, which hides the method of its class. It holds its listeners weakly.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+
+# The functions that fill a layer from a saved state, in Paddle's `Layer` and in its `Model`.
+_LOADERS = {("paddle.nn.layer.layers", "set_state_dict"), ("paddle.hapi.model", "load")}
+
+
+class WriteListener:
+    """Hears of the writes to one parameter's values."""
+
+    def __init__(self, parameter: paddle.Tensor) -> None:
+        self.parameter = parameter
+        for method in ("set_value", "copy_"):
+            _WriteHook.add(parameter, method, self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a parameter has no hooks."""
+        vars(self).update(state)
+        WriteListener.__init__(self, self.parameter)
+
+    def before_write(self, is_load: bool) -> None:
+        """`is_load` is true within a layer's `set_state_dict`."""
+        raise NotImplementedError
+
+    def after_load(self) -> None:
+        """We have loaded the parameter ourselves."""
+        raise NotImplementedError
+
+
+class ClearListener:
+    """Hears when gradients are cleared. If it `drops` them, they become None in place of zeros."""
+
+    drops = False
+
+    def __init__(self, parameters: Iterable[paddle.Tensor]) -> None:
+        self._parameters = list(parameters)
+        self.has_cleared = False
+        for parameter in self._parameters:
+            _ClearHook.add(parameter, "clear_gradient", self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a parameter has no hooks."""
+        ClearListener.__init__(self, state["_parameters"])
+        vars(self).update(state)
+
+
+def announce_load(tensors: Iterable[paddle.Tensor]) -> None:
+    """Tell the listeners of these tensors that we have loaded new values into them."""
+    for tensor in tensors:
+        if isinstance(hook := tensor.set_value, _Hook):
+            for listener in hook.listeners():
+                listener.after_load()
+
+
+class _Hook:
+    def __init__(self, parameter: paddle.Tensor, method: str) -> None:
+        self._parameter: Any = weakref.ref(parameter)
+        self._original = getattr(type(parameter), method)
+        self._listeners: list[weakref.ref[Any]] = []
+
+    @classmethod
+    def add(cls, parameter: paddle.Tensor, method: str, listener: Any) -> None:
+        attributes = getattr(parameter, "__dict__", None)
+        if attributes is None:  # A plain tensor takes no attributes.
+            return
+        if method not in attributes:
+            attributes[method] = cls(parameter, method)
+        hook = attributes[method]
+        hook._listeners = [weakref.ref(alive) for alive in (*hook.listeners(), listener)]
+
+    def listeners(self) -> list[Any]:
+        return [listener for reference in self._listeners if (listener := reference()) is not None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Paddle copies a parameter's attributes, and then drops those that it does not know.
+        return type(None), ()
+
+
+class _WriteHook(_Hook):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A layer has no hook for a load. It calls `set_value`, just as a loop that clamps a weight does.
+        caller = sys._getframe(1)
+        is_load = (caller.f_globals.get("__name__"), caller.f_code.co_name) in _LOADERS
+        for listener in self.listeners():
+            listener.before_write(is_load)
+        return self._original(self._parameter(), *args, **kwargs)
+
+
+class _ClearHook(_Hook):
+    def __call__(self, set_to_zero: bool = True) -> None:
+        for listener in self.listeners():
+            listener.has_cleared = True
+            set_to_zero = set_to_zero and not listener.drops
+        self._original(self._parameter(), set_to_zero)

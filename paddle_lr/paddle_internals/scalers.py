@@ -1,0 +1,58 @@
+"""What a `GradScaler` knows, and where it goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from .ops import scale_in_place
+
+
+def is_scaling(scaler: Any) -> bool:
+    """Ask this each time: under bfloat16, a scaler turns itself off when it first scales a loss."""
+    return scaler is not None and scaler.is_enable()
+
+
+def has_turned_itself_off(scaler: Any) -> bool:
+    """One that was off from the start has no scale."""
+    return scaler is not None and not scaler.is_enable() and getattr(scaler, "_scale", None) is not None
+
+
+def scale_of(scaler: Any) -> float:
+    return scaler._scale.item()
+
+
+def has_skipped(scaler: Any) -> bool:
+    """Whether the last update was skipped. The scale does not tell, as it falls only at every second overflow."""
+    if not is_scaling(scaler):
+        return False
+    return bool(scaler._cache_found_inf if hasattr(scaler, "_cache_found_inf") else scaler._cache_founf_inf)
+
+
+def report_overflow(scaler: Any) -> None:
+    """After `unscale_`, make the scaler skip this update whatever it has found itself."""
+    scaler._found_inf = paddle.ones([1], "bool")
+
+
+def unscale(scaler: Any, optimizer: Any, gradients: Iterable[paddle.Tensor]) -> None:
+    """In place of `scaler.unscale_`, which knows neither `main_grad` nor slices. The caller looks for an overflow."""
+    state, factor = scaler._optimizer_states[id(optimizer)], 1 / scale_of(scaler)
+    state["state"], scaler._found_inf = type(state["state"]).UNSCALED, paddle.zeros([1], "bool")
+    for gradient in gradients:
+        scale_in_place(gradient, factor)
+
+
+@contextmanager
+def printable_scale(scaler: Any) -> Iterator[None]:
+    """After an overflow the scaler prints `float(scale)`, which NumPy 2.4 allows only without dimensions."""
+    if not is_scaling(scaler):
+        yield
+        return
+    scaler._scale = scaler._scale.reshape([])
+    try:
+        yield
+    finally:
+        scaler._scale = scaler._scale.reshape([1])

@@ -1,0 +1,88 @@
+"""The save of a loop that is left by `break` or an exception. Python then closes the run's generator."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import paddle
+
+from ..config.errors import printable
+from ..data import global_random
+from ..distributed import ranks
+from ..paddle_internals import generators
+from ..paddle_internals.listening import WriteListener
+from ..paddle_internals.store import Agreement
+from .running_statistics import RunningStatistics
+
+
+class _Writes(WriteListener):
+    def __init__(self, parameter: paddle.Tensor, seen: set[str]) -> None:
+        super().__init__(parameter)
+        self._seen = seen
+
+    def before_write(self, is_load: bool) -> None:
+        self._seen.add("write")
+
+    def after_load(self) -> None:
+        self._seen.add("checkpoint")
+
+
+class Leaving:
+    """Knows whether the run stands at its last update, or can be taken back to it. All ranks make one for each loop."""
+
+    def __init__(self, parameters: Sequence[paddle.Tensor], statistics: RunningStatistics) -> None:
+        self._parameters, self._statistics, self._agreement = parameters, statistics, Agreement()
+        self._seen: set[str] = set()
+        self._listeners = [_Writes(parameter, self._seen) for parameter in parameters]
+        self._does_loop_write = False
+        self._is_at_update = False
+        self._undo: list[Callable[[], None]] = []
+        self._note_weights()
+
+    def pause(self) -> None:
+        """The run now accumulates, updates or saves, and cannot be saved if that is cut short."""
+        self._is_at_update, self._undo = False, []
+
+    def after_update(self) -> None:
+        self._is_at_update = True
+        self._note_weights()
+
+    def before_window(self, has_averaged: bool) -> None:
+        """Remember what the forward pass of the next batch will change."""
+        self._does_loop_write |= self._were_weights_written(has_averaged)
+        self._undo = [global_random.keeper(), generators.keeper(), self._statistics.snapshot()]
+        self.after_update()
+
+    def save(self, step: int, has_averaged: bool, write: Callable[[bool], Path]) -> None:
+        """Call `write` if all ranks can. It is told whether the random state is that of the start of a batch."""
+        if not self._is_at_update or sys.is_finalizing():
+            return
+        news = f"the loop was left after {step:,} updates"
+        # A generator that a variable keeps alive is closed long after its loop, when the model may be another.
+        if "checkpoint" in self._seen or (self._were_weights_written(has_averaged) and not self._does_loop_write):
+            return _report(f"{news}. Nothing was saved, because the weights have been changed since the last one")
+        try:
+            if ranks.are_connected() and not self._agreement.is_reached(str(step)):
+                return _report(f"{news}, but not by all ranks, so nothing was saved; use run.stop()")
+            for undo in self._undo:
+                undo()
+            _report(f"{news}, and saved in {write(bool(self._undo))}")
+        except Exception as error:  # Python would swallow it, or put it in the place of the loop's own.
+            _report(f"{news}, and the save failed: {error}")
+
+    def _note_weights(self) -> None:
+        self._seen.clear()
+        self._versions = self._present_versions()
+
+    def _present_versions(self) -> list[int]:
+        return [parameter.inplace_version for parameter in self._parameters]
+
+    def _were_weights_written(self, has_averaged: bool) -> bool:
+        """Swapping in the averaged weights, and out again, raises the versions too."""
+        return bool(self._seen) or (not has_averaged and self._versions != self._present_versions())
+
+
+def _report(text: str) -> None:
+    print(f"paddle_lr: {printable(text)}.", file=sys.stderr, flush=True)

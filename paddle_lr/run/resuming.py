@@ -1,0 +1,77 @@
+"""What a run finds in its folder, and whether that is its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ..checkpoint.assembly import Parts
+from ..checkpoint.contents import Contents
+from ..checkpoint.loading import load_components
+from ..checkpoint.trees import unpacked
+from ..data.indexed import IndexedLoader
+from ..distributed import ranks
+from ..suites.plans import Plan
+from . import section_record
+from .history import RECORD, History
+
+_REMEDY = "Choose another output_dir for a new run, or pass allow_changes=True to go on"
+
+
+@dataclass
+class Past:
+    """`record` is that of the checkpoint in `path`, if there is one. `sections` are those that the run has left."""
+
+    path: Path | None = None
+    record: Mapping[str, Any] = field(default_factory=dict)
+    sections: list[Any] = field(default_factory=list)
+    best: Mapping[str, float] = field(default_factory=dict)
+
+    def best_metric(self, mode: str | None) -> float:
+        return self.best.get(mode or "", math.nan)
+
+
+def resume(history: History, parts: Parts, config: Mapping[str, Any], plan: Plan, allow_changes: bool) -> Past:
+    """Load the newest checkpoint, if there is one. Nothing changes if the folder is another run's."""
+    contents, past = history.newest(), Past()
+    if contents is not None:
+        saved: Any = contents.get(RECORD)
+        past = Past(contents.path.parent, saved.state, list(saved.state.get("earlier_sections", ())))
+        changes = section_record.difference(past.record["section"], config, plan)
+        if changes and not allow_changes:
+            raise ValueError(f"{past.path} is from another OPTIMIZER section. {_REMEDY} with these changes:{changes}")
+        if changes:
+            past.sections.append(past.record["section"])
+        if not allow_changes:
+            ranks.all_or_none(lambda: _check_data(contents, parts.loader))
+    if (best := history.best_record()) is not None:
+        changes = section_record.difference(best["section"], config, plan)
+        if changes and contents is not None and "earlier_sections" not in past.record:
+            past.sections.append(best["section"])  # Earlier releases did not record the sections of a run.
+        if not changes or any(best["section"]["keys"] == section["keys"] for section in past.sections):
+            past.best = best.get("best") or {}
+        elif not allow_changes:
+            raise ValueError(
+                f"{history.root / 'best'} is from another OPTIMIZER section. {_REMEDY} and replace it. "
+                f"The changes are:{changes}"
+            )
+    if contents is not None:
+        load_components(contents, parts)
+    return past
+
+
+def _check_data(contents: Contents, loader: Any) -> None:
+    saved = contents.get("loader", paddle.distributed.get_rank())
+    if saved is None or not isinstance(loader, IndexedLoader):
+        return
+    position = unpacked(saved.state["position"], saved.arrays)
+    if not position.get("is_stream") and position["samples"] != len(loader.dataset):
+        raise ValueError(
+            f"{contents.path.parent} is from a dataset of {position['samples']:,} samples, and this one has "
+            f"{len(loader.dataset):,}. {_REMEDY} with the new data"
+        )
