@@ -80,7 +80,10 @@ class MasterWeights(Mixin):
             for tensor in () if self._makes_masters else parameters:
                 if (master := self._current_master(tensor)) is not None:
                     stack.enter_context(widened(tensor, master, is_updated=False))
-            return super()._create_accumulators(block, parameters)
+            super()._create_accumulators(block, parameters)
+        for tensor in halves:
+            if tensor.place.is_cpu_place() and not tensor.is_dist():
+                accumulators.widen_state(self, masters[tensor.name])
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
         if not self._master_weights or not paddle.in_dynamic_mode() or isinstance(param_and_grad, dict):
@@ -97,6 +100,7 @@ class MasterWeights(Mixin):
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """A state without masters has other keys and dtypes, so Paddle's own method would refuse it."""
+        state_dict = named_state.with_tensors(state_dict)
         named = {tensor.name: tensor for tensor in accumulators.parameters_of(self)} if self._parameter_list else {}
         lacks_masters = self._multi_precision and not state_dict.get(named_state.MASTERS)
         if lacks_masters and any(is_half(tensor) and not tensor.stop_gradient for tensor in named.values()):

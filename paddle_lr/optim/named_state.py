@@ -55,6 +55,22 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
+def with_tensors(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """If a state has master weights, `paddle.Model.load` gives each of its tensors as a name and an array."""
+    tensors: dict[int, paddle.Tensor] = {}
+
+    def converted(value: Any) -> Any:
+        if not (isinstance(value, tuple) and list(map(type, value)) == [str, np.ndarray]):
+            return value
+        if id(value) not in tensors:
+            tensors[id(value)] = paddle.to_tensor(value[1])
+            tensors[id(value)].name = value[0]
+        return tensors[id(value)]
+
+    masters = {name: converted(master) for name, master in state_dict.get(MASTERS, {}).items()}
+    return {key: masters if key == MASTERS else converted(value) for key, value in state_dict.items()}
+
+
 def without_aliases(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """`paddle.Model.load` adds a second key for every tensor."""
     first_keys = {id(value): key for key, value in reversed(list(state_dict.items()))}
@@ -70,7 +86,7 @@ def restore_training_weights(state_dict: Mapping[str, Any], parameters: Iterable
 
 def load(optimizer: Any, named: Mapping[str, paddle.Tensor], state_dict: Mapping[str, Any]) -> None:
     """Do what `set_state_dict` does, except for `ema`. A state that does not fit is refused, and nothing changes."""
-    scheduler = scheduler_of(optimizer)
+    scheduler, state_dict = scheduler_of(optimizer), with_tensors(state_dict)
     if scheduler is not None and SCHEDULER not in state_dict:
         raise ValueError(
             f"the state has no {SCHEDULER}, but this optimizer follows a scheduler; "
@@ -171,7 +187,7 @@ def _staged_without_ema(optimizer: Any, named: Mapping[str, paddle.Tensor], stat
             target = targets[name][slot]
             if list(value.shape) != list(target.shape):
                 raise ValueError(f"the {slot} of {name} has the shape {list(value.shape)}, not {list(target.shape)}")
-            if dtype_of(value) != dtype_of(target) and not (gains_master and is_half(value)):
+            if dtype_of(value) != dtype_of(target) and not ("master" in needed and is_half(value)):
                 raise ValueError(f"the {slot} of {name} is {dtype_of(value)}, not {dtype_of(target)}")
 
     def commit() -> None:

@@ -54,6 +54,15 @@ def drop_master(optimizer: Any, parameter: paddle.Tensor) -> None:
     _move_state(optimizer, optimizer._master_weights.pop(parameter.name).name, parameter.name)
 
 
+def widen_state(optimizer: Any, master: paddle.Tensor) -> None:
+    """ASGD and Rprop keep their state in the 16 bits of the parameter, which their op on a master cannot read."""
+    for by_owner in optimizer._accumulators.values():
+        state = by_owner.get(master.name)
+        if state is not None and state.element_size() == 2:
+            by_owner[master.name] = state.astype("float32")
+            by_owner[master.name].name = state.name
+
+
 def _move_state(optimizer: Any, old_owner: str, new_owner: str) -> None:
     for by_owner in optimizer._accumulators.values():
         if old_owner in by_owner:

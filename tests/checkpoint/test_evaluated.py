@@ -53,7 +53,7 @@ def test_a_wider_model_gets_the_masters_and_the_unrounded_average(tmp_path):
     name = model[0].weight.name
     assert loaded(tmp_path, network())[:4] == state[f"{name}_ema_0"].flatten().tolist()
     assert loaded(tmp_path, network(), averaged=False)[:4] == state["master_weights"][name].flatten().tolist()
-    with pytest.raises(ValueError, match="is bfloat16 .* and the model's is float16"):
+    with pytest.raises(ValueError, match=r"is bfloat16 .* and the model's is float16"):
         loaded(tmp_path, network("float16"))
 
 

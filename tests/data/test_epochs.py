@@ -91,11 +91,11 @@ class Numbers:
 
 
 @pytest.mark.parametrize("data", [list(range(20)), Numbers()], ids=["indexed", "stream"])
-@pytest.mark.filterwarnings("ignore:the stream cannot save")
 def test_transforms_draw_the_same_after_a_resume_and_leave_the_loops_numbers_alone(data):
     def started(**options):
         return create_dataloader(data, batch_size=2, trans_fn=noisy, seed=0, **options)
 
+    warnings.filterwarnings("ignore", "the stream cannot save")
     set_seed(1)
     expected_draws = noisy(0).tolist()
     set_seed(1)

@@ -24,7 +24,7 @@ class Line(nn.Linear):
 def prepared(section, dtype="float32"):
     (network := Line(1, 1, nn.initializer.Constant(1))).to(dtype=dtype)
     optimizer, _ = from_config({"OPTIMIZER": {"learning_rate": 0.01, **section}}, network)
-    model = paddle.Model(network, paddle.static.InputSpec([None, 1]), paddle.static.InputSpec([None, 1]))
+    model = paddle.Model(network, *(paddle.static.InputSpec([None, 1], name=name) for name in "xy"))
     model.prepare(optimizer, nn.MSELoss())
     return model, optimizer
 

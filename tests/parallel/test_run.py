@@ -42,7 +42,7 @@ def trained(case, mode="", folder=None, stops=False):
     run = paddle_lr.Run({"epochs": 2, "OPTIMIZER": section}, wrapped, loader, accumulate=2, **options)
     is_last, has_overflowed = dist.get_rank() == dist.get_world_size() - 1, False
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the gradient after update 1 has NaN")
+        warnings.filterwarnings("ignore", "after update 1, the gradient")
         for inputs, targets in run:
             overflows = is_last and run.step == 1 and not has_overflowed
             has_overflowed |= overflows

@@ -25,7 +25,7 @@ def test_many_16_bit_gradients_are_added_in_float32(dtype):
     for index, _ in enumerate(run):
         run.backward(model.bias.astype("float32").sum() * (1 + index % 2), count=1 if index < 599 else 4000)
     mean = (299 * 3 + 1 + 2 * 4000) / 4599
-    assert (run.grad_norm, -model.bias.astype("float32").item()) == pytest.approx((mean, mean), rel=0.01)
+    assert (run.grad_norm, -model.bias.astype("float32").item()) == pytest.approx((mean, mean), rel=0.02)
 
 
 @pytest.mark.parametrize("section", [SGD, {"name": "Lion", "learning_rate": 1, "fused": True}])

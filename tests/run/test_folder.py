@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -128,8 +129,8 @@ def test_a_best_of_another_section_is_refused_or_replaced(tmp_path):
     assert best_in(tmp_path) == weights
 
 
-@pytest.mark.filterwarnings("ignore:these parameters go on", "ignore:the present config")
 def test_a_best_from_before_an_allowed_change_stays_the_runs_own(tmp_path):
+    warnings.filterwarnings("ignore", "these parameters go on|the present config")
     best = observed(*started(config({"epochs": 1}), output_dir=tmp_path, best="min"), metric=0.01)
     observed(*started(config(momentum=0.1), output_dir=tmp_path, best="min", allow_changes=True), metric=9)
     observed(*started(config({"epochs": 3}, momentum=0.1), output_dir=tmp_path, best="min"), metric=9)

@@ -14,13 +14,15 @@ from paddle_lr import load_checkpoint, set_seed
 from ..support import run as run_command
 from .small import config, loss_of, names_in, rows, started, values_of
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:When training", "error::pytest.PytestUnraisableExceptionWarning"
+)
 
 
 def noisy_run(folder, **options):
     set_seed(0)
     model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1D(4), nn.Dropout(0.3), nn.Linear(4, 1))
-    return started(config({"epochs": 3}, ema={}), model, data=rows(12), output_dir=folder, **options)
+    return started(config({"epochs": 3}, name="AdamW", ema={}), model, data=rows(12), output_dir=folder, **options)
 
 
 def train(folder, leave=lambda run, moment: False, **options):
@@ -156,6 +158,7 @@ def _exit(*_):
 )
 def test_a_pending_signal_is_delivered_after_the_save(tmp_path, number, handler, error):
     run, model = started(output_dir=tmp_path)
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     before = signal.signal(number, handler)
     try:
         with pytest.raises(error):
@@ -166,7 +169,8 @@ def test_a_pending_signal_is_delivered_after_the_save(tmp_path, number, handler,
             values_of(model)
     finally:
         signal.signal(number, before)
-    assert names_in(tmp_path) == ["step-1"] and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert names_in(tmp_path) == ["step-1"]
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from ...paddle_internals.optimizers import Mixin
 from ...paddle_internals.sharding import may_be_sliced, slice_name
 from ..combined import updater_of
 from ..engine.optimizer import RuleOptimizer
-from ..named_state import EMA_SLOTS, TRAINING_WEIGHTS
+from ..named_state import EMA_SLOTS, TRAINING_WEIGHTS, with_tensors
 from ..traits import traits_of
 from .ema import Average
 from .swapped import require_own_weights
@@ -98,6 +98,7 @@ class Averaging(Mixin):
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        state_dict = with_tensors(state_dict)
         by_name = {parameter.name: parameter for _, parameter, _ in self._parameter_table.rows}
         own: dict[paddle.Tensor, dict[str, Any]] = {}
         for key, value in state_dict.items():

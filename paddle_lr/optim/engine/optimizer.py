@@ -30,7 +30,7 @@ from .. import sparse
 from ..averaging.swapped import require_own_weights
 from ..counting import Counting
 from ..idle import IdleLayers
-from ..named_state import SCHEDULER, restore_training_weights, staged_plain_values, without_averages
+from ..named_state import SCHEDULER, restore_training_weights, staged_plain_values, with_tensors, without_averages
 from ..splits import Splits
 from ..table import Table, Values, name_in
 from . import fused, state, tensor_ops
@@ -274,6 +274,7 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state from either path. One that does not fit is refused, and nothing changes."""
         require_own_weights(self._slots, "load the optimizer")
+        state_dict = with_tensors(state_dict)
         staged_plain_values(self, state_dict)  # We keep none, so this only refuses them.
         commit = self._staged(without_averages(state.sorted_by_parameter(state_dict, self._slots.values())))
         if (scheduler := scheduler_of(self)) is not None:
