@@ -1,6 +1,7 @@
 import random
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -32,6 +33,13 @@ def test_check_args_creates_the_folder_and_lower_cases_the_dataset(tmp_path):
     check_args(args)
     assert (tmp_path / "a" / "b").is_dir()
     assert args.dataset == "sst-2"
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_the_script_writes_where_check_args_has_looked(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    check_args(args := Namespace(output_dir=kind("~/out")))
+    assert args.output_dir == kind(tmp_path / "out")
 
 
 def test_a_used_folder_needs_overwrite_and_keeps_its_files(tmp_path):

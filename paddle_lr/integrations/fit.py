@@ -48,6 +48,7 @@ class FitCallback(paddle.callbacks.LRScheduler):
         self._is_fitting = self._has_updated = self._has_checked_clock = self._has_evaluated = False
         self._position: Any = None
         self._losses: list[tuple[float, int]] = []
+        self._saved_since_batch: set[str] = set()
 
     @property
     def _scheduler(self) -> Any:
@@ -62,6 +63,12 @@ class FitCallback(paddle.callbacks.LRScheduler):
         self._position = None
         follow_metric(self._scheduler, self._monitor)
         self.model.train_batch = self._train_batch  # Callbacks are not told which batches end in an update.
+        self._models_save, self.model.save = self.model.save, self._save
+
+    def _save(self, path: str, training: bool = True) -> None:
+        self._models_save(path, training)
+        if training:
+            self._saved_since_batch.add(path)
 
     def _train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
         position = getattr(self._scheduler, "last_epoch", None)
@@ -70,6 +77,7 @@ class FitCallback(paddle.callbacks.LRScheduler):
         if position != self._position:
             raise ValueError("another callback steps the scheduler too; leave out paddle.callbacks.LRScheduler")
         self._has_updated = update
+        self._saved_since_batch.clear()
         with printable_scale(prepared_with(self.model)[1]):
             return type(self.model).train_batch(self.model, inputs, labels, update)
 
@@ -122,7 +130,11 @@ class FitCallback(paddle.callbacks.LRScheduler):
         metrics, weights = zip(*(pair for pairs in from_every_rank(own) for pair in pairs))
         self._scheduler.observe(np.average(metrics, weights=weights))
         self._has_evaluated = True
+        # `fit` saves an epoch before it evaluates it, and a resume from those files would miss this metric.
+        for path in sorted(self._saved_since_batch):
+            self._models_save(path)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._is_fitting = False
+        self.model.save = self._models_save
         del self.model.train_batch

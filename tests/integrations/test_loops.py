@@ -78,6 +78,12 @@ def test_fit_feeds_the_plateau_the_mean_loss():
     assert scheduler.state_dict()["plateaus"][0]["best"] == pytest.approx(3)
 
 
+def test_the_files_of_an_epoch_have_its_metric(tmp_path):
+    fit(prepared(PLATEAU, 1)[0], loader([1]), loader([7]), epochs=2, save_dir=str(tmp_path))
+    states = [paddle.load(str(tmp_path / f"{epoch}.pdopt"))["LR_Scheduler"]["plateaus"][0] for epoch in (0, 1)]
+    assert [state["reductions"] for state in states] == [0, 1] and states[0]["best"] == pytest.approx(7)
+
+
 def test_fit_says_when_the_plateau_gets_no_metric():
     with pytest.warns(UserWarning, match="eval_data"):
         fit(prepared(PLATEAU, 1)[0], loader([1]), epochs=2)

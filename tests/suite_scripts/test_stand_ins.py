@@ -54,6 +54,27 @@ def test_a_plateau_that_cannot_work_is_reported(tmp_path):
     assert "gets no metric" in log and "mode: max" in log
 
 
+@pytest.mark.parametrize(("suite", "key"), [("clas", "`EMA:"), ("ocr", "`Global.use_ema: true`")])
+@pytest.mark.parametrize("average", [{"ema": {}}, {"name": "ScheduleFreeAdamW"}], ids=["ema", "schedule-free"])
+def test_an_average_that_the_suite_would_never_evaluate_is_refused(tmp_path, suite, key, average):
+    section = {"name": "SGD", "learning_rate": 0.01, **average}
+    (tmp_path / "config.yml").write_text(json.dumps({**FILES[suite], "OPTIMIZER": section}))
+    result = started(tmp_path, *OURS, SCRIPTS / f"train_{suite}.py", "config.yml", 0)
+    assert result.returncode == 1 and key in result.stdout and "Traceback" not in result.stdout
+
+
+def test_a_stored_run_with_an_average_continues_with_a_warning(tmp_path):
+    config = {**OCR, "OPTIMIZER": {**SECTION, "ema": {}}}
+    (tmp_path / "config.yml").write_text(json.dumps(config))
+    unchecked = (
+        "from paddle_lr.integrations.suite_scripts.takeover import Takeover; from paddle_lr.cli.main import main; "
+        "Takeover._refuse_average = lambda self: None; main()"
+    )
+    started(tmp_path, "-c", unchecked, "run", SCRIPTS / "train_ocr.py", "config.yml", 0)
+    resumed = trained(tmp_path, "ocr", config, done=2)
+    assert resumed.moves == about(RATES[8:]) and "its checkpoint has an average" in resumed.log
+
+
 def test_each_optimizer_of_a_list_moves_its_scope(tmp_path):
     scopes = {"body": 0.01, "hea.": 0.02, "CenterLoss": 0.03}
     optimizers = [{"SGD": {"scope": scope, "lr": {"learning_rate": rate}}} for scope, rate in scopes.items()]

@@ -35,6 +35,7 @@ ONE = {"learning_rate": 1.0}
 RAMP = {"name": "LinearWarmup", "steps": 20, "start_factor": 0.5}
 CYCLE = {"base_learning_rate": 1, "max_learning_rate": 3, "step_size_up": 4}
 SCHEDULES = [
+    (seg(type="PolynomialDecay", learning_rate=2e-5, power=1), {0: 2e-5, 50: 6e-5}),
     (clas(**ONE), {0: 1, 99: 1}),
     (clas(name="ConstLR", warmup_epoch=0.25, warmup_start_lr=0.5, **ONE), {1: 0.75, 2: 1}),
     (clas(name="Cosine", warmup_epoch=2, eta_min="1e-1", **ONE), {10: 0.5, 60: 0.55}),

@@ -169,8 +169,8 @@ class Muon(RuleOptimizer):
         roles, slots = dict(self._roles), dict(self._slots)
         for parameter in saved.keys() & slots.keys():
             if self._written_choice(parameter) is None and saved[parameter].keys() - {"master"}:
-                is_hidden = "momentum" in saved[parameter]
-                roles[parameter] = self._role_of(parameter)._replace(is_hidden=is_hidden)
+                is_hidden, role = "momentum" in saved[parameter], self._role_of(parameter)
+                roles[parameter] = Role(is_hidden, is_stack=role.is_hidden and role.is_stack)
                 slots[parameter] = Slot(parameter, _MATRICES if is_hidden else _OTHERS)
         load = state.staged(saved, slots.values())
 
