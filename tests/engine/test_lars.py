@@ -99,7 +99,7 @@ def test_a_tiny_step_does_not_round_a_bfloat16_weight_down(device, fused):
     backward([tensor], [ONES])
     is_refused = device == "cpu" and not fused and cpu_truncates_to_bfloat16()
     with pytest.raises(ValueError, match="multi_precision") if is_refused else nullcontext():
-        LARS(0.1, parameters=[tensor], fused=fused).step()
+        LARS(0.1, parameters=[tensor], multi_precision=False, fused=fused).step()
     assert read(tensor).tolist() == ONES.tolist()
 
 

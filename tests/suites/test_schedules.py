@@ -4,8 +4,7 @@ import math
 
 import pytest
 
-from paddle_lr import ConfigError, schedule_from_config
-from paddle_lr.config.errors import ConfigWarning
+from paddle_lr import ConfigError, ConfigWarning, schedule_from_config
 
 from ..support import close
 from .samples import WHOLE_FILES
@@ -35,7 +34,6 @@ ONE = {"learning_rate": 1.0}
 RAMP = {"name": "LinearWarmup", "steps": 20, "start_factor": 0.5}
 CYCLE = {"base_learning_rate": 1, "max_learning_rate": 3, "step_size_up": 4}
 SCHEDULES = [
-    (seg(type="PolynomialDecay", learning_rate=2e-5, power=1), {0: 2e-5, 50: 6e-5}),
     (clas(**ONE), {0: 1, 99: 1}),
     (clas(name="ConstLR", warmup_epoch=0.25, warmup_start_lr=0.5, **ONE), {1: 0.75, 2: 1}),
     (clas(name="Cosine", warmup_epoch=2, eta_min="1e-1", **ONE), {10: 0.5, 60: 0.55}),
@@ -160,3 +158,9 @@ def test_a_key_that_is_written_twice_warns(write):
         schedule_from_config(
             write(WHOLE_FILES["PaddleClas"].replace("    warmup", "    warmup_epoch: 1\n    warmup")), 10
         )
+
+
+def test_paddleseg_keeps_its_default_end_even_above_the_start():
+    with pytest.warns(ConfigWarning, match="rises"):
+        scheduler = schedule_from_config(seg(type="PolynomialDecay", learning_rate=2e-5, power=1))
+    assert scheduler.lr_at(50) == pytest.approx(6e-5)
