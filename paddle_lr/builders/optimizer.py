@@ -250,7 +250,7 @@ class _Builder:
         adapters.attach(optimizer, self.table, decay.default_decay(choice) if strength is None else strength)
         adapters.set_master_weights(optimizer, has_masters)
         if choice.traits.orthogonalizes and self.model:
-            optimizer._roles = roles_in(self.model, are_all_hidden=choice.owner != DEFAULT)
+            optimizer._roles = roles_in(self.model, has_no_ends=choice.owner != DEFAULT)
         return optimizer
 
     def _check_masters(self, choice: Choice, has_masters: bool, rows: Sequence[Row]) -> None:

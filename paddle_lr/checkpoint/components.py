@@ -16,6 +16,7 @@ from ..paddle_internals.fleet import model_degrees
 from ..paddle_internals.optimizers import scheduler_of
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
+from .gradients import is_within_accumulation
 from .protocol import Commit, Component, Saved, nothing
 from .trees import as_json, packed, unpacked
 
@@ -98,11 +99,15 @@ class LoaderPosition(Component):
             )
         self.loader, self._name, self.is_per_rank = loader, name, loader.batch_sampler.nranks == 1
         self._allows_other_data = allows_other_data
+        self._optimizers = optimizers
         self._schedulers = [own for own in map(scheduler_of, optimizers) if own is not None]
 
     def dump(self) -> Saved:
         counting = (own for own in self._schedulers if isinstance(own, Scheduler) and own.iter_step)
-        state, arrays = self.loader._state(next((own.last_epoch for own in counting), None)), dict[str, Any]()
+        updates = next((own.last_epoch for own in counting), None)
+        if updates == 0 and any(map(is_within_accumulation, self._optimizers)):
+            updates = None  # The first batch has been used, although it has made no update yet.
+        state, arrays = self.loader._state(updates), dict[str, Any]()
         waits = any(map(partial(_acts_between_epochs, epoch=state["epoch"]), self._schedulers))
         return Saved({"position": packed(state, self._name, arrays), "waits_for_epoch_end": waits}, arrays)
 

@@ -102,6 +102,11 @@ class PendingGradients(Component):
         return restore
 
 
+def is_within_accumulation(optimizer: Any) -> bool:
+    """Whether a save would keep gradients for the next update."""
+    return waits_for_update(innermost(optimizer)) is not False and bool(_gradients_if_any(optimizer))
+
+
 def _gradients_if_any(optimizer: Any) -> dict[paddle.Tensor, paddle.Tensor]:
     """The gradients of the optimizer's parameters, dense, unless all of them are zeros."""
     present = {parameter: gradient_of(parameter) for parameter in trained_by(optimizer)}

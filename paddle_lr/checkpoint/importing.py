@@ -16,6 +16,7 @@ from ..config.errors import Place
 from ..distributed import ranks
 from ..optim import named_state
 from ..optim.names import stored_tensors
+from ..paddle_internals.listening import loading
 from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..schedules.scheduler import Scheduler
 from . import weights
@@ -82,7 +83,8 @@ def import_paddle_checkpoint(
         return {"default": float(position["last_lr"])} if position else {}, commits
 
     old_rates, commits = ranks.all_or_none(stage)
-    ranks.all_or_none(lambda: [commit() for commit in commits])
+    with loading(stored_tensors(model).values()):
+        ranks.all_or_none(lambda: [commit() for commit in commits])
     warn_of_new_rates(optimizer, old_rates)
 
 

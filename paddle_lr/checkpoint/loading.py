@@ -15,7 +15,7 @@ from ..config import values
 from ..config.errors import Place, shown
 from ..distributed import ranks
 from ..optim.names import Model
-from ..paddle_internals.listening import announce_load
+from ..paddle_internals.listening import loading
 from . import folder
 from .assembly import Parts, on_all_ranks
 from .components import UserState
@@ -109,17 +109,17 @@ def load_components(contents: Contents, parts: Parts, averaged: bool = True) -> 
         weights.check_all_stages(contents.get("model", rank))
     # The user's objects go first, as only they can still refuse.
     users = {name: own for name, own in components.items() if isinstance(own, UserState)}
-    with ExitStack() as undo:
+    with loading(weights.tensors.values()):
+        with ExitStack() as undo:
 
-        def commit_users() -> None:
-            for name, own in users.items():
-                undo.callback(own.check(own.dump()))
-                commits.pop(name)()
+            def commit_users() -> None:
+                for name, own in users.items():
+                    undo.callback(own.check(own.dump()))
+                    commits.pop(name)()
 
-        ranks.all_or_none(commit_users)
-        undo.pop_all()
-    on_all_ranks(lambda: [commit() for commit in commits.values()])
-    announce_load(weights.tensors.values())
+            ranks.all_or_none(commit_users)
+            undo.pop_all()
+        on_all_ranks(lambda: [commit() for commit in commits.values()])
     for name, own in components.items():
         own.report(contents.get(name, rank))
 

@@ -58,7 +58,7 @@ class Group:
     arguments: Mapping[str, Any]
     is_frozen: bool
     must_train: bool
-    freeze_statistics: bool
+    freeze_statistics: bool | None
 
 
 def read_groups(cfg: Any, place: Place) -> Mapping[str, Group]:
@@ -114,7 +114,7 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
         read_arguments(cfg, GROUP_KEYS, name, place),
         is_frozen,
         "frozen" in cfg and not is_frozen,
-        is_frozen if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
+        None if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
     )
     for key in _TRAINING_KEYS:
         if group.is_frozen and cfg.get(key) is not None:

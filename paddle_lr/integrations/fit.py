@@ -11,11 +11,12 @@ import paddle
 
 from ..config.errors import unknown
 from ..distributed.ranks import from_every_rank
+from ..optim.averaging.in_model import use_averages_in
 from ..optim.update import counts_updates
 from ..paddle_internals.optimizers import prepared_with, scheduler_of
 from ..paddle_internals.scalers import has_skipped, printable_scale
+from ..paddle_internals.trainer import saved_paths
 from ..schedules.adapters import has_plateau
-from .averages import use_averages_in
 from .monitoring import follow_metric
 
 
@@ -48,7 +49,6 @@ class FitCallback(paddle.callbacks.LRScheduler):
         self._is_fitting = self._has_updated = self._has_checked_clock = self._has_evaluated = False
         self._position: Any = None
         self._losses: list[tuple[float, int]] = []
-        self._saved_since_batch: set[str] = set()
 
     @property
     def _scheduler(self) -> Any:
@@ -63,12 +63,6 @@ class FitCallback(paddle.callbacks.LRScheduler):
         self._position = None
         follow_metric(self._scheduler, self._monitor)
         self.model.train_batch = self._train_batch  # Callbacks are not told which batches end in an update.
-        self._models_save, self.model.save = self.model.save, self._save
-
-    def _save(self, path: str, training: bool = True) -> None:
-        self._models_save(path, training)
-        if training:
-            self._saved_since_batch.add(path)
 
     def _train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
         position = getattr(self._scheduler, "last_epoch", None)
@@ -77,7 +71,7 @@ class FitCallback(paddle.callbacks.LRScheduler):
         if position != self._position:
             raise ValueError("another callback steps the scheduler too; leave out paddle.callbacks.LRScheduler")
         self._has_updated = update
-        self._saved_since_batch.clear()
+        saved_paths(self.model).clear()
         with printable_scale(prepared_with(self.model)[1]):
             return type(self.model).train_batch(self.model, inputs, labels, update)
 
@@ -131,10 +125,9 @@ class FitCallback(paddle.callbacks.LRScheduler):
         self._scheduler.observe(np.average(metrics, weights=weights))
         self._has_evaluated = True
         # `fit` saves an epoch before it evaluates it, and a resume from those files would miss this metric.
-        for path in sorted(self._saved_since_batch):
-            self._models_save(path)
+        for path in sorted(saved_paths(self.model)):
+            self.model.save(path)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._is_fitting = False
-        self.model.save = self._models_save
         del self.model.train_batch

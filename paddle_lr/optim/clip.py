@@ -28,7 +28,9 @@ class RowClip(paddle.nn.ClipGradByGlobalNorm):
         return self._table.clipped(self._clip_together, params_grads)
 
     def _clip_together(self, pairs: Gradients) -> Gradients:
-        return super().__call__(pairs) if _may_need_clip(pairs, self.clip_norm) else pairs
+        norm = _norm_on_cpu(pairs)
+        _shrink_if_huge(pairs, norm or 0, self.clip_norm)
+        return pairs if _is_well_below(norm, self.clip_norm) else super().__call__(pairs)
 
 
 class WholeTensorClip(paddle.nn.ClipGradByNorm):
@@ -42,9 +44,7 @@ class WholeTensorClip(paddle.nn.ClipGradByNorm):
     def __call__(self, params_grads: Gradients) -> Gradients:
         splits, pairs = self._splits, [pair for pair in params_grads if pair[1] is not None]
         if not splits.need_totals(tensors := [tensor for tensor, _ in pairs]):
-            large = [pair for pair in pairs if _may_need_clip([pair], self.clip_norm)]
-            clipped = dict(super().__call__(large))
-            return [(tensor, clipped.get(tensor, gradient)) for tensor, gradient in pairs]
+            return self._clip_whole(pairs)
         chosen = {p: g for p, g in pairs if splits.is_split(p) and getattr(splits.whole(p), "need_clip", True)}
         squares = [sum_of_squares(cast(own, "float32")) for own in chosen.values()]
         totals = splits.totals(tensors, dict(zip(chosen, paddle.concat(squares).tolist() if squares else ())))
@@ -53,15 +53,35 @@ class WholeTensorClip(paddle.nn.ClipGradByNorm):
             clipped[tensor] = scaled(chosen[tensor], self.clip_norm / np.maximum(np.sqrt(total), self.clip_norm), False)
         return [(tensor, clipped.get(tensor, gradient)) for tensor, gradient in pairs]
 
+    def _clip_whole(self, pairs: Gradients) -> Gradients:
+        total = _norm_on_cpu(pairs)
+        if total is not None and LARGEST_NORM < total < math.inf:
+            for pair in pairs:
+                _shrink_if_huge([pair], _norm_on_cpu([pair]) or 0, self.clip_norm)
+        return pairs if _is_well_below(total, self.clip_norm) else super().__call__(pairs)
 
-def _may_need_clip(pairs: Gradients, limit: float) -> bool:
-    """Look at the norm where that takes no wait, and scale down gradients that would overflow Paddle's clip."""
-    gradients = [gradient for tensor, gradient in pairs if gradient is not None and getattr(tensor, "need_clip", True)]
+
+def _to_clip(pairs: Gradients) -> list[paddle.Tensor]:
+    return [gradient for tensor, gradient in pairs if gradient is not None and getattr(tensor, "need_clip", True)]
+
+
+def _norm_on_cpu(pairs: Gradients) -> float | None:
+    """The norm of all together, or None if that would take a wait for a device."""
+    gradients = _to_clip(pairs)
     if not paddle.in_dynamic_mode() or any(one.is_dist() or not one.place.is_cpu_place() for one in gradients):
-        return True
+        return None
     with paddle.no_grad():
-        norm = math.sqrt(squared_norm(gradients))
-        if LARGEST_NORM < norm < math.inf:
-            for gradient in gradients:
+        return math.sqrt(squared_norm(gradients))
+
+
+def _shrink_if_huge(pairs: Gradients, norm: float, limit: float) -> None:
+    """Paddle's clip would overflow on such gradients, and give zeros."""
+    if LARGEST_NORM < norm < math.inf:
+        with paddle.no_grad():
+            for gradient in _to_clip(pairs):
                 scale_gradient(gradient, limit / norm)
-    return not norm < 0.99 * limit  # Near the limit, Paddle's own rounding decides.
+
+
+def _is_well_below(norm: float | None, limit: float) -> bool:
+    """Near the limit, Paddle's own rounding decides."""
+    return norm is not None and norm < 0.99 * limit

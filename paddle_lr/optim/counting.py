@@ -13,6 +13,7 @@ from ..paddle_internals.listening import ClearListener
 from ..paddle_internals.optimizers import Gradients, Mixin, has_stepped, scheduler_of
 from ..paddle_internals.sharding import parameter_name
 from .averaging.swapped import SWAPPED, require_own_weights
+from .statistics import refuse_held_statistics
 from .table import table_of
 
 
@@ -36,6 +37,7 @@ class Counting(Mixin):
     """For an optimizer. One that is a part of another leaves the counting to that."""
 
     _is_part = False
+    _has_checked_statistics = False
     _last_gradient: AppliedGradient | None = None
     # From a load until the next update.
     _has_unsharded_state = False
@@ -44,6 +46,9 @@ class Counting(Mixin):
         require_own_weights(parameters_of(self) if SWAPPED else (), "make an update")
         if not self._is_part and not isinstance(params_grads, dict):
             self._check_slices(params_grads)
+            if not self._has_checked_statistics and (table := table_of(self)):
+                refuse_held_statistics(table)
+            self._has_checked_statistics = True
         result = super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
         if isinstance(params_grads, list) and params_grads and paddle.in_dynamic_mode():
             self._last_gradient = AppliedGradient(params_grads[0][0])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import paddle
 
 from ..paddle_internals import fleet
-from ..paddle_internals.gradients import squared_norm
+from ..paddle_internals.gradients import has_main_gradient, squared_norm
 from ..paddle_internals.listening import ClearListener
 from ..paddle_internals.optimizers import Gradients
 
@@ -25,12 +25,16 @@ class IdleLayers(ClearListener):
         """Leave out the gradients that were set to zeros in place, as `main_grad` is, and have stayed so."""
         if self.has_cleared or not self.drops:
             return pairs
-        zeroed = [pair for pair in pairs if self._was_written_once(*pair)]
+        zeroed = [pair for pair in pairs if self._may_be_zeroed(*pair)]
         idle = {id(parameter) for parameter, gradient in zeroed if not squared_norm([gradient])}
         return [pair for pair in pairs if id(pair[0]) not in idle]
 
-    def _was_written_once(self, parameter: paddle.Tensor, gradient: paddle.Tensor) -> bool:
-        return gradient.is_dense() and self._versions.get(id(parameter)) == gradient.inplace_version - 1
+    def _may_be_zeroed(self, parameter: paddle.Tensor, gradient: paddle.Tensor) -> bool:
+        if not gradient.is_dense() or id(parameter) not in self._versions:
+            return False
+        writes = gradient.inplace_version - self._versions[id(parameter)]
+        # A backward pass counts as a write only in `main_grad`. Elsewhere a second one is a clip's.
+        return writes == 1 if has_main_gradient(parameter) else writes > 0
 
     def saw_update(self, pairs: Gradients) -> None:
         self._versions = {

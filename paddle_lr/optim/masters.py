@@ -58,6 +58,9 @@ class MasterWeights(Mixin):
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self._multi_precision and paddle.in_dynamic_mode()) or isinstance(params_grads, dict):
             return super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
+        if not self._master_weights and not any(_may_be_half(tensor) for tensor, _ in params_grads):
+            with replaced(self, {"_multi_precision": False}):  # Or Paddle would ask for each dtype five times.
+                return super()._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
         for tensor in self._with_masters(params_grads):
             self._current_master(tensor)
         result = super()._apply_optimize(loss, startup_program, widened_on_cpu(params_grads), *args, **kwargs)
@@ -69,8 +72,9 @@ class MasterWeights(Mixin):
         if not (self._multi_precision and paddle.in_dynamic_mode()) or isinstance(parameters, dict):
             return super()._create_accumulators(block, parameters)
         masters, parameters = self._master_weights, list(parameters)
-        halves = [tensor for tensor in parameters if tensor.is_dist() or tensor.element_size() == 2]
-        halves = [tensor for tensor in halves if tensor.name not in masters and is_half(tensor)]
+        halves = [
+            tensor for tensor in filter(_may_be_half, parameters) if tensor.name not in masters and is_half(tensor)
+        ]
         for tensor in halves:
             accumulators.add_master(self, tensor, moves_state=self._makes_masters)
         for tensor in parameters if masters else ():
@@ -109,3 +113,8 @@ class MasterWeights(Mixin):
             super().set_state_dict({key: state_dict[key] for key in state_dict if key != named_state.TRAINING_WEIGHTS})
             named_state.restore_training_weights(state_dict, named.values())
         self._edits.clear()  # Loaded masters may be of other weights.
+
+
+def _may_be_half(tensor: paddle.Tensor) -> bool:
+    """This is quicker than asking for the dtype."""
+    return tensor.is_dist() or tensor.element_size() == 2

@@ -11,7 +11,7 @@ from ..paddle_internals.layers import is_grouped
 from .names import ModelIndex, Sublayer
 
 # Words in a tensor's own name that make it a table of vectors, and not a map from inputs to outputs.
-_TABLE = re.compile(r"(^|_)(pos\w*|emb|embed\w*|tokens?|table|cls|prompts?|queries|latents|bias)($|[_.0-9])")
+_TABLE = re.compile(r"(^|_)(pos\w*|w?[pt]e|emb|embed\w*|tokens?|table|cls|prompts?|queries|latents|bias)($|[_.0-9])")
 _HEAD = re.compile(r"(^|_)(heads?|classifiers?|logits?|pred|predictor|score)($|[_0-9])")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _CONVOLUTION = re.compile(r"conv(nd|[1-3]d|$)", re.IGNORECASE)
@@ -34,8 +34,11 @@ def role_by_name(parameter: paddle.Tensor) -> Role:
     return Role(not (is_depthwise or is_table or is_head), is_stack=parameter.ndim == 3 and not is_filter)
 
 
-def roles_in(model: ModelIndex, are_all_hidden: bool = False) -> dict[paddle.Tensor, Role]:
-    """The role of each tensor with two dimensions or more. A tied one is hidden only if it is so in each layer."""
+def roles_in(model: ModelIndex, has_no_ends: bool = False) -> dict[paddle.Tensor, Role]:
+    """The role of each tensor with two dimensions or more. A tied one is hidden only if it is so in each layer.
+
+    With `has_no_ends`, embeddings and heads count as hidden. That is for a group that has asked for Muon by name.
+    """
     layers = [layer for layer in model.layers if _matrices_of(layer, model)]
     maps = [layer for layer in layers if any(not _is_table(name, layer, model) for name in _matrices_of(layer, model))]
     heads = _named_heads(maps, model) or _guessed_heads(maps, model)
@@ -43,8 +46,9 @@ def roles_in(model: ModelIndex, are_all_hidden: bool = False) -> dict[paddle.Ten
     for layer in layers:
         for name in _matrices_of(layer, model):
             parameter = model.parameters[name]
-            is_hidden = layer.path not in heads and not _is_table(name, layer, model)
-            is_hidden = are_all_hidden or (is_hidden and roles.get(parameter, Role(True, False)).is_hidden)
+            is_end = layer.path in heads or _is_a(layer, "Embedding")
+            is_hidden = has_no_ends if is_end else not _is_table(name, layer, model)
+            is_hidden = is_hidden and roles.get(parameter, Role(True, False)).is_hidden
             roles[parameter] = Role(is_hidden, is_stack=parameter.ndim == 3 and not _is_convolution(layer))
     return roles
 

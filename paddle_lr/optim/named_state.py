@@ -18,6 +18,7 @@ from ..paddle_internals.dtypes import dtype_of, is_half, widened_array
 from ..paddle_internals.ops import as_array
 from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema, scheduler_of
 from ..paddle_internals.sharding import all_parameters, fill, parameter_name
+from ..paddle_internals.trainer import loading_model
 
 SCHEDULER = "LR_Scheduler"
 NAME_TABLE = "StructuredToParameterName@@"
@@ -78,10 +79,15 @@ def without_aliases(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def restore_training_weights(state_dict: Mapping[str, Any], parameters: Iterable[paddle.Tensor]) -> None:
+    """They replace the averaged weights that a `paddle.Model` has loaded, so it must now evaluate with the average."""
     saved = state_dict.get(TRAINING_WEIGHTS, {})
     for parameter in parameters if saved else ():
         if parameter.name in saved:
             fill(parameter, saved[parameter.name])
+    if saved and (model := loading_model()):
+        from .averaging.in_model import use_averages_in  # That module needs the optimizers, which need this one.
+
+        use_averages_in(model)
 
 
 def load(optimizer: Any, named: Mapping[str, paddle.Tensor], state_dict: Mapping[str, Any]) -> None:

@@ -4,19 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from ..config.errors import printable
 from ..config.groups import Group
 from ..paddle_internals.layers import hold_statistics, release_statistics, running_mean_of
 from .names import ModelIndex, Sublayer
+from .table import Table
+
+_HELD_BY_DEFAULT = "_has_statistics_held_by_default"
 
 
 def settle_statistics(model: ModelIndex, owners: Mapping[str, Group]) -> None:
     """Hold those of the frozen groups. This changes the model, so it comes last."""
-    held = {norm.path for norm, group in _frozen_norms(model, owners) if group.freeze_statistics}
-    for path, layer, _ in model.layers:
-        if path in held:
-            hold_statistics(layer)
-        else:  # An earlier section may have held what now trains.
+    choices = {norm.path: group.freeze_statistics for norm, group in _frozen_norms(model, owners)}
+    for path, layer, names in model.layers:
+        choice = choices.get(path, False)
+        if choice is False:  # An earlier section may have held what now trains.
             release_statistics(layer)
+        else:
+            hold_statistics(layer)
+        for name in names if running_mean_of(layer) is not None else ():
+            vars(model.parameters[name])[_HELD_BY_DEFAULT] = choice is None
+
+
+def refuse_held_statistics(table: Table) -> None:
+    """Call this at the first update. Two sections for one model may take turns, or be the stages of a run."""
+    for name, parameter, settings in table.rows:
+        if getattr(parameter, _HELD_BY_DEFAULT, False) and not (settings.is_frozen or parameter.stop_gradient):
+            raise ValueError(
+                f"this optimizer trains {printable(name)}, but a section that was built later freezes that BatchNorm "
+                "and holds its statistics. If the two optimizers take turns, write `freeze_statistics: false` in the "
+                "frozen group; otherwise build each optimizer when its stage begins"
+            )
 
 
 def _frozen_norms(model: ModelIndex, owners: Mapping[str, Group]) -> Iterator[tuple[Sublayer, Group]]:

@@ -18,6 +18,8 @@ from .table import name_in, trained_by
 
 # A scaler never stops halving its scale. Below this, the gradients are NaN whatever the scale.
 _SMALLEST_SCALE = 2**-10
+# For a scale that cannot fall. One that can takes about this many skips to get there.
+_MOST_SKIPS = 50
 
 
 def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> bool:
@@ -34,6 +36,7 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
 
     Raises:
         FloatingPointError: The scaler has lowered its scale far below 1, and a gradient is still not finite.
+            If the scale is fixed or off, 50 skipped updates in a row raise it.
 
     Example:
         >>> import paddle, paddle_lr
@@ -43,19 +46,28 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
         >>> paddle_lr.apply_update(optimizer), model.bias.tolist(), scheduler.last_epoch
         (True, [-0.5, -0.5], 1)
     """
+    inner = innermost(optimizer)
     if has_turned_itself_off(scaler) and not _are_gradients_finite(optimizer):
-        clear_gradients(optimizer)
-        count_update(innermost(optimizer), is_skipped=True)
-        return False
-    is_applied = step_optimizer(optimizer, scaler)
-    is_hopeless = not is_applied and scale_of(scaler) < _SMALLEST_SCALE
+        is_applied = False
+        if isinstance(inner, Counting):
+            count_update(inner, is_skipped=True)
+    else:
+        is_applied = step_optimizer(optimizer, scaler)
+    inner._skips_in_a_row = 0 if is_applied else vars(inner).get("_skips_in_a_row", 0) + 1
+    is_hopeless = not is_applied and _is_hopeless(scaler, inner._skips_in_a_row)
     subject = first_not_finite(optimizer) if is_hopeless else None
     finish_update(optimizer, is_applied)
     if is_hopeless:
         raise FloatingPointError(
-            f"{subject} has NaN or infinity at any scale of the loss; lower the learning rate, or check the data"
+            f"{subject} has NaN or infinity, and the scaler cannot help; lower the learning rate, or check the data"
         )
     return is_applied
+
+
+def _is_hopeless(scaler: Any, skips_in_a_row: int) -> bool:
+    if scaler.is_enable() and scaler.is_use_dynamic_loss_scaling():
+        return scale_of(scaler) < _SMALLEST_SCALE
+    return skips_in_a_row >= _MOST_SKIPS
 
 
 def step_optimizer(optimizer: Any, scaler: Any) -> bool:

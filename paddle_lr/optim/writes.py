@@ -8,7 +8,7 @@ import paddle
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.layers import has_memory
 from ..paddle_internals.listening import WriteListener
-from ..paddle_internals.ops import overwrite
+from ..paddle_internals.ops import copy_of, overwrite
 
 
 def master_for(weight: paddle.Tensor, old_master: paddle.Tensor) -> paddle.Tensor:
@@ -48,45 +48,69 @@ class Edits(WriteListener):
 class Loads(WriteListener):
     """Restarts an average of a weight that has been loaded, or with `follows_edits` set in any way.
 
-    Values that are swapped out and back again, as for an evaluation, are no change.
+    Values that are swapped out and back again, as for an evaluation, are no change. It listens before there is an
+    average, to tell whether the weights that go with a restored average have come already.
     """
 
     def __init__(self, parameter: paddle.Tensor, follows_edits: bool = False) -> None:
         super().__init__(parameter)
         self._follows_edits = follows_edits
-        self.reset()
+        self._has_average = False
+        self._has_seen_load = False
+        self._reset()
 
-    def reset(self, expects_load: bool = False) -> None:
-        """With `expects_load`, the average has just been restored, and the next values are the ones that go with it."""
+    def _reset(self) -> None:
         self.is_pending = False
-        self._expects_load = expects_load
+        self._expects_load = False
         self._is_load = False
         self._before: np.ndarray | None = None
+
+    def saw_update(self) -> None:
+        """The average now goes with the weight."""
+        self._reset()
+        self._has_average = True
+        self._has_seen_load = False
+
+    def saw_restore(self) -> None:
+        """Unless weights were loaded before this average, the next ones are those that go with it."""
+        expects_load = not self._has_seen_load
+        self.saw_update()
+        self._expects_load = expects_load
 
     def before_write(self, is_load: bool) -> None:
         if self._expects_load:
             self._expects_load = False
-        elif is_load or self._follows_edits:
+            return
+        self._has_seen_load |= is_load
+        if self._has_average and (is_load or self._follows_edits):
             if not self.is_pending and has_memory(self.parameter) and not self.parameter.is_dist():
                 self._before = self.parameter.numpy()
             self.is_pending = True
             self._is_load |= is_load
 
+    def before_load(self) -> None:
+        self._has_seen_load = False
+
     def after_load(self) -> None:
-        is_pending = not self._expects_load
-        self.reset()
-        self.is_pending = self._is_load = is_pending
+        self._has_seen_load = not self._expects_load
+        self._reset()
+        self.is_pending = self._is_load = self._has_seen_load and self._has_average
+
+    def restarted(self, average: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
+        """Give the average with the weight in it: all of that after a load, and else the elements that have changed."""
+        if not self.is_pending:
+            return average
+        is_changed = np.array(True) if self._before is None else self._before != self.parameter.numpy()
+        if not is_changed.any():
+            return average
+        with paddle.no_grad(), outside_auto_cast():
+            values = copy_of(weight).astype(average.dtype)
+            if self._is_load or list(is_changed.shape) != average.shape:
+                return values
+            return paddle.where(paddle.to_tensor(is_changed, place=average.place), values, average)
 
     def restart(self, average: paddle.Tensor, weight: paddle.Tensor) -> None:
-        """Set the average to the weight: all of it after a load, and else the elements that have changed."""
-        is_changed = np.array(True) if self._before is None else self._before != self.parameter.numpy()
-        if is_changed.any():
-            with paddle.no_grad(), outside_auto_cast():
-                values = weight.astype(average.dtype)
-                if not self._is_load and list(is_changed.shape) == average.shape:
-                    values = paddle.where(paddle.to_tensor(is_changed, place=average.place), values, average)
+        if (values := self.restarted(average, weight)) is not average:
+            with paddle.no_grad():
                 overwrite(average, values)
-        self.reset()
-
-    def saw_update(self) -> None:
-        self._expects_load = False
+        self._reset()

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -33,6 +34,9 @@ class WriteListener:
         """`is_load` is true within a layer's `set_state_dict`."""
         raise NotImplementedError
 
+    def before_load(self) -> None:
+        """We are about to load the parameter ourselves."""
+
     def after_load(self) -> None:
         """We have loaded the parameter ourselves."""
         raise NotImplementedError
@@ -55,12 +59,17 @@ class ClearListener:
         vars(self).update(state)
 
 
-def announce_load(tensors: Iterable[paddle.Tensor]) -> None:
-    """Tell the listeners of these tensors that we have loaded new values into them."""
-    for tensor in tensors:
-        if isinstance(hook := tensor.set_value, _Hook):
-            for listener in hook.listeners():
-                listener.after_load()
+@contextmanager
+def loading(tensors: Iterable[paddle.Tensor]) -> Iterator[None]:
+    """Tell the listeners of these tensors that we load them. Any state that the block restores goes with them."""
+    hooks = [tensor.set_value for tensor in tensors if isinstance(tensor.set_value, _Hook)]
+    for hook in hooks:
+        for listener in hook.listeners():
+            listener.before_load()
+    yield
+    for hook in hooks:
+        for listener in hook.listeners():
+            listener.after_load()
 
 
 class _Hook:

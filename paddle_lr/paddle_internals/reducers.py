@@ -18,6 +18,9 @@ def disarm(wrapper: paddle.DataParallel) -> None:
     if not hasattr(wrapper, "_reducer") or any(map(is_sparse_embedding, wrapper.sublayers())):
         return
     parameters = [parameter for parameter in wrapper.parameters() if paddle.is_floating_point(parameter)]
+    trainable = [parameter for parameter in parameters if not parameter.stop_gradient]
+    if len(trainable) == sum(map(len, wrapper.group_indices)):  # A frozen base model then needs no gradients.
+        parameters = trainable
     without_gradient = [parameter for parameter in parameters if gradient_of(parameter) is None]
     with ExitStack() as stack:
         stack.enter_context(paddle.set_grad_enabled(True))

@@ -6,9 +6,13 @@ Each hook here is an attribute of one trainer, which hides the method of its cla
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+import paddle
 
 Context = AbstractContextManager[Any]
 
@@ -47,9 +51,13 @@ def around_exporting(trainer: Any, context: Callable[[], Context]) -> None:
             _around(trainer, name, lambda *_, **__: context())
 
 
+def loads_flex(trainer: Any) -> bool:
+    return getattr(trainer.args, "load_checkpoint_format", None) == "flex_checkpoint"
+
+
 def restore_optimizer(trainer: Any, checkpoint: str) -> None:
     """Load it as for a resume. A flex checkpoint loads the weights with it."""
-    if getattr(trainer.args, "load_checkpoint_format", None) == "flex_checkpoint":
+    if loads_flex(trainer):
         trainer._load_flex_checkpoint(checkpoint)
     else:
         trainer._load_optimizer_and_scheduler(checkpoint)
@@ -64,7 +72,26 @@ def around_model_passes(model: Any, context: Callable[[], Context]) -> None:
 
 def around_model_saving(model: Any, context: Callable[[bool], Context]) -> None:
     """`context` is told whether the files are for more training, and so hold the optimizer."""
-    _around(model, "save", lambda path, training=True: context(training))
+
+    def saving(path: str, training: bool = True) -> Context:
+        if training:
+            saved_paths(model).add(path)
+        return context(training)
+
+    _around(model, "save", saving)
+
+
+def saved_paths(model: Any) -> set[str]:
+    """The paths of a `paddle.Model`'s saves for more training, since the caller last cleared this set."""
+    return vars(model).setdefault("_saved_paths", set())
+
+
+def loading_model() -> paddle.Model | None:
+    """Find the `paddle.Model` whose `load` is running. Paddle gives an optimizer no other link to it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is paddle.Model.load.__code__:
+            return frame.f_locals["self"]
+    return None
 
 
 def _around(trainer: Any, name: str, context: Callable[..., Context]) -> None:

@@ -55,7 +55,7 @@ class Leaving:
         self._undo = [global_random.keeper(), generators.keeper(), self._statistics.snapshot()]
         self.after_update()
 
-    def save(self, step: int, has_averaged: bool, write: Callable[[bool], Path]) -> None:
+    def save(self, step: int, write: Callable[[bool], Path], *, has_averaged: bool, lacks_metric: bool) -> None:
         """Call `write` if all ranks can. It is told whether the random state is that of the start of a batch."""
         if not self._is_at_update or sys.is_finalizing():
             return
@@ -63,6 +63,8 @@ class Leaving:
         # A generator that a variable keeps alive is closed long after its loop, when the model may be another.
         if "checkpoint" in self._seen or (self._were_weights_written(has_averaged) and not self._does_loop_write):
             return _report(f"{news}. Nothing was saved, because the weights have been changed since the last one")
+        if lacks_metric:
+            return _report(f"{news}, before this epoch's observe(). Nothing was saved, so that a resume repeats it")
         try:
             if ranks.are_connected() and not self._agreement.is_reached(str(step)):
                 return _report(f"{news}, but not by all ranks, so nothing was saved; use run.stop()")

@@ -112,6 +112,7 @@ class Run:
         self._leaving: Leaving | None = None
         self._averages_used = Watcher()  # Since the last `backward`.
         self._trainable_only = trainable_only
+        self._awaits_metric = False
         self._skips, self._is_iterating, self._has_warned, self._observations = 0, False, set[str](), 0
 
         def prepare() -> tuple[Mapping[str, Any], setup.Built, Parts]:
@@ -203,6 +204,7 @@ class Run:
             self._position, self._scheduler_step = handout.position, self.scheduler.last_epoch
             self._loader._move_to(self._position)
             self.epoch_ended = handout.is_last or self._is_over
+            self._awaits_metric = self.epoch_ended and self._needs_metric
             self._reporter.update(self.step, self._progress, outcome, rates)
             self._count_skips(outcome)
             if self._leaving:
@@ -219,6 +221,7 @@ class Run:
         """
         mean = ranks.mean(float(metric.item() if hasattr(metric, "item") else metric))
         self._observations += 1
+        self._awaits_metric = False
         self.scheduler.observe(mean)
         self._reporter.log(self.step, {"eval/metric": mean})
         is_no_better = mean >= self._best if self._best_mode == "min" else mean <= self._best
@@ -256,6 +259,10 @@ class Run:
         if any(layer.training for layer in self._bare_layers):
             return False
         return not any(sublayer.training for layer in self._bare_layers for sublayer in layer.sublayers())
+
+    @property
+    def _needs_metric(self) -> bool:
+        return bool(self._best_mode) or has_plateau(self.scheduler)
 
     @property
     def _progress(self) -> int:
@@ -319,6 +326,7 @@ class Run:
         """Between two updates, after the loop's body."""
         if self._leaving:
             self._leaving.pause()
+        self._awaits_metric = False
         self._check_scheduler()
         if self._must_settle:  # After every update, so that a save does not change what is drawn.
             generators.settle()
@@ -331,8 +339,7 @@ class Run:
             self._interruptions.settle()
             self._reporter.say(f"Stopped by {signal.name} after {self.step:,} updates; {news}.")
             raise SystemExit(128 + signal)
-        needs_metric = self._best_mode or has_plateau(self.scheduler)
-        if needs_metric and not self._observations and self._is_over:
+        if self._needs_metric and not self._observations and self._is_over:
             self._warn_once("metric", "`best` and ReduceOnPlateau got no metric; call run.observe(metric) in the loop")
         if self._leaving and not is_ending:
             self._leaving.before_window(has_averaged=bool(self._averages_used.seen))
@@ -355,7 +362,7 @@ class Run:
                 generators.settle()
             return self._save(history, prunes=False)
 
-        leaving.save(self.step, bool(self._averages_used.seen), write)
+        leaving.save(self.step, write, has_averaged=bool(self._averages_used.seen), lacks_metric=self._awaits_metric)
 
     def _obey_set_epoch(self, requested: Position | None) -> None:
         """The same script sets the same position again when it resumes, and by then the run may be past it."""

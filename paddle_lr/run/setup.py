@@ -54,6 +54,8 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
 def check_saving(output_dir: Any, save_every: Any, keep: Any, best: Any, *, is_stream: bool) -> None:
     if keep is not None:
         values.whole(1)(keep, Place(("keep",)))
+    if output_dir == "":
+        raise ValueError("output_dir is empty; name a folder, or pass None to save nothing")
     if output_dir is None and (save_every is not None or best is not None):
         raise ValueError("save_every and best need an output_dir")
     if output_dir is not None and is_stream and save_every is None:

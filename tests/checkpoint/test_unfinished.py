@@ -30,7 +30,7 @@ def parts_for(kind):
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("update", [lambda _, optimizer: apply_update(optimizer), _by_model])
-@pytest.mark.parametrize("stop", [1, 5])
+@pytest.mark.parametrize("stop", [0, 1, 5])
 def test_a_save_in_the_middle_of_an_accumulation_resumes_exactly(tmp_path, kind, update, stop):
     def train(stop=None, is_resumed=False):
         model, optimizer, loader = (parts := parts_for(kind)).values()

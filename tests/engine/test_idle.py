@@ -52,6 +52,18 @@ def test_it_stays_however_the_gradients_are_cleared(section, clear):
     assert weights[0] == weights[3] != weights[4]
 
 
+def test_it_stays_if_the_loop_also_clips_in_place(section):
+    model, optimizer = started(section)
+    weights = []
+    for used in (2, 1, 1):
+        backward(*[model[1], model[0]][:used])
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        _zero_in_place(model, optimizer)
+        weights.append(model[0].weight.tolist())
+    assert weights[0] == weights[2]
+
+
 def test_a_pass_that_was_cleared_before_the_first_step_does_not_count(section):
     model, optimizer = started(section)
     before = model[0].weight.tolist()

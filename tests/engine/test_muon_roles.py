@@ -48,7 +48,7 @@ def hidden(optimizer):
         (
             lambda: {
                 "vit": Tensors(pos_embed=[1, 5, 4], cls_token=[1, 1, 4], relative_position_bias_table=[9, 2]),
-                "more": Tensors(positions=[5, 4], gamma=[4, 1, 1], w1=[2, 4, 4], weight_ih=[4, 4]),
+                "more": Tensors(positions=[5, 4], wpe=[5, 4], gamma=[4, 1, 1], w1=[2, 4, 4], weight_ih=[4, 4]),
                 "words": nn.Embedding(9, 4),
             },
             {"more.w1", "more.weight_ih"},
@@ -63,6 +63,12 @@ def test_a_group_overrules_the_choice():
     model = nn.LayerDict({"words": nn.Embedding(9, 4), "a": linear(), "head": linear()})
     groups = {"on": {"params": "head.*", "orthogonalize": True}, "off": {"params": "a.*", "orthogonalize": False}}
     assert hidden(built(model, groups=groups)) == {"head"}
+
+
+def test_a_group_that_names_muon_gives_it_the_ends_but_no_table():
+    model = nn.LayerDict({"words": nn.Embedding(9, 4), "vit": Tensors(pos_embed=[1, 5, 4]), "head": linear()})
+    groups = {"all": {"params": "*", "optimizer": "Muon"}}
+    assert hidden(built(model, name="AdamW", groups=groups)) == {"words", "head"}
 
 
 def moves(model, optimizer, gradients):

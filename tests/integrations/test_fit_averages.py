@@ -76,3 +76,13 @@ def test_it_resumes_exactly(section, dtype, way, tmp_path):
             averaged = output(model.network)
         found.append((output(model.network), averaged))
     assert found[0] == found[1]
+
+
+def test_a_new_model_evaluates_the_loaded_average_without_the_callback(section, tmp_path):
+    losses = []
+    for is_loaded in (False, True):
+        with paddle.utils.unique_name.guard():
+            model, _ = prepared(section)
+            model.load(str(tmp_path / "final")) if is_loaded else fit(model, 1, save_dir=str(tmp_path))
+        losses.append(model.evaluate(create_dataloader(ROWS, "eval"), verbose=0)["loss"])
+    assert losses[0] == losses[1]

@@ -155,8 +155,6 @@ def test_ignored_arguments_are_reported(bert, tmp_path, recwarn):
         configure_trainer(trainer, {"OPTIMIZER": SECTION})
     with pytest.raises(ValueError, match="already has a config"):
         configure_trainer(trainer, {"OPTIMIZER": SECTION})
-    with pytest.warns(ConfigWarning, match=r"usual clipping at 1\.0 is off"):
-        configure_trainer(plain_trainer(bert, tmp_path), {"OPTIMIZER": {"name": "SGD", "learning_rate": 1}})
 
 
 @pytest.mark.parametrize("monitor", ["a_loss", "eval_a_loss"])

@@ -58,7 +58,9 @@ def test_tied_weights(tmp_path, checkpoint_format):
 def test_master_weights(tmp_path, checkpoint_format, master_gradients):
     changes = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": master_gradients}
     whole = check_resume(tmp_path, halves, SECTIONS["LARS"], checkpoint_format, **changes)
-    without_masters = trained(halves, arguments(tmp_path, save_strategy="no"), SECTIONS["LARS"])
+    without_masters = trained(
+        halves, arguments(tmp_path, save_strategy="no"), SECTIONS["LARS"] | {"multi_precision": False}
+    )
     assert (whole["q_proj.weight"] != without_masters["q_proj.weight"]).any()
 
 

@@ -179,6 +179,39 @@ def test_a_load_restarts_a_separate_ema():
         assert value(model) == 3
 
 
+def test_looking_at_an_ema_while_other_weights_are_swapped_in_does_not_restart_it():
+    ema = paddle_lr.EMA(model := ones("float32"), 0.5, warmup=False)
+    WRITES["set_value"](model)
+    ema.update()
+    model.set_state_dict({"weight": paddle.zeros([2, 2])})
+    assert not ema.state_dict()["averages"]["weight"].any()
+    WRITES["set_state_dict"](model)
+    with averaged_weights(ema):
+        assert value(model) == 2
+
+
+@pytest.mark.parametrize("section", AVERAGED, ids=str)
+@pytest.mark.parametrize("way", ["set_state_dict", "load_checkpoint"])
+def test_a_load_right_after_a_resume_restarts_the_average(tmp_path, section, way):
+    with paddle.utils.unique_name.guard():
+        saved = built(first := ones(), section)
+        train(first, saved, 5)
+    save_checkpoint(tmp_path, model=first, optimizer=saved)
+    with paddle.utils.unique_name.guard():
+        optimizer = built(model := ones(), section)
+        model.set_state_dict(first.state_dict())
+        if way == "set_state_dict":
+            optimizer.set_state_dict(saved.state_dict())
+        else:
+            load_checkpoint(tmp_path, model=model, optimizer=optimizer)
+        with averaged_weights(optimizer), averaged_weights(saved):
+            assert value(model) == value(first)
+        WRITES["set_state_dict"](model)
+        train(model, optimizer, 5)
+    with averaged_weights(optimizer):
+        assert value(model) == pytest.approx(3, abs=0.02)
+
+
 def test_a_clamp_does_not_restart_the_average():
     optimizer = built(model := ones("float32"), {"name": "SGD", "ema": {"decay": 0.5, "warmup": False}}, 1)
     train(model, optimizer)

@@ -58,3 +58,12 @@ def test_a_refused_section_leaves_the_model_as_it_was():
 def test_a_later_section_releases_them(later):
     built(model := model_with(), groups=frozen(freeze_statistics=True))
     assert "1._mean" in changed(model, built(model, **later))
+
+
+def test_an_earlier_optimizer_that_trains_what_is_now_held_is_refused():
+    earlier = built(model := model_with())
+    built(model, groups=frozen())
+    with pytest.raises(ValueError, match=r"trains 1\.weight, but a section that was built later"):
+        changed(model, earlier)
+    built(model, groups=frozen(freeze_statistics=False))
+    assert "1._mean" in changed(model, earlier)

@@ -92,11 +92,14 @@ def test_a_scale_may_fall_for_long():
     assert model.bias.item() == -(2.0**60)
 
 
-def test_apply_update_does_not_skip_for_ever():
-    model, scaler = linear(), enabled_scaler(init_loss_scaling=4.0)
+@pytest.mark.parametrize("kind", ["dynamic", "fixed", "off"])
+def test_apply_update_does_not_skip_for_ever(kind):
+    model, scaler = linear(), enabled_scaler(init_loss_scaling=4.0, use_dynamic_loss_scaling=kind != "fixed")
+    if kind == "off":
+        amp_global_state().amp_dtype = "bfloat16"
     optimizer, _ = from_config(config({"max_steps": 2}, **SGD), model)
-    with pytest.raises(FloatingPointError, match="the gradient of bias has NaN or infinity at any scale"):
-        for _ in range(50):
+    with pytest.raises(FloatingPointError, match="the gradient of bias has NaN or infinity"):
+        for _ in range(60):
             scaler.scale(model.weight.sum() + model.bias.sum() * np.nan).backward()
             apply_update(optimizer, scaler)
 

@@ -49,6 +49,11 @@ def test_a_checkpoint_or_a_folder_that_takes_no_file_is_refused(tmp_path):
         started(output_dir=tmp_path / "new")
 
 
+def test_an_empty_name_is_refused():
+    with pytest.raises(ValueError, match="output_dir is empty"):
+        started(output_dir="")
+
+
 def test_the_newest_run_of_a_process_takes_it_over(tmp_path):
     older, model = started(output_dir=tmp_path, best="min")
     newer = started(output_dir=tmp_path)

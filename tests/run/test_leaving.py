@@ -53,6 +53,21 @@ def test_the_last_update_is_saved_and_the_resume_is_exact(tmp_path, capsys, how,
     assert train(tmp_path, accumulate=accumulate) == train(None, accumulate=accumulate)
 
 
+def test_an_evaluation_that_fails_comes_again(tmp_path, capsys):
+    def observed_steps(failing_step=None):
+        (run, model), steps = noisy_run(tmp_path, best="min"), []
+        with contextlib.suppress(KeyError):
+            for batch in run:
+                run.backward(loss_of(model, batch))
+                if run.epoch_ended:
+                    run.observe(_raise() if run.step == failing_step else 1)
+                    steps.append(run.step)
+        return steps
+
+    assert observed_steps(12) == [6] and "before this epoch's observe()" in capsys.readouterr().err
+    assert observed_steps() == [12, 18]
+
+
 def test_that_save_removes_and_replaces_nothing(tmp_path):
     train(tmp_path, lambda run, _: run.step == 7, keep=1)
     assert names_in(tmp_path) == ["step-6", "step-7"]

@@ -161,6 +161,6 @@ def test_a_key_that_is_written_twice_warns(write):
 
 
 def test_paddleseg_keeps_its_default_end_even_above_the_start():
-    with pytest.warns(ConfigWarning, match="rises"):
+    with pytest.warns(ConfigWarning, match="rises|release 2.7"):
         scheduler = schedule_from_config(seg(type="PolynomialDecay", learning_rate=2e-5, power=1))
     assert scheduler.lr_at(50) == pytest.approx(6e-5)

@@ -43,7 +43,7 @@ class Average:
         self.decay, self.warmup, self.updates, self._is_fused = decay, warmup, 0, is_fused
         self._splits, self._covered = Splits(model.parameters.values()), set(self.tensors)
         self._slots: dict[paddle.Tensor, Slot] = {}
-        self._loads: dict[paddle.Tensor, Loads] = {}
+        self._loads = {tensor: Loads(tensor) for tensor in self.tensors}
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
         self._placements: dict[paddle.Tensor, Any] = {}
         self._addresses: list[int] = []
@@ -55,7 +55,7 @@ class Average:
             if (whole := self._noted(tensor)) not in self._slots and whole in self._covered:
                 weight = self._weight(whole, master_of)
                 self._slots[whole] = Slot(copy_of(weight).astype(layout_of(weight, weight, False).real), _RULE)
-                self._loads[whole] = Loads(whole)
+                self._loads[whole].saw_update()
 
     def start_all(self, master_of: MasterOf = lambda _: None) -> None:
         self.start((own for own in self.tensors if not own.stop_gradient or own in self.statistics), master_of)
@@ -70,9 +70,9 @@ class Average:
                 if (real := getattr(paddle, layout_of(tensor, tensor, False).real)) != slot.parameter.dtype:
                     slot.parameter = slot.parameter.astype(real)
             self._addresses = addresses
-        for whole, loads in self._loads.items():
-            if loads.is_pending:
-                loads.restart(self._slots[whole].parameter, self._weight(whole, lambda _: None))
+        for whole, slot in self._slots.items():
+            if self._loads[whole].is_pending:
+                self._loads[whole].restart(slot.parameter, self._weight(whole, lambda _: None))
 
     def _noted(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Its parameter."""
@@ -122,14 +122,17 @@ class Average:
             for cohort in cohorts.values():
                 engine.prove(cohort.slots[0])
             engine.step(list(cohorts.values()))
-        for loads in self._loads.values():
-            loads.saw_update()
+        for whole in self._slots:
+            self._loads[whole].saw_update()
         self.updates += 1
 
     def averages(self) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
-        if any(loads.is_pending for loads in self._loads.values()):
-            self.follow_model()
-        return ((tensor, slot.parameter) for tensor, slot in self._slots.items())
+        """Only an update restarts them for good, so the old weights may still be put back."""
+        for whole, slot in self._slots.items():
+            average = slot.parameter
+            if self._loads[whole].is_pending:
+                average = self._loads[whole].restarted(average, self._weight(whole, lambda _: None))
+            yield whole, average
 
     def staged(self, averages: Mapping[paddle.Tensor, Any], updates: int) -> Callable[[], None]:
         """Check a state, by parameters or slices. Nothing changes until the result is called."""
@@ -145,9 +148,10 @@ class Average:
             self._slots, self.updates, self._addresses = {}, updates, []
             for tensor, saved in averages.items():
                 self._slots[self._noted(tensor)] = Slot(copy_to(saved, resident(tensor).place), _RULE)
-            self._loads = {whole: Loads(whole) for whole in self._slots}
-            for loads in self._loads.values():
-                loads.reset(expects_load=True)
+            for whole in self._slots:
+                if whole not in self._loads:  # The saved run did not freeze it.
+                    self._loads[whole] = Loads(whole)
+                self._loads[whole].saw_restore()
 
         return commit
 

@@ -10,7 +10,7 @@ from weakref import WeakSet
 import numpy as np
 import paddle
 
-from ...paddle_internals.listening import announce_load
+from ...paddle_internals.listening import loading
 from ...paddle_internals.ops import checksum_of, fill_from, overwrite
 from ...paddle_internals.optimizers import innermost
 from ...paddle_internals.sharding import Sharding, resident, sharding_of
@@ -109,9 +109,9 @@ def adopt_average(optimizer: Any) -> None:
     tensors = averaged_tensors(optimizer)
     with averaged_weights(optimizer):
         averages = [resident(tensor).numpy() for tensor in tensors]
-    for tensor, average in zip(tensors, averages):
-        fill_from(resident(tensor), average)
-    announce_load(tensors)
+    with loading(tensors):
+        for tensor, average in zip(tensors, averages):
+            fill_from(resident(tensor), average)
 
 
 def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:

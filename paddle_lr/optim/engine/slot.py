@@ -56,8 +56,8 @@ class Slot:
         self._checked: tuple[Any, ...] = ()
         self._addresses: tuple[int, ...] = ()
         self._edits: Edits | None = None
-        if self._loads:
-            self._loads.reset(expects_load=bool(states))
+        if self._loads and states:
+            self._loads.saw_restore()
 
     def follow(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
         """Bring `kind` and the state in line with the tensors, which Paddle may have moved or cast."""
@@ -94,7 +94,7 @@ class Slot:
         if self._edits:
             self._edits.settle(self.parameter)
         if self._loads:
-            self._loads.reset()
+            self._loads.saw_update()
 
     def addresses(self) -> tuple[int, ...]:
         """Of the parameter, the master weight and the states. Whoever holds a `state_dict` may have moved those."""

@@ -119,6 +119,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
     ) -> None:
         arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, DECAY: weight_decay}
         super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+        self._slots = self._slots  # Made now, so that they hear of a load that comes before the state's.
         curves = rate_curves(learning_rate).values() if isinstance(learning_rate, Scheduler) else ()
         self._has_warned = any(map(analysis.falls, curves))
         if self._has_warned:

@@ -1,0 +1,52 @@
+"""Evaluating and saving a whole model with its averaged weights, while the others go on training."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import paddle
+
+from ...paddle_internals import trainer as hooks
+from ...paddle_internals.layers import unmerge_adapters
+from ...paddle_internals.optimizers import prepared_with, replaced
+from ..named_state import TRAINING_WEIGHTS
+from .weights import averaged_tensors, averaged_weights, is_averaged
+
+
+def use_averages_in(model: paddle.Model) -> None:
+    """From now on. Its `.pdparams` files get the averaged weights, and its `.pdopt` files those that train."""
+    if not vars(model).get("_uses_averages"):
+        model._uses_averages = True
+        hooks.around_model_passes(model, lambda: averaged_model(model.network, prepared_with(model)[0]))
+        hooks.around_model_saving(model, partial(_saving_model, model))
+
+
+@contextmanager
+def _saving_model(model: paddle.Model, has_optimizer: bool) -> Iterator[None]:
+    optimizer, _ = prepared_with(model)
+    tensors = [] if optimizer is None else averaged_tensors(optimizer)
+    if not (tensors and has_optimizer):
+        with averaged_model(model.network, optimizer):
+            yield
+        return
+    state = {**optimizer.state_dict(), TRAINING_WEIGHTS: {tensor.name: tensor.numpy() for tensor in tensors}}
+    with replaced(optimizer, {"state_dict": lambda: state}), averaged_model(model.network, optimizer):
+        yield
+
+
+@contextmanager
+def averaged_model(model: paddle.nn.Layer, optimizer: Any) -> Iterator[None]:
+    """Like `averaged_weights`, for a model that may merge LoRA adapters as it evaluates."""
+    if optimizer is None or is_averaged(optimizer) or not averaged_tensors(optimizer):
+        yield
+        return
+    # An adapter that is merged with one set of weights must not be taken out with another.
+    unmerge_adapters(model.sublayers())
+    with averaged_weights(optimizer):
+        try:
+            yield
+        finally:
+            unmerge_adapters(model.sublayers())
