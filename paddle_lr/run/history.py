@@ -31,11 +31,16 @@ class History:
     def __init__(self, output_dir: Path, keep: int | None, parts: Parts) -> None:
         self.root, self._keep, self._parts = output_dir.expanduser().resolve(), keep, parts
         self.lock = FolderLock(self.root)
+        self._given_root = output_dir.expanduser()
         self._damaged: set[int] = set()
         self._is_best_damaged = False
         # What a save may remove: the run's checkpoints, and what killed saves have left. The folder is listed once.
         self._ours: list[int] = []
         self._unfinished: set[int] = set()
+
+    def as_given(self, checkpoint: Path) -> Path:
+        """Name a checkpoint for a message, with the folder as the user wrote it."""
+        return self._given_root / checkpoint.name
 
     def newest(self) -> Contents | None:
         """The newest that is whole on all ranks."""

@@ -349,7 +349,7 @@ class Run:
         self._loader._move_to(self._position)
         path = history.save(self.step, self._record(), prunes=prunes)
         self._saved_step = self.step
-        return path
+        return history.as_given(path)
 
     def _save_on_leaving(self) -> None:
         history, leaving = self._history, self._leaving
@@ -420,8 +420,9 @@ class Run:
         self.epoch = self._position.epoch - (self._is_over and not self._position.samples)
 
     def _news(self) -> str | None:
-        if self._past.path is None:
+        if self._history is None or self._past.path is None:
             return None
+        path = self._history.as_given(self._past.path)
         if self._is_over:
-            return f"The run in {self._past.path} is already finished, after {self.step:,} updates."
-        return f"Resuming from {self._past.path}, after {self.step:,} updates, in epoch {self.epoch}."
+            return f"The run in {path} is already finished, after {self.step:,} updates."
+        return f"Resuming from {path}, after {self.step:,} updates, in epoch {self.epoch}."
