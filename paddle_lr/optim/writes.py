@@ -67,7 +67,8 @@ class Loads(WriteListener):
 
     def saw_update(self) -> None:
         """The average now goes with the weight."""
-        self._reset()
+        if self.is_pending or self._expects_load:
+            self._reset()
         self._has_average = True
         self._has_seen_load = False
 

@@ -44,6 +44,7 @@ class Average:
         self._splits, self._covered = Splits(model.parameters.values()), set(self.tensors)
         self._slots: dict[paddle.Tensor, Slot] = {}
         self._loads = {tensor: Loads(tensor) for tensor in self.tensors}
+        self._started_loads: list[Loads] = []  # Those of the slots, since a tensor is slow to look up.
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
         self._placements: dict[paddle.Tensor, Any] = {}
         self._addresses: list[int] = []
@@ -56,6 +57,7 @@ class Average:
                 weight = self._weight(whole, master_of)
                 self._slots[whole] = Slot(copy_of(weight).astype(layout_of(weight, weight, False).real), _RULE)
                 self._loads[whole].saw_update()
+                self._started_loads.append(self._loads[whole])
 
     def start_all(self, master_of: MasterOf = lambda _: None) -> None:
         self.start((own for own in self.tensors if not own.stop_gradient or own in self.statistics), master_of)
@@ -70,9 +72,10 @@ class Average:
                 if (real := getattr(paddle, layout_of(tensor, tensor, False).real)) != slot.parameter.dtype:
                     slot.parameter = slot.parameter.astype(real)
             self._addresses = addresses
-        for whole, slot in self._slots.items():
-            if self._loads[whole].is_pending:
-                self._loads[whole].restart(slot.parameter, self._weight(whole, lambda _: None))
+        for loads in self._started_loads:
+            if loads.is_pending:
+                whole = loads.parameter
+                loads.restart(self._slots[whole].parameter, self._weight(whole, lambda _: None))
 
     def _noted(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Its parameter."""
@@ -122,8 +125,8 @@ class Average:
             for cohort in cohorts.values():
                 engine.prove(cohort.slots[0])
             engine.step(list(cohorts.values()))
-        for whole in self._slots:
-            self._loads[whole].saw_update()
+        for loads in self._started_loads:
+            loads.saw_update()
         self.updates += 1
 
     def averages(self) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
@@ -152,6 +155,7 @@ class Average:
                 if whole not in self._loads:  # The saved run did not freeze it.
                     self._loads[whole] = Loads(whole)
                 self._loads[whole].saw_restore()
+            self._started_loads = [self._loads[whole] for whole in self._slots]
 
         return commit
 
