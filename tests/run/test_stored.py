@@ -89,6 +89,7 @@ def test_statistics_that_had_moved_in_a_frozen_group_stay_as_they_were_saved(con
 
 def test_weights_without_masters_get_them_and_keep_their_state(continued):
     run, model = continued("without_masters")
-    np.testing.assert_allclose(finished(run, model), weights_at_the_end("without_masters"), atol=2e-3)
+    # Not the last bias: before a BatchNorm its gradient is rounding noise, whose sign Lion follows.
+    np.testing.assert_allclose(finished(run, model)[:-2], weights_at_the_end("without_masters")[:-2], atol=2e-3)
     masters = run.optimizer.state_dict()["master_weights"]
     assert [master.dtype for master in masters.values()] == [paddle.float32] * 2
