@@ -25,6 +25,7 @@ lint: .venv/main/ready
 	$(MAIN)/ruff check .
 	$(MAIN)/ruff format --check .
 	$(MAIN)/mypy
+	$(MAIN)/lint-imports --no-cache
 
 test-main: .venv/main/ready
 	$(MAIN)/pytest -q --ignore tests/parallel
@@ -106,6 +107,6 @@ $(UV):
 # Paddle 2.6.2's GradScaler fails with the newest NumPy.
 .venv/gpu/ready: setup.py | $(UV)
 	$(UV) venv --quiet --clear --python ">=3.10,<3.13" .venv/gpu
-	$(UV) pip install --quiet --python .venv/gpu/bin/python --editable ".[fused,cuda]" paddlepaddle-gpu==2.6.2 \
+	$(UV) pip install --quiet --python .venv/gpu/bin/python --editable ".[fused,cuda12]" paddlepaddle-gpu==2.6.2 \
 		"numpy<2.3" setuptools nvidia-cuda-nvrtc-cu12 hypothesis pytest
 	touch $@

@@ -13,10 +13,19 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["paddle_lr", "paddle_lr.*"]),
-    package_data={"paddle_lr": ["py.typed", "optim/kernels/*.cu"]},
+    package_data={"paddle_lr": ["py.typed", "__init__.pyi", "optim/kernels/*.cu"]},
     python_requires=">=3.9",
     # Paddle is an extra: its CPU and GPU builds install the same package, so requiring one would replace the other.
-    install_requires=["fasteners>=0.18", "numpy", "prettytable>=3", "PyYAML>=5.1", "tqdm", "wrapt>=1.15", "xxhash>=2"],
+    install_requires=[
+        "fasteners>=0.18",
+        "lazy_loader>=0.4",
+        "numpy",
+        "prettytable>=3",
+        "PyYAML>=5.1",
+        "tqdm",
+        "wrapt>=1.15",
+        "xxhash>=2",
+    ],
     entry_points={"console_scripts": ["paddle-lr = paddle_lr.cli.main:main"]},
     extras_require={
         # Paddle imports setuptools without requiring it.
@@ -38,11 +47,11 @@ setup(
         "fused": ["numba"],
         # One for each version of CUDA that Paddle is built for.
         **{f"cuda{version}": [f"cupy-cuda{version}x>=13,<15"] for version in (11, 12, 13)},
-        "cuda": ["cupy-cuda12x>=13,<15"],
         # The theme does not work with MkDocs 2.
         "docs": ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings-python"],
         "dev": [
             "hypothesis",
+            "import-linter",
             "jsonschema",
             "matplotlib",
             "mypy",

@@ -156,9 +156,9 @@ def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Col
 def _choice(owner: str, written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> Choice:
     cls, place = _class_of(written, own_keys, supplied), written.place
     traits = traits_of(cls)
-    given = {
-        key: own for key, own in written.arguments.items() if key not in (EMA, _FUSED_KEY) or schema_of(cls).takes(key)
-    }
+    given = {key: value for key, value in written.arguments.items() if key != _FUSED_KEY or schema_of(cls).takes(key)}
+    if owner == DEFAULT:  # There it is the section's average, whatever the constructor takes.
+        given.pop(EMA, None)
     arguments = {key: _argument(cls, traits, key, value, place.at(key)) for key, value in given.items()}
     return Choice(owner, OPTIMIZERS.name_in(written.written, place), cls, traits, arguments, place)
 

@@ -13,7 +13,7 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.errors import Place, constructing
 from ..config.placed import SECTION, place_of
-from ..config.section import EMA, Ema, Section
+from ..config.section import Section
 from ..config.settings import DEFAULT, Decay, Scheduled
 from ..config.top_level import keys_beside, warn_of_false_indents
 from ..distributed import ranks
@@ -102,7 +102,7 @@ def _optimizer_for(
     decays = decay.decays_of(section, choices)
     by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), whole)
     timing = rate._timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
-    table, ema = table_for(section, whole, owners, by_group, timing), _ema_of(section, choices[DEFAULT])
+    table, ema = table_for(section, whole, owners, by_group, timing), section.ema
     _check_sparse_layers(choices[DEFAULT], own)
     builder = _Builder(table, rate, master_weights, whole)
     optimizer = builder.of_section(section, choices, decays, bool(ema))
@@ -124,17 +124,12 @@ def _optimizer_for(
     return optimizer
 
 
-def _ema_of(section: Section, choice: Choice) -> Ema | None:
-    return None if EMA in choice.arguments else section.ema
-
-
 def check_optimizer(section: Section, scheduler: LRScheduler) -> None:
     """Say all that `optimizer_of` would say of the section, whatever the model."""
     choices = _checked_choices(section, scheduler)
     decays, builder = decay.decays_of(section, choices), _Builder(Table([]), scheduler)
     settings_by_group(section, choices, decays)
-    section.exemptions  # noqa: B018  Reading it checks it.
-    _ema_of(section, choices[DEFAULT])
+    section.exemptions, section.ema  # noqa: B018  Reading them checks them.
     for owner, choice in choices.items():
         builder.built(choice, decays[owner], [], _clip(section, builder.table) if len(choices) == 1 else None)
 

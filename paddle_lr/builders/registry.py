@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from importlib import metadata
 from typing import Any
@@ -32,15 +32,9 @@ def _advertised(group: str) -> Mapping[str, Mapping[str, metadata.EntryPoint]]:
 
 
 class Registry:
-    """The subclasses of `base` in `namespace`, and those advertised under the entry point `group`.
+    """The subclasses of `base` in `namespace`, and those advertised under the entry point `group`."""
 
-    A user's class outranks one of `later`: these came after the first release, when users could take their names.
-    """
-
-    def __init__(
-        self, kind: str, base: type, namespace: dict[str, Any], group: str, later: Collection[type] = ()
-    ) -> None:
-        self._later = later
+    def __init__(self, kind: str, base: type, namespace: dict[str, Any], group: str) -> None:
         self._kind = kind
         self._base = base
         self._namespace = namespace
@@ -54,7 +48,7 @@ class Registry:
         name = cls.__name__ if name is None else name
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be a string that is not empty, got {shown(name)}")
-        if name in self._namespace and self._namespace[name] not in self._later:
+        if name in self._namespace:
             raise ValueError(f"the {self._kind} name {name!r} is already registered; choose another with name=")
         self._namespace[name] = cls
         return cls
@@ -77,7 +71,7 @@ class Registry:
         """The class that the key `name` stands for."""
         name = self.name_in(cfg, place)
         claims = {self._load(entry, place.at("name")) for entry in _advertised(self._group).get(name, {}).values()}
-        if self._accepts(self._namespace.get(name)) and not (claims and self._namespace[name] in self._later):
+        if self._accepts(self._namespace.get(name)):
             claims.add(self._namespace[name])
         if len(claims) > 1:
             rivals = " and ".join(sorted(f"{cls.__module__}.{cls.__qualname__}" for cls in claims))
@@ -104,18 +98,14 @@ class Registry:
         return isinstance(value, type) and issubclass(value, self._base) and value is not self._base
 
 
-SCHEDULERS = Registry(
-    "scheduler", paddle.optimizer.lr.LRScheduler, vars(custom_lr), "paddle_lr.schedulers", [custom_lr.YOLOv5LRDecay]
-)
-_LATER = (Lion, Muon, ScheduleFreeAdamW)
+SCHEDULERS = Registry("scheduler", paddle.optimizer.lr.LRScheduler, vars(custom_lr), "paddle_lr.schedulers")
 # Ours come last, so they keep their names if Paddle gets classes of the same ones.
 OPTIMIZERS = Registry(
     "optimizer",
     paddle.optimizer.Optimizer,
     {name: getattr(paddle.optimizer, name) for name in paddle.optimizer.__all__}
-    | {cls.__name__: cls for cls in (LARS, *_LATER)},
+    | {cls.__name__: cls for cls in (LARS, Lion, Muon, ScheduleFreeAdamW)},
     "paddle_lr.optimizers",
-    _LATER,
 )
 
 

@@ -57,8 +57,6 @@ def table_for(
     exempt = {name for name, parameter in model.parameters.items() if exemptions.one_dim and parameter.ndim <= 1}
     for part in exemptions.name_parts:
         matches = [name for name in model.parameters if part in name]
-        if not matches and not exemptions.are_implied:
-            matches = [name for name in model.parameters if part in model.old_prefix + name]
         exempt.update(matches)
         if not exemptions.are_implied and not matches:
             problem = (

@@ -23,8 +23,7 @@ MANIFEST, TENSORS = "checkpoint.json", "tensors.safetensors"
 _LARGEST_MANIFEST = 2**28
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _SUBFOLDER = re.compile(r"state-([0-9a-f]{8})[0-9a-f]{8}")
-# The first release wrote under a name of the last kind, and then renamed the file.
-_OUR_FILES = re.compile(rf"{MANIFEST}|tensors(-[0-9]+)?\.safetensors|\.tmp[0-9A-Za-z]{{6}}")
+_OUR_FILES = re.compile(rf"{MANIFEST}|tensors(-[0-9]+)?\.safetensors")
 
 
 class DamagedError(ValueError):
@@ -37,12 +36,6 @@ class Files(NamedTuple):
     state: dict[str, Any]
     tensors: list[tensor_files.Mapped]
     checksum: str
-
-
-def located(path: str | os.PathLike[str]) -> Path:
-    """With `~` as the home folder, unless a checkpoint lies only in a folder that is really named so."""
-    expanded = Path(path).expanduser()
-    return Path(path) if Path(path, MANIFEST).is_file() and not (expanded / MANIFEST).is_file() else expanded
 
 
 def step_folders(output_dir: Path) -> dict[int, Path]:

@@ -6,10 +6,8 @@ import difflib
 import fnmatch
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Any
 
 from ..config.errors import shown
 from ..config.groups import Group
@@ -18,7 +16,7 @@ from .names import ModelIndex
 
 def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
     """By the parameters' names. The first group that matches wins, and a parameter that none matches is left out."""
-    names, owners, taken_by_type = _Names(list(model.parameters), model.old_prefix), dict[str, Group](), set[str]()
+    names, owners, taken_by_type = _Names(list(model.parameters)), dict[str, Group](), set[str]()
     for group in groups:
         by_type = set(_matched_by_type(group, model))
         matches = {*_matched_by_name(group, names), *by_type}
@@ -50,8 +48,7 @@ def _not_frozen(names: list[str], owners: dict[str, Group]) -> str:
 class _Names:
     """A glob is tried only on the names that have its rarest piece of plain text, which one search finds in all."""
 
-    def __init__(self, names: list[str], old_prefix: str) -> None:
-        self._old_prefix = old_prefix
+    def __init__(self, names: list[str]) -> None:
         self.all, self._text = names, "\0".join(names)
         self._starts = list(accumulate((len(name) + 1 for name in names), initial=0))
 
@@ -59,9 +56,6 @@ class _Names:
         pieces = [piece for piece in re.split(r"\[.*\]|[*?]", glob, flags=re.DOTALL) if piece]
         rarest = pieces[0] if len(pieces) == 1 else min(pieces, key=self._text.count, default="")
         return [name for name in self._containing(rarest) if fnmatch.fnmatchcase(name, glob)]
-
-    def with_old_prefix(self, is_match: Callable[[str], Any]) -> list[str]:
-        return [name for name in self.all if is_match(self._old_prefix + name)] if self._old_prefix else []
 
     def _containing(self, piece: str) -> Iterator[str]:
         position = self._text.find(piece)
@@ -73,12 +67,12 @@ class _Names:
 
 def _matched_by_name(group: Group, names: _Names) -> Iterator[str]:
     for index, glob in enumerate(group.globs):
-        if not (matches := names.matching(glob) or names.with_old_prefix(partial(fnmatch.fnmatchcase, pat=glob))):
+        if not (matches := names.matching(glob)):
             raise group.place.at("params", index).error(_no_match(glob, sorted(names.all)))
         yield from matches
     for index, pattern in enumerate(group.patterns):
         # The suites share one list of patterns between models, so this is no error.
-        if not (matches := list(filter(pattern.search, names.all)) or names.with_old_prefix(pattern.search)):
+        if not (matches := list(filter(pattern.search, names.all))):
             group.place.at("regex", index).warn(
                 f"{shown(pattern.pattern)} is found in no parameter's name; correct or remove it", "other"
             )

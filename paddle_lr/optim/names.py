@@ -58,11 +58,6 @@ class ModelIndex:
 
     def __init__(self, model: Model) -> None:
         root = bare(model)
-        wrappers = list(model_wrappers(model))[:-1] if isinstance(model, paddle.nn.Layer) else []
-        # The first release had this before each name, so a section may have it in its patterns.
-        self.old_prefix = "".join(
-            f"{next(own.named_children())[0]}." for own in wrappers if not isinstance(own, paddle.DataParallel)
-        )
         self.parameters = named_parameters(root)
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.layers = [

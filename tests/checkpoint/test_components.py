@@ -201,9 +201,6 @@ def test_a_surrogate_pair_in_a_key_and_the_home_folder(tmp_path, monkeypatch):
     save_checkpoint("~/run", **parts_of(), extra={"\ud83d\ude00": 1, "\uffff": 2})
     assert os.listdir(tmp_path) == ["run"]
     assert load_checkpoint("~/run", **parts_of()) == {"\U0001f600": 1, "\uffff": 2}
-    Path("~").mkdir()
-    Path("run").rename("~/older")
-    assert len(load_checkpoint("~/older", **parts_of())) == 2
 
 
 def test_version_2_opens():

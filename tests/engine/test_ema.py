@@ -222,16 +222,16 @@ def test_paddles_model_class_resumes(tmp_path, section):
 
 
 @pytest.mark.usefixtures("clean_registries")
-def test_a_constructors_own_ema_outranks_the_sections():
+def test_the_key_means_the_average_even_if_a_constructor_takes_it():
     @paddle_lr.register_optimizer
     class Own(paddle.optimizer.SGD):
         def __init__(self, learning_rate, parameters, ema=0.0):
             super().__init__(learning_rate, parameters)
             self.ema = ema
 
-    optimizer = built(model := network(), {"name": "Own"}, ema=0.25)
+    optimizer = built(model := network(), {"name": "Own"}, ema={})
     train(model, optimizer)
-    assert optimizer.ema == 0.25 and np.array_equal(averaged(model, optimizer), weights(model))
+    assert optimizer.ema == 0 and not np.array_equal(averaged(model, optimizer), weights(model))
 
 
 @pytest.mark.parametrize(

@@ -139,13 +139,6 @@ def test_which_parameters_get_muon(keys, muons):
     assert [name for name in moved if moved[name] == "Muon"] == [f"{name}.weight" for name in muons]
 
 
-@pytest.mark.usefixtures("clean_registries")
-@pytest.mark.parametrize("name", ["Lion", "Muon", "ScheduleFreeAdamW"])
-def test_a_users_class_outranks_a_new_name(name):
-    own = paddle_lr.register_optimizer(type(name, (paddle.optimizer.SGD,), {}))
-    assert isinstance(from_config({"OPTIMIZER": {"name": name, "learning_rate": 0.1}}, network())[0], own)
-
-
 def test_schedule_free_warns_of_a_decay():
     def built(rate):
         return from_config(

@@ -109,21 +109,6 @@ def test_the_range_test_takes_main_gradients_and_leaves_no_trace(scales):
     assert all(own.main_grad is None and own.grad is None for own in model.parameters())
 
 
-def test_the_names_of_the_first_release_under_a_wrapper_still_work(tmp_path):
-    model, groups = MixPrecisionLayer(started(), "bfloat16"), {"first": {"params": "_layers.0.*", "learning_rate": 0}}
-    config = {"OPTIMIZER": {"name": "Adam", "learning_rate": 0.1, "groups": groups}}
-    old = nn.LayerDict({"_layers": started(scale=2)})
-    optimizer, _ = paddle_lr.from_config(config, old)
-    old["_layers"](paddle.ones([1, 6])).sum().backward()
-    paddle_lr.apply_update(optimizer)
-    paddle_lr.save_checkpoint(tmp_path, model=old, optimizer=optimizer)
-    resumed, _ = paddle_lr.from_config(config, model)
-    paddle_lr.load_checkpoint(tmp_path, model=model, optimizer=resumed)
-    assert paddle_lr.describe(resumed)["0.bias"].group == "first"
-    assert [own.tolist() for own in model.parameters()] == [own.tolist() for own in old.parameters()]
-    assert len(resumed.state_dict()) == len(optimizer.state_dict())
-
-
 def test_a_parameter_that_comes_without_a_gradient_sits_out():
     model = nn.Linear(2, 2)
     before, optimizer = model.weight.tolist(), paddle_lr.LARS(1.0, parameters=model.parameters(), weight_decay=0.5)

@@ -30,15 +30,11 @@ def test_yolov5(warmup):
     assert list(map(scheduler.lr_at, range(100))) == close(expected)
 
 
-def test_a_users_class_outranks_a_name_that_came_later(monkeypatch):
-    monkeypatch.setattr(paddle_lr.custom_lr, "YOLOv5LRDecay", paddle_lr.custom_lr.YOLOv5LRDecay)
-
+def test_a_users_class_cannot_take_one_of_our_names():
     class YOLOv5LRDecay(LRScheduler):
         def get_lr(self):
             return 0.25
 
-    paddle_lr.register_lr_scheduler(YOLOv5LRDecay)
-    assert paddle_lr.build_lr({"name": "YOLOv5LRDecay"}, 1)() == 0.25
     with pytest.raises(ValueError, match="already registered"):
         paddle_lr.register_lr_scheduler(YOLOv5LRDecay)
 
