@@ -26,7 +26,7 @@ plugins:
             extensions: [docs/signatures.py]
             docstring_section_style: list
             docstring_options: {warn_missing_types: false, returns_multiple_items: false}
-            filters: ["!^_", "!^on_", "!^as_warning$"]
+            filters: ["!^_", "!^on_", "!^as_warning$", "!^(label|set_run|stage_state|loop_watch)$"]
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true

@@ -9,7 +9,7 @@ from .support import ROOT, run
 
 
 def test_every_public_name_resolves():
-    assert sorted(paddle_lr._MODULES) == sorted(paddle_lr.__all__)
+    assert {"Run", "custom_lr"} < set(paddle_lr.__all__) <= set(dir(paddle_lr))
     assert all(getattr(paddle_lr, name) is not None for name in paddle_lr.__all__)
     assert not hasattr(paddle_lr, "nothing")
 

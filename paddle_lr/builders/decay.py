@@ -11,7 +11,7 @@ from ..config.section import Section
 from ..config.settings import DECAY, DEFAULT, Decay
 from ..optim.adapters import EXEMPTION_ARGUMENTS
 from ..optim.engine.optimizer import RuleOptimizer
-from ..optim.table import Settings, Table
+from ..optim.settings.table import Settings, Table
 from .choices import Choice
 
 

@@ -60,7 +60,7 @@ def build_lr(
         )
     num_iters = None if num_iters is None else values.whole(1)(num_iters, place.at("num_iters"))
     scheduler = build_schedule(cfg, place, timeline := Timeline.given(num_iters, epochs, max_steps))
-    scheduler._set_run(timeline, [scheduler._curve])
+    scheduler.set_run(timeline, [scheduler.curve])
     return scheduler
 
 

@@ -18,18 +18,18 @@ from ..config.settings import DEFAULT, Decay, Scheduled
 from ..config.top_level import keys_beside, warn_of_false_indents
 from ..distributed import ranks
 from ..optim import adapters, sparse
-from ..optim.averaging.ema import Average
+from ..optim.average import Average
 from ..optim.clip import RowClip, WholeTensorClip
 from ..optim.combined import CombinedOptimizer, members_of
 from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.hooks import ByRow
-from ..optim.matrices import roles_in
-from ..optim.membership import owners_of
-from ..optim.names import Model, ModelIndex
-from ..optim.statistics import settle_statistics
-from ..optim.table import Row, Table
+from ..optim.settings.matrices import roles_in
+from ..optim.settings.membership import owners_of
+from ..optim.settings.names import Model, ModelIndex
+from ..optim.settings.statistics import settle_statistics
+from ..optim.settings.table import Row, Table
+from ..optim.settings.whole_model import whole_model
 from ..optim.traits import PADDLES
-from ..optim.whole_model import whole_model
 from ..paddle_internals import fleet
 from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.layers import can_compute, is_sparse_embedding
@@ -101,7 +101,7 @@ def _optimizer_for(
     choices = _checked_choices(section, rate)
     decays = decay.decays_of(section, choices)
     by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), whole)
-    timing = rate._timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
+    timing = rate.timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
     table, ema = table_for(section, whole, owners, by_group, timing), section.ema
     _check_sparse_layers(choices[DEFAULT], own)
     builder = _Builder(table, rate, master_weights, whole)
@@ -137,7 +137,7 @@ def check_optimizer(section: Section, scheduler: LRScheduler) -> None:
 def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, Choice]:
     choices, place = choices_of(section), section.place
     # Any other scheduler would leave these keys without effect.
-    if (section.needs_own_scheduler or isinstance(rate, SectionScheduler)) and not is_for(rate, section.timing):
+    if (section.needs_section_scheduler or isinstance(rate, SectionScheduler)) and not is_for(rate, section.timing):
         raise place.at(*[key for key in ("groups", "scale_lr") if section.written.get(key)][:1]).error(
             "with groups, scale_lr or a scheduled setting, the scheduler must come from schedule_from_config on this "
             "same section; from_config builds both"
@@ -153,7 +153,7 @@ def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, C
             choice.require_groups(place.at("groups") if owner == DEFAULT else choice.place, "groups")
         elif section.scheduled:
             choice.require_groups(section.scheduled[0].place, "a schedule for this setting")
-        if len(choices) > 1 and choice.traits.has_own_step:
+        if len(choices) > 1 and choice.traits.overrides_step:
             raise choice.place.error(
                 f"{choice.name} has a step() of its own, and cannot be one of several optimizers; use it alone"
             )
@@ -255,7 +255,7 @@ class _Builder:
             )
         # Such a class may update its weights past every hook.
         is_beyond_reach = issubclass(choice.cls, paddle.optimizer.LBFGS) or (
-            choice.traits.has_own_step and not issubclass(choice.cls, (*PADDLES, RuleOptimizer))
+            choice.traits.overrides_step and not issubclass(choice.cls, (*PADDLES, RuleOptimizer))
         )
         has_halves = any(is_half(row.parameter) and not row.parameter.stop_gradient for row in rows)
         keeps_them_itself = MASTERS_KEY in choice.schema.parameters

@@ -17,7 +17,7 @@ from ..config.loading import read_config
 from ..config.placed import place_of
 from ..config.section import Section
 from ..config.timeline import Timeline
-from ..optim.names import Model
+from ..optim.settings.names import Model
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer

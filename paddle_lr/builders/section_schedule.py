@@ -23,14 +23,14 @@ def section_schedule(section: Section, timeline: Timeline, global_batch_size: in
         global_batch_size = values.whole(1)(global_batch_size, Place(("global_batch_size",)))
     factor = section.scale_lr.factor(global_batch_size) if section.scale_lr else 1.0
     scheduler = _per_update(section.learning_rate, timeline)
-    if section.needs_own_scheduler:
+    if section.needs_section_scheduler:
         scheduler = _with_other_curves(scheduler, section, timeline, factor)
-    scheduler._set_run(timeline, [*rate_curves(scheduler).values(), *setting_curves(scheduler).values()])
+    scheduler.set_run(timeline, [*rate_curves(scheduler).values(), *setting_curves(scheduler).values()])
     return scheduler
 
 
 def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline, factor: float) -> Scheduler:
-    rates, plateaus = {DEFAULT: curves.scaled(default._curve, factor)}, {}
+    rates, plateaus = {DEFAULT: curves.scaled(default.curve, factor)}, {}
     for group in in_dependency_order(section.groups):
         rate = group.learning_rate
         if group.is_frozen:
@@ -41,10 +41,10 @@ def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline,
             rates[group.name] = _following(rates[rate.target], rate, timeline)
         else:
             own = _per_update(rate, timeline)
-            check_start(own, default._start, rate.place)
-            rates[group.name], plateaus[group.name] = curves.scaled(own._curve, factor), own._plateaus
+            check_start(own, default.first_step, rate.place)
+            rates[group.name], plateaus[group.name] = curves.scaled(own.curve, factor), own.plateaus
     # A saved state lists the plateaus in this order, which rearranging the groups does not change.
-    listeners = [*default._plateaus, *(listener for name in sorted(plateaus) for listener in plateaus[name])]
+    listeners = [*default.plateaus, *(listener for name in sorted(plateaus) for listener in plateaus[name])]
     settings = {setting.name: _setting_curve(setting, timeline) for setting in section.scheduled}
     in_order = {name: rates[name] for name in (DEFAULT, *section.groups)}
     return SectionScheduler(default, in_order, settings, listeners, section.timing)
@@ -79,7 +79,7 @@ def _setting_curve(setting: Scheduled, timeline: Timeline) -> curves.Curve:
     phases = build_schedule(assembled(place, {"name": "Phases", **base, **entries}), place, timeline)
     if has_plateau(phases):
         raise place.error(f"{key} cannot follow ReduceOnPlateau; only a learning rate can. Use shapes in its phases")
-    highest = analysis.peak(phases._curve)
+    highest = analysis.peak(phases.curve)
     if key != DECAY and (highest > 1 or (key == "beta1" and highest == 1)):
         raise place.error(f"reaches {highest:g}, but {key} must stay below 1; `from` and `to` are absolute values")
-    return phases._curve
+    return phases.curve

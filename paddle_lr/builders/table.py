@@ -11,9 +11,9 @@ from ..config.errors import shown
 from ..config.groups import Group
 from ..config.section import Section
 from ..config.settings import DEFAULT, Decay, Scheduled
-from ..optim.layer_decay import Depths
-from ..optim.names import ModelIndex
-from ..optim.table import Row, Settings, Table
+from ..optim.settings.layer_decay import Depths
+from ..optim.settings.names import ModelIndex
+from ..optim.settings.table import Row, Settings, Table
 from .choices import Choice, group_arguments
 from .decay import check_kind
 

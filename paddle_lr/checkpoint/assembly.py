@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from ..config.errors import shown
 from ..distributed import ranks
-from ..optim.description import group_lrs
-from ..optim.names import Model
+from ..optim.settings.description import group_lrs
+from ..optim.settings.names import Model
 from ..paddle_internals.optimizers import scheduler_of
 from ..paddle_internals.store import wait_for_all_ranks
 from .components import LoaderPosition, RandomState, ScalerState, UserState
@@ -64,12 +64,12 @@ class Parts:
         """What differs between the ranks and must not, as text. All ranks must call this."""
         own = dict(more)
         for name, loader in _named("loader", self.loader).items():
-            own |= {f"the {name}'s {key}": value for key, value in loader._shared_settings().items()}
+            own |= {f"the {name}'s {key}": value for key, value in loader.shared_settings().items()}
         for name, optimizer in self.optimizers.items():
             own[f"the {name}'s learning rates"] = group_lrs(optimizer)
             # In a warm-up, all rates start at 0.
-            if hasattr(scheduler := scheduler_of(optimizer), "_curve"):
-                own[f"the {name}'s next learning rate"] = scheduler._curve.at(scheduler.last_epoch + 1)
+            if hasattr(scheduler := scheduler_of(optimizer), "curve"):
+                own[f"the {name}'s next learning rate"] = scheduler.curve.at(scheduler.last_epoch + 1)
         first, *others = ranks.from_every_rank(own)
         for rank, other in enumerate(others, 1):
             for key in (key for key in {**first, **other} if first.get(key) != other.get(key)):

@@ -101,13 +101,16 @@ class LoaderPosition(Component):
         self._allows_other_data = allows_other_data
         self._optimizers = optimizers
         self._schedulers = [own for own in map(scheduler_of, optimizers) if own is not None]
+        for scheduler in self._schedulers:
+            if loop_watch := getattr(scheduler, "loop_watch", None):
+                loop_watch.follow_loader(loader.counts)
 
     def dump(self) -> Saved:
         counting = (own for own in self._schedulers if isinstance(own, Scheduler) and own.iter_step)
         updates = next((own.last_epoch for own in counting), None)
         if updates == 0 and any(map(is_within_accumulation, self._optimizers)):
             updates = None  # The first batch has been used, although it has made no update yet.
-        state, arrays = self.loader._state(updates), dict[str, Any]()
+        state, arrays = self.loader.position_state(updates), dict[str, Any]()
         waits = any(map(partial(_acts_between_epochs, epoch=state["epoch"]), self._schedulers))
         return Saved({"position": packed(state, self._name, arrays), "waits_for_epoch_end": waits}, arrays)
 
@@ -126,8 +129,8 @@ class LoaderPosition(Component):
         )
         position = unpacked(saved.state["position"], saved.arrays)
         if self._allows_other_data:
-            position = self.loader._in_present_data(position)
-        return self.loader._staged(position, reenters=reenters)
+            position = self.loader.in_current_data(position)
+        return self.loader.stage_state(position, reenters=reenters)
 
 
 def _acts_between_epochs(scheduler: Any, epoch: int | None) -> bool:

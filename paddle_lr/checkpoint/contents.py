@@ -15,7 +15,7 @@ from ..config.errors import shown
 from ..distributed.parts import Part
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.ops import on_host
-from ..paddle_internals.sharding import Held
+from ..paddle_internals.sharding import LocalShard
 from .folder import Files
 from .protocol import Saved
 from .stored import Reader, Stored
@@ -31,7 +31,7 @@ def entries_of(shared: Dumps, own: Dumps, rank: int) -> dict[str, Entry]:
     for dumps in (shared, own):
         for name, saved in dumps.items():
             for key, value in saved.arrays.items():
-                tensor, part = value if isinstance(value, Held) else (value, Part.whole(value.shape))
+                tensor, part = value if isinstance(value, LocalShard) else (value, Part.whole(value.shape))
                 key, dtype = f"{quote(name, safe='')}/{key}", dtype_of(tensor).replace("bfloat16", "uint16")
                 if part is None or dumps is own:
                     entries[f"rank/{rank}/{key}"] = Entry(dtype, list(tensor.shape), partial(on_host, tensor))

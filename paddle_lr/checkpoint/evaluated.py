@@ -11,9 +11,9 @@ import numpy as np
 import paddle
 
 from ..distributed.parts import Part
-from ..optim.averaging.ema import EMA
-from ..optim.named_state import EMA_SLOTS
+from ..optim.average import EMA
 from ..optim.rules import schedule_free
+from ..optim.state import EMA_SLOTS
 from ..optim.writes import master_for
 from ..paddle_internals.dtypes import widened_array
 from .contents import Contents

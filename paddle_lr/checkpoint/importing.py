@@ -14,8 +14,8 @@ import paddle
 from ..config import values
 from ..config.errors import Place
 from ..distributed import ranks
-from ..optim import named_state
-from ..optim.names import stored_tensors
+from ..optim import state as named_state
+from ..optim.settings.names import stored_tensors
 from ..paddle_internals.listening import loading
 from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..schedules.scheduler import Scheduler

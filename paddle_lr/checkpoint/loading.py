@@ -14,7 +14,7 @@ import paddle
 from ..config import values
 from ..config.errors import Place, shown
 from ..distributed import ranks
-from ..optim.names import Model
+from ..optim.settings.names import Model
 from ..paddle_internals.listening import loading
 from . import folder
 from .assembly import Parts, on_all_ranks

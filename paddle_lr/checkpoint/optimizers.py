@@ -14,17 +14,17 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed.parts import Part
-from ..optim import named_state
+from ..optim import state as named_state
 from ..optim.combined import updater_of
-from ..optim.description import describe, group_lrs
 from ..optim.engine.optimizer import RuleOptimizer
 from ..optim.rules.lamb import Lamb
 from ..optim.rules.lars import LARS
 from ..optim.rules.schedule_free import ScheduleFreeAdamW
-from ..optim.table import table_of
+from ..optim.settings.description import describe, group_lrs
+from ..optim.settings.table import table_of
 from ..optim.traits import traits_of
-from ..paddle_internals.optimizers import has_ema, innermost, own_rate_of, scheduler_of
-from ..paddle_internals.sharding import Held, box_of, resident, sharding_of
+from ..paddle_internals.optimizers import has_ema, innermost, rate_attribute_of, scheduler_of
+from ..paddle_internals.sharding import LocalShard, box_of, resident, sharding_of
 from ..paddle_internals.wrappers import without_prefixes
 from ..schedules.adapters import is_constant
 from ..schedules.scheduler import Scheduler
@@ -46,7 +46,7 @@ class OptimizerState(Component):
         self._optimizer, self._name, self._tensors = innermost(optimizer), name, weights.tensors
         self._weights, self._sharding = weights, sharding_of(optimizer)
 
-    def _updated(self, name: str) -> Held | None:
+    def _updated(self, name: str) -> LocalShard | None:
         """Every rank averages the statistics, whoever updates the layer."""
         tensor = self._tensors[name]
         is_statistic = has_ema(self._optimizer) and tensor in self._optimizer._average.statistics
@@ -137,7 +137,7 @@ class OptimizerState(Component):
         found = {}
         for name, parameter, settings in table.rows:
             if not parameter.stop_gradient:
-                row, multiplier = described[name], own_rate_of(parameter)
+                row, multiplier = described[name], rate_attribute_of(parameter)
                 found[names[id(parameter)]] = {
                     "group": row.group,
                     "optimizer": row.optimizer,
@@ -160,21 +160,21 @@ def _is_number(slot: str, shape: Sequence[int]) -> bool:
     return math.prod(shape) == 1 and slot in _NUMBERS
 
 
-def _held(name: str, slot: str, value: paddle.Tensor, updated: Held) -> Held:
+def _held(name: str, slot: str, value: paddle.Tensor, updated: LocalShard) -> LocalShard:
     """A slot has a value for each element of what is updated, or else belongs to the whole parameter."""
     if value.is_dist() or (updated.tensor.is_dist() and slot != _AVERAGE):
-        return Held(resident(value), box_of(value))
+        return LocalShard(resident(value), box_of(value))
     if updated.part is None or (value.shape == resident(updated.tensor).shape and not _is_number(slot, value.shape)):
-        return Held(value, updated.part)
+        return LocalShard(value, updated.part)
     if math.prod(value.shape) != 1 and not (updated.is_whole and list(updated.part.shape) == updated.tensor.shape):
         raise ValueError(
             f"the ranks divide {name}, and its {slot} has another shape, so its parts cannot be joined; "
             "choose another optimizer, or shard whole tensors"
         )
-    return Held(value, Part.whole(value.shape))
+    return LocalShard(value, Part.whole(value.shape))
 
 
-def _portion(slot: str, stored: Stored, updated: Held) -> Any:
+def _portion(slot: str, stored: Stored, updated: LocalShard) -> Any:
     tensor, part = updated
     is_elementwise = part is not None and stored.shape == part.shape and not _is_number(slot, stored.shape)
     if part is None or not is_elementwise or (tensor.is_dist() and slot != _AVERAGE):
@@ -204,7 +204,7 @@ def stage_scheduler(optimizer: Any, saved: Mapping[str, Any] | None) -> Commit:
             "load it under a constant learning rate, and save it again"
         )
     if isinstance(scheduler, Scheduler):
-        return scheduler._staged(saved)
+        return scheduler.stage_state(saved)
     moved, step = copy.deepcopy(scheduler), saved["last_epoch"]
     # Paddle's own restore keeps the old config's rate, so a scheduler that needs no metric is stepped there.
     is_paddles = type(scheduler).__module__ == "paddle.optimizer.lr" and not _has_plateau_history(saved)

@@ -24,7 +24,7 @@ class Saved(NamedTuple):
 class Component:
     """Each rank's state is kept if `is_per_rank`. Else rank 0's serves all.
 
-    With `is_per_stage`, the states of a pipeline's stages are joined. An array that is `Held` may be a part of a
+    With `is_per_stage`, the states of a pipeline's stages are joined. An array that is `LocalShard` may be a part of a
     tensor. On a load, each array is `Stored`.
     """
 

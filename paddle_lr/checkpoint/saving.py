@@ -16,7 +16,7 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed import ranks
-from ..optim.names import Model
+from ..optim.settings.names import Model
 from ..paddle_internals.dtypes import numbers_of
 from ..paddle_internals.fleet import leads_its_stage
 from ..paddle_internals.gradients import squared_norm

@@ -11,13 +11,13 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed import ranks
-from ..optim import named_state
-from ..optim.averaging.swapped import require_own_weights
-from ..optim.names import Model, bare, layers_of, stored_tensors, without_ties
-from ..optim.table import name_in, trained_by
+from ..optim import state as named_state
+from ..optim.settings.names import Model, bare, layers_of, stored_tensors, without_ties
+from ..optim.settings.table import name_in, trained_by
+from ..optim.swapping import require_training_weights
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.fleet import leads_its_stage, model_degrees, splits_the_model
-from ..paddle_internals.layers import own_parameters, running_statistics_of
+from ..paddle_internals.layers import direct_parameters, running_statistics_of
 from ..paddle_internals.ops import cast_array, checksum_of, fill_from
 from ..paddle_internals.optimizers import innermost
 from ..paddle_internals.pipeline import shared_parameters, stages_in
@@ -84,7 +84,7 @@ class Weights(Component):
         # The first stage saves these. Under sharding, its ranks may cut them in other places.
         self.tied_copies = {name for name, tensor in tensors.items() if tensor in tied}
         if optimizers:
-            require_own_weights(self.tensors.values(), "save or load a checkpoint")
+            require_training_weights(self.tensors.values(), "save or load a checkpoint")
         shardings = [(sharding_of(own), set(trained_by(own))) for own in optimizers]
         of_model = next((own for own, _ in shardings if own.is_sharded), None) or sharding_of_model(layers_of(model))
         self._held = {name: of_model.held(tensor) for name, tensor in self.tensors.items()}
@@ -98,7 +98,9 @@ class Weights(Component):
         if trainable_only:
             mark_as_trained(self.trained.values())
             layers = bare(model).sublayers(include_self=True)
-            still = {id(own) for layer in layers for own in own_parameters(layer) if not hasattr(own, "_was_trained")}
+            still = {
+                id(own) for layer in layers for own in direct_parameters(layer) if not hasattr(own, "_was_trained")
+            }
             still -= {id(own) for layer in layers for own in running_statistics_of(layer)}
             # The checksum of a part would mean nothing to another layout.
             self._left_out = {name for name in self._whole_names() if id(self.tensors[name]) in still}
@@ -120,7 +122,7 @@ class Weights(Component):
             "left_out": {name: self._checksum(name) for name in sorted(self._left_out)},
             "per_rank": {name: rank_layout() for name, held in self._held.items() if held.part is None},
         }
-        own = self._held | {name: it.own_weight(self.tensors[name]) for name, it in self._updaters.items()}
+        own = self._held | {name: it.local_weight(self.tensors[name]) for name, it in self._updaters.items()}
         unsaved = self._left_out | self.tied_copies
         return Saved(state, {name: held for name, held in own.items() if held and name not in unsaved})
 
@@ -133,7 +135,7 @@ class Weights(Component):
 
     def check(self, saved: Saved | None) -> Commit:
         assert saved is not None
-        require_own_weights(self.tensors.values(), "load a checkpoint")
+        require_training_weights(self.tensors.values(), "load a checkpoint")
         described = self._by_own_names(saved, saved.state["tensors"])
         if others := [name for name, layout in saved.state.get("per_rank", {}).items() if layout != rank_layout()]:
             raise ValueError(

@@ -143,7 +143,7 @@ class Section:
                 yield from (group.optimizer or group).arguments.values()
 
     @property
-    def needs_own_scheduler(self) -> bool:
+    def needs_section_scheduler(self) -> bool:
         return bool(self.groups or self.scale_lr or self.scheduled)
 
     @cached_property

@@ -317,6 +317,6 @@ class composite(_CountsUpdates):
                 "must be a schedule with warmup_steps and the same iter_step as this one, like warmup_linear"
             )
         second = nested_argument(self, "rest", last_epoch, length)
-        curve = curves.chain(first._curve, curves.Piece(length, second._curve, length))
-        plateaus = [*first._plateaus, *moved(second._plateaus, length)]
+        curve = curves.chain(first.curve, curves.Piece(length, second.curve, length))
+        plateaus = [*first.plateaus, *moved(second.plateaus, length)]
         super().__init__(curve, second.base_lr, last_epoch, verbose, plateaus)

@@ -170,8 +170,8 @@ class LinearWarmup(Scheduler, lr.LinearWarmup):
         verbose: bool = False,
     ) -> None:
         rest = nested_argument(self, "learning_rate", last_epoch, warmup_steps)
-        curve = curves.warm_up(start_lr, end_lr, warmup_steps, rest._curve)
-        super().__init__(curve, start_lr, last_epoch, verbose, moved(rest._plateaus, warmup_steps))
+        curve = curves.warm_up(start_lr, end_lr, warmup_steps, rest.curve)
+        super().__init__(curve, start_lr, last_epoch, verbose, moved(rest.plateaus, warmup_steps))
 
 
 @checked_arguments

@@ -98,7 +98,7 @@ def _schedule(
     cfg: Any, place: Place, last_epoch: int, first: int, length: Optional[int]
 ) -> tuple[Curve, Sequence[Listener]]:
     inner = nested(cfg, place.at("schedule"), last_epoch, first, length)
-    return inner._curve, inner._plateaus
+    return inner.curve, inner.plateaus
 
 
 def _shape(cfg: Mapping[str, Any], base: float, place: Place, timeline: Timeline) -> Shape:

@@ -40,10 +40,10 @@ class WarmupOverlay(Scheduler):
         verbose: bool = False,
     ) -> None:
         rest = nested_argument(self, "learning_rate", last_epoch, 0)
-        peak = rest._curve.at(0) if peak is None else peak
+        peak = rest.curve.at(0) if peak is None else peak
         ramp = curves.Power(peak * start_factor, peak, warmup_steps, power)
-        curve = curves.chain(ramp, curves.Piece(warmup_steps, rest._curve, 0))
-        super().__init__(curve, peak, last_epoch, verbose, rest._plateaus)
+        curve = curves.chain(ramp, curves.Piece(warmup_steps, rest.curve, 0))
+        super().__init__(curve, peak, last_epoch, verbose, rest.plateaus)
 
 
 @checked_arguments

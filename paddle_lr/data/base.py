@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import paddle
 
 from ..paddle_internals.ops import default_collate_fn
+from ..schedules.loop_watch import BatchCounts
 
 
 class Position(NamedTuple):
@@ -21,10 +23,10 @@ class Position(NamedTuple):
     stream: Any = None
 
 
-class Handout(NamedTuple):
+class Batch(NamedTuple):
     """One of this rank's batches, and the position after it. The last of an epoch leads to the next one's start."""
 
-    batch: Any
+    data: Any
     size: int
     position: Position
 
@@ -37,48 +39,53 @@ class BaseLoader(paddle.io.DataLoader):
     """Paddle reads ahead. Here that does not move the position, which counts only what the loop has been given."""
 
     batch_sampler: Any
-    has_own_seed = False
+    has_given_seed = False
+
+    @cached_property
+    def counts(self) -> BatchCounts:
+        """What training loops have got from this loader."""
+        return BatchCounts()
 
     @property
     def batch_index(self) -> int:
         """Where in its epoch the next loop over this loader starts: `enumerate(loader, loader.batch_index)`."""
-        return self._position().batches
+        return self.position().batches
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the data, for a checkpoint of your own."""
-        return self._state(None)
+        return self.position_state(None)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a position from `state_dict()`. One in other data is refused, and nothing changes."""
-        self._staged(state_dict, reenters=False)()
+        self.stage_state(state_dict, reenters=False)()
 
-    def _position(self) -> Position:
+    def position(self) -> Position:
         raise NotImplementedError
 
-    def _move_to(self, position: Position) -> None:
+    def move_to(self, position: Position) -> None:
         raise NotImplementedError
 
-    def _requested_position(self) -> Position | None:
+    def requested_position(self) -> Position | None:
         """Where `set_epoch` has put the loader, if no loop or load has moved it since."""
-        return self._position() if self.batch_sampler._is_requested else None
+        return self.position() if self.batch_sampler._is_requested else None
 
-    def _in_present_data(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    def in_current_data(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         """A saved position as the same share of an epoch of this loader's data."""
         return saved
 
-    def _handouts(self, start: Position, is_shielded: bool = False) -> Generator[Handout, None, None]:
+    def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
         """The rest of an epoch. This moves nothing."""
         raise NotImplementedError
 
-    def _state(self, updates: int | None) -> dict[str, Any]:
+    def position_state(self, updates: int | None) -> dict[str, Any]:
         """The scheduler's `updates` tell training from a peek."""
         raise NotImplementedError
 
-    def _staged(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
+    def stage_state(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
         """With `reenters`, a finished epoch comes once more, empty, for the sake of the code after its loop."""
         raise NotImplementedError
 
-    def _shared_settings(self) -> dict[str, Any]:
+    def shared_settings(self) -> dict[str, Any]:
         """What must be equal on all ranks."""
         raise NotImplementedError
 
@@ -89,7 +96,7 @@ class BaseLoader(paddle.io.DataLoader):
                 f"its position is in {kinds[not is_stream]}, and this loader reads {kinds[is_stream]}. "
                 "Leave out loader= to start an epoch anew"
             )
-        if self.has_own_seed and self.batch_sampler.seed != saved["seed"]:
+        if self.has_given_seed and self.batch_sampler.seed != saved["seed"]:
             seeds = f"{saved['seed']}, not {self.batch_sampler.seed}"
             warnings.warn(
                 f"the loader goes on with the saved seed {seeds}; pass that seed to create_dataloader", stacklevel=2

@@ -21,6 +21,6 @@ def set_state(state: Any) -> None:
     np.random.set_state(tuple(numpys))
 
 
-def keeper() -> Callable[[], None]:
+def snapshot() -> Callable[[], None]:
     """The function that puts the generators back as they are now."""
     return partial(set_state, get_state())

@@ -12,8 +12,7 @@ from typing import Any
 import paddle
 import xxhash
 
-from ..schedules.loop_watch import BATCHES
-from .base import BaseLoader, Handout, Position, collated, transformed
+from .base import BaseLoader, Batch, Position, collated, transformed
 from .reading import Job, read_batches
 from .sampler import ShardedBatchSampler
 
@@ -54,27 +53,27 @@ class IndexedLoader(BaseLoader):
     def _until_a_load(self) -> Generator[Any, None, bool]:
         """Give the rest of the epoch, and say whether a load has cut that short."""
         sampler, loads = self.batch_sampler, self._loads
-        with closing(sampler._handing_out(self._handouts(self._position()))) as handouts:
+        with closing(sampler._handing_out(self.batches_from(self.position()))) as handouts:
             for handout in handouts:
                 if sampler.shuffle:
-                    BATCHES.hand_out(is_last=handout.is_last)
-                yield handout.batch
+                    self.counts.hand_out(is_last=handout.is_last)
+                yield handout.data
                 if self._loads != loads:
                     return True
         return False
 
-    def _position(self) -> Position:
+    def position(self) -> Position:
         sampler = self.batch_sampler
         if sampler._left:
             return Position(sampler.epoch + 1)
         samples = sampler.consumed_samples
         return Position(sampler.epoch, samples, len(sampler) - sampler._batch_count(samples))
 
-    def _move_to(self, position: Position) -> None:
+    def move_to(self, position: Position) -> None:
         self.batch_sampler._move_to(position.epoch, position.samples)
         self.batch_sampler._open = []
 
-    def _handouts(self, start: Position, is_shielded: bool = False) -> Generator[Handout, None, None]:
+    def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
         sampler = self.batch_sampler
         if not (rest := sampler._batch_count(start.samples)):
             return
@@ -83,9 +82,9 @@ class IndexedLoader(BaseLoader):
         for done, batch in zip(count(1), batches):
             if done < rest:
                 position = Position(start.epoch, start.samples + done * sampler._round, start.batches + done)
-                yield Handout(batch, sampler.batch_size, position)
+                yield Batch(batch, sampler.batch_size, position)
             else:
-                yield Handout(batch, last_size, Position(start.epoch + 1))
+                yield Batch(batch, last_size, Position(start.epoch + 1))
 
     def _read(self, batches: Iterable[list[int]], epoch: int, is_shielded: bool = False) -> Iterator[Any]:
         sampler, seed = self.batch_sampler, self.batch_sampler.seed
@@ -95,11 +94,11 @@ class IndexedLoader(BaseLoader):
             jobs = (Job(indices, (seed, epoch, *indices)) for indices in batches)
         return read_batches(self, jobs, partial(_batch_of, self.dataset, self.collate_fn), is_shielded)
 
-    def _state(self, updates: int | None) -> dict[str, Any]:
+    def position_state(self, updates: int | None) -> dict[str, Any]:
         epoch, consumed = self.batch_sampler._progress(updates)
         return {"seed": self.batch_sampler.seed, "epoch": epoch, "consumed_samples": consumed, **self._data(epoch)}
 
-    def _staged(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
+    def stage_state(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
         self._check_saved(saved, is_stream=False)
         consumed, is_finished = saved["consumed_samples"], saved["consumed_samples"] == saved["samples"]
         is_within = bool(consumed) and not is_finished
@@ -119,13 +118,13 @@ class IndexedLoader(BaseLoader):
 
         return restore
 
-    def _in_present_data(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    def in_current_data(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         if saved.get("is_stream") or saved["samples"] == len(self.dataset):
             return saved
         consumed = saved["consumed_samples"] * len(self.dataset) // saved["samples"]
         return {**saved, **self._data(), "consumed_samples": consumed}
 
-    def _shared_settings(self) -> dict[str, Any]:
+    def shared_settings(self) -> dict[str, Any]:
         sampler = self.batch_sampler
         return {"seed": sampler.seed, "batch size": sampler.batch_size, **self._data()} if sampler.nranks > 1 else {}
 

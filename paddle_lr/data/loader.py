@@ -84,7 +84,7 @@ def create_dataloader(
         )
         loader = IndexedLoader(samples, batch_sampler=sampler, collate_fn=batchify_fn, num_workers=num_workers)
         loader.may_be_saved_unshuffled = mode.lower() == "training"
-    loader.has_own_seed = seed is not None
+    loader.has_given_seed = seed is not None
     return loader
 
 

@@ -13,8 +13,7 @@ import paddle
 
 from ..config import values
 from ..config.errors import Place
-from ..schedules.loop_watch import BATCHES
-from .base import BaseLoader, Handout, Position, collated, transformed
+from .base import BaseLoader, Batch, Position, collated, transformed
 from .reading import Job, read_batches
 from .stream import Stream
 
@@ -68,7 +67,7 @@ class StreamLoader(BaseLoader):
     def __iter__(self) -> Iterator[Any]:
         if self.batch_sampler.shuffle:
             return self._moving()
-        return (handout.batch for handout in self._handouts(Position()))
+        return (handout.data for handout in self.batches_from(Position()))
 
     def _moving(self) -> Iterator[Any]:
         """A batch counts once it is handed out, so the next loop continues where one was left."""
@@ -76,22 +75,22 @@ class StreamLoader(BaseLoader):
         epoch, reached = sampler.epoch, None
         while sampler.position is not reached and sampler.epoch <= epoch:  # Until no load has moved it.
             start = reached = sampler.position
-            for handout in self._handouts(start):
-                BATCHES.hand_out(is_last=handout.is_last)
-                self._move_to(reached := handout.position)
-                yield handout.batch
+            for handout in self.batches_from(start):
+                self.counts.hand_out(is_last=handout.is_last)
+                self.move_to(reached := handout.position)
+                yield handout.data
                 if sampler.position is not reached:
                     break
             else:
                 sampler.position = reached = Position(start.epoch + 1)
 
-    def _position(self) -> Position:
+    def position(self) -> Position:
         return self.batch_sampler.position
 
-    def _move_to(self, position: Position) -> None:
+    def move_to(self, position: Position) -> None:
         self.batch_sampler.position, self.batch_sampler._is_requested = position, False
 
-    def _handouts(self, start: Position, is_shielded: bool = False) -> Generator[Handout, None, None]:
+    def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
         make_batch = partial(_batch_of, self._transform, self.collate_fn)
         # A queue pickles in a thread of its own, where a failure would leave the loop waiting.
         pack: Callable[[Any], Any] = pickle.dumps if self.num_workers else list
@@ -111,7 +110,7 @@ class StreamLoader(BaseLoader):
                 failures.append(error)
 
         for batch in read_batches(self, jobs(), make_batch, is_shielded):
-            yield Handout(batch, *sent.popleft())
+            yield Batch(batch, *sent.popleft())
         if failures:
             raise failures[0]
 
@@ -131,11 +130,11 @@ class StreamLoader(BaseLoader):
             yield share, position if following else Position(start.epoch + 1)
             share, position = following, after
 
-    def _state(self, updates: int | None) -> dict[str, Any]:
+    def position_state(self, updates: int | None) -> dict[str, Any]:
         sampler = self.batch_sampler
         return {"is_stream": True, "seed": sampler.seed, "streams": self._stream_count(), **sampler.position._asdict()}
 
-    def _staged(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
+    def stage_state(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
         self._check_saved(saved, is_stream=True)
         position, seed = Position(*(saved[key] for key in Position._fields)), saved["seed"]
         if position.samples and saved["streams"] != self._stream_count():
@@ -145,12 +144,12 @@ class StreamLoader(BaseLoader):
             )
 
         def restore() -> None:
-            self._move_to(position)
+            self.move_to(position)
             self.batch_sampler.seed = seed
 
         return restore
 
-    def _shared_settings(self) -> dict[str, Any]:
+    def shared_settings(self) -> dict[str, Any]:
         sampler = self.batch_sampler
         return {"seed": sampler.seed, "batch size": sampler.batch_size} if sampler.nranks > 1 else {}
 

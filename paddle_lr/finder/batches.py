@@ -47,7 +47,7 @@ def _endless_batches(loader: Any) -> Generator[Any, None, None]:
             tap.indices = sampler._batches(sampler.epoch + turn, 0)
             batches = loader._read(tap, sampler.epoch + turn)
         elif isinstance(loader, BaseLoader):
-            tap.is_open, batches = False, (own.batch for own in loader._handouts(Position(sampler.epoch + turn)))
+            tap.is_open, batches = False, (own.data for own in loader.batches_from(Position(sampler.epoch + turn)))
         elif isinstance(loader, paddle.io.DataLoader) and sampler is not None:
             batches = iter(twin_of(loader, tap))
         else:

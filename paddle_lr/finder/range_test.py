@@ -16,9 +16,9 @@ from tqdm import tqdm
 from ..config import values
 from ..config.errors import Place, shown
 from ..distributed import ranks
-from ..optim.table import trained_by
+from ..optim.apply_update import finish_update, step_optimizer
+from ..optim.settings.table import trained_by
 from ..optim.traits import traits_of
-from ..optim.update import finish_update, step_optimizer
 from ..paddle_internals.fleet import is_expert
 from ..paddle_internals.gradients import average_over_ranks, gradient_of, has_main_gradient, squared_norm, zero_gradient
 from ..paddle_internals.optimizers import innermost, scheduler_of
@@ -93,7 +93,7 @@ def find_lr(
     if any(map(has_main_gradient, trained_by(optimizer))):
         optimizer = for_main_gradients(optimizer)
     own = scheduler_of(optimizer)
-    scheduler = own._sweeping(sweep) if isinstance(own, SectionScheduler) else Scheduler(sweep, start_lr, -1, False)
+    scheduler = own.sweeping(sweep) if isinstance(own, SectionScheduler) else Scheduler(sweep, start_lr, -1, False)
     is_shown = progress and paddle.distributed.get_rank() == 0
     batches, losses = endless_batches(loader), list[float]()
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)

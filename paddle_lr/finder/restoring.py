@@ -10,7 +10,7 @@ import paddle
 
 from ..checkpoint import weights
 from ..data import global_random
-from ..optim import named_state
+from ..optim import state as named_state
 from ..optim.combined import members_of
 from ..paddle_internals import accumulators, generators, layers
 from ..paddle_internals.gradients import has_main_gradient, set_gradient
@@ -24,11 +24,11 @@ def restored_afterwards(
     """Within this, the model is in training mode, and the optimizer follows `scheduler`."""
     tensors, inner = weights.whole_tensors(model, [optimizer]), innermost(optimizer)
     with ExitStack() as undo:
-        undo.callback(generators.keeper())
-        undo.callback(global_random.keeper())
+        undo.callback(generators.snapshot())
+        undo.callback(global_random.snapshot())
         for layer in (model, loss_fn):
             if isinstance(layer, paddle.nn.Layer):
-                undo.callback(layers.keeper(layer))
+                undo.callback(layers.snapshot(layer))
         if scaler is not None and scaler.is_enable():
             undo.callback(scaler.load_state_dict, scaler.state_dict())
         for own in (inner, *members_of(inner).values()):

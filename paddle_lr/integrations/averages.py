@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..optim.averaging.in_model import averaged_model
-from ..optim.averaging.weights import adopt_average, averaged_tensors
+from ..optim.averaged_model import averaged_model
+from ..optim.averaged_weights import adopt_average, averaged_tensors
 from ..paddle_internals import trainer as hooks
 from ..paddle_internals.listening import loading
 from ..paddle_internals.optimizers import replaced

@@ -11,8 +11,8 @@ import paddle
 
 from ..config.errors import unknown
 from ..distributed.ranks import from_every_rank
-from ..optim.averaging.in_model import use_averages_in
-from ..optim.update import counts_updates
+from ..optim.apply_update import counts_updates
+from ..optim.averaged_model import use_averages_in
 from ..paddle_internals.optimizers import prepared_with, scheduler_of
 from ..paddle_internals.scalers import has_skipped, printable_scale
 from ..paddle_internals.trainer import saved_paths

@@ -18,7 +18,7 @@ _HIGHER_IS_BETTER = re.compile(
 
 def follow_metric(scheduler: Any, monitor: str, maximize: bool | None = None) -> None:
     """Give each plateau without a written `mode` the direction `maximize`, or else that of the metric's name."""
-    listeners = getattr(scheduler, "_plateaus", ())
+    listeners = getattr(scheduler, "plateaus", ())
     if maximize is None:
         maximize = _is_higher_better(monitor)
     if maximize is None:

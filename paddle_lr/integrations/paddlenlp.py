@@ -17,7 +17,7 @@ from ..config.placed import Located, assembled, place_of
 from ..config.section import Section
 from ..config.timeline import Timeline
 from ..distributed.ranks import from_every_rank
-from ..optim.names import named_parameters
+from ..optim.settings.names import named_parameters
 from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.optimizers import global_norm_limit, innermost, replaced, scheduler_of
 from ..paddle_internals.trainer import around_wrapping
@@ -157,7 +157,7 @@ class _Training:
                 "the optimizer or the scheduler of the OPTIMIZER section was replaced during training, "
                 "perhaps by a callback; write that change in the section"
             )
-        if scheduler.last_epoch > scheduler._start + trainer.state.global_step and not self._has_warned:
+        if scheduler.last_epoch > scheduler.first_step + trainer.state.global_step and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "something besides the trainer steps the scheduler, perhaps a callback; that has no effect, "
@@ -195,8 +195,8 @@ def _updates_per_epoch(trainer: Any) -> int | None:
 
 def _follow(scheduler: Scheduler, global_step: int) -> None:
     """The trainer also counts the updates that AMP skips, and may resume from a scheduler that stood elsewhere."""
-    if scheduler.last_epoch != scheduler._start + global_step:
-        scheduler.step(epoch=scheduler._start + global_step)
+    if scheduler.last_epoch != scheduler.first_step + global_step:
+        scheduler.step(epoch=scheduler.first_step + global_step)
 
 
 def _as_written(config: Mapping[str, Any], num_iters: int | None) -> Plan:

@@ -14,10 +14,10 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed.ranks import from_every_rank
-from ..optim import named_state
+from ..optim import state as named_state
 from ..optim.combined import CombinedOptimizer
-from ..optim.names import named_parameters
-from ..optim.table import table_of, trained_by
+from ..optim.settings.names import named_parameters
+from ..optim.settings.table import table_of, trained_by
 from ..paddle_internals import flex
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import is_half

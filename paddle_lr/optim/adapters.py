@@ -9,11 +9,11 @@ import paddle
 import paddle.distributed as dist
 
 from ..paddle_internals.optimizers import WholeStepOptimizer, coefficient_of, rate_for
-from .averaging.in_optimizer import Averaging
 from .hooks import ByRow, Exempting, ExemptingInOp, Guarded, RowRegularizer, plain_regularizer
+from .in_optimizer import Averaging
 from .masters import MasterWeights
+from .settings.table import Settings, Table, Values
 from .split_lamb import SplitLamb
-from .table import Settings, Table, Values
 from .traits import PADDLES, traits_of
 
 # An optimizer with one of these arguments exempts by itself. The first is asked about a name, the second a tensor.

@@ -11,8 +11,8 @@ import paddle
 from ..paddle_internals.gradients import LARGEST_NORM, scale_gradient, squared_norm
 from ..paddle_internals.ops import cast, scaled, sum_of_squares
 from ..paddle_internals.optimizers import Gradients
+from .settings.table import Table
 from .splits import Splits
-from .table import Table
 
 
 class RowClip(paddle.nn.ClipGradByGlobalNorm):

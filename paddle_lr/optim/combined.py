@@ -13,10 +13,11 @@ from ..config.errors import shown
 from ..distributed import ranks
 from ..paddle_internals.gradients import widened_on_cpu
 from ..paddle_internals.optimizers import Gradients, WholeStepOptimizer
-from . import named_state, sparse
+from . import sparse
+from . import state as named_state
 from .counting import Counting
 from .engine.optimizer import RuleOptimizer
-from .table import Table
+from .settings.table import Table
 
 
 class CombinedOptimizer(Counting, WholeStepOptimizer):

@@ -12,9 +12,9 @@ from ..paddle_internals.gradients import gradient_of
 from ..paddle_internals.listening import ClearListener
 from ..paddle_internals.optimizers import Gradients, Mixin, has_stepped, scheduler_of
 from ..paddle_internals.sharding import parameter_name
-from .averaging.swapped import SWAPPED, require_own_weights
-from .statistics import refuse_held_statistics
-from .table import table_of
+from .settings.statistics import refuse_held_statistics
+from .settings.table import table_of
+from .swapping import SWAPPED, require_training_weights
 
 
 class AppliedGradient(ClearListener):
@@ -43,7 +43,7 @@ class Counting(Mixin):
     _has_unsharded_state = False
 
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
-        require_own_weights(parameters_of(self) if SWAPPED else (), "make an update")
+        require_training_weights(parameters_of(self) if SWAPPED else (), "make an update")
         if not self._is_part and not isinstance(params_grads, dict):
             self._check_slices(params_grads)
             if not self._has_checked_statistics and (table := table_of(self)):
@@ -74,7 +74,7 @@ class Counting(Mixin):
 
 def count_update(optimizer: Any, is_skipped: bool) -> None:
     scheduler = scheduler_of(optimizer)
-    if watch := getattr(scheduler, "_watch", None):
+    if watch := getattr(scheduler, "loop_watch", None):
         watch.saw_update(scheduler, optimizer, is_skipped)
 
 

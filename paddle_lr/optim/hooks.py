@@ -22,7 +22,7 @@ from ..paddle_internals.sharding import parameter_name
 from . import sparse
 from .counting import Counting
 from .row_view import RowState
-from .table import Settings, Table
+from .settings.table import Settings, Table
 from .traits import Traits
 
 _NO_DECAY = paddle.regularizer.L2Decay(0.0)
@@ -36,7 +36,7 @@ class Guarded(Counting):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         # While it holds a regularizer, Adam's own step refuses any sparse gradient, even that of an exempt parameter.
-        is_strict = isinstance(self, paddle.optimizer.Adam) and self.regularization and not self._traits.has_own_step
+        is_strict = isinstance(self, paddle.optimizer.Adam) and self.regularization and not self._traits.overrides_step
         if is_strict and sparse.sparse_parameters([(p, gradient_of(p)) for p in parameters_of(self)]):
             return paddle.optimizer.Optimizer.step(self)
         return super().step(*args, **kwargs)
@@ -125,7 +125,7 @@ class ByRow(Exempting):
             state = self._row_states[settings] = RowState(settings, self)
         # The first test is only a quick form of the second, as this runs for each tensor of an update.
         scheduler, readings = self._learning_rate, state.readings
-        last: Any = getattr(scheduler, "_last_readings", None)
+        last: Any = getattr(scheduler, "last_readings", None)
         is_fresh = last is readings and last.step == scheduler.last_epoch
         if not is_fresh and readings is not (present := table.readings(self)):
             state.move_to(present, self)
@@ -141,7 +141,7 @@ class ByRow(Exempting):
     def append_regularization_ops(self, parameters_and_grads: Gradients, regularization: Any = None) -> Gradients:
         """Paddle's loop takes longer than the update of a small tensor, so the usual cases go past it."""
         pairs, regularization = parameters_and_grads, plain_regularizer(regularization)
-        if self._traits.has_own_regularization or any(getattr(pair[0], "regularizer", None) for pair in pairs):
+        if self._traits.overrides_regularization or any(getattr(pair[0], "regularizer", None) for pair in pairs):
             return super().append_regularization_ops(pairs, regularization)
         if (
             regularization is None

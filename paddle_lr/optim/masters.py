@@ -15,8 +15,8 @@ from ..paddle_internals.gradients import widened_on_cpu
 from ..paddle_internals.ops import cast, widened
 from ..paddle_internals.optimizers import Gradients, Mixin, replaced
 from ..paddle_internals.sharding import resident
-from . import named_state
-from .table import Table
+from . import state as named_state
+from .settings.table import Table
 from .traits import Traits
 from .writes import Edits
 
@@ -94,7 +94,7 @@ class MasterWeights(Mixin):
             return super()._append_optimize_op(block, param_and_grad)
         parameter, gradient = param_and_grad
         master = self._current_master(parameter)
-        is_left_to_op = self._makes_masters and not self._traits.has_own_op and not parameter.place.is_cpu_place()
+        is_left_to_op = self._makes_masters and not self._traits.overrides_op and not parameter.place.is_cpu_place()
         if master is None or is_left_to_op or parameter.is_dist():
             return super()._append_optimize_op(block, param_and_grad)
         find_state = self._get_accumulator_master

@@ -13,9 +13,9 @@ from typing import Any
 import paddle
 
 from ..paddle_internals.ops import fill_in_place, filled, scale_in_place
-from ..paddle_internals.optimizers import Mixin, own_rate_of
+from ..paddle_internals.optimizers import Mixin, rate_attribute_of
 from ..schedules.section_scheduler import Readings
-from .table import Settings, Values
+from .settings.table import Settings, Values
 from .traits import Traits
 
 
@@ -90,7 +90,7 @@ def _attributes(values: Values, is_l1: bool, traits: Traits) -> Mapping[str, Any
 
 class _RowRate(Mixin):
     def _create_param_lr(self, param_and_grad: Any) -> Any:
-        state, multiplier = self._row_state, own_rate_of(param_and_grad[0])
+        state, multiplier = self._row_state, rate_attribute_of(param_and_grad[0])
         if (tensor := state.rates.get(multiplier)) is None:
             if self._parameter_table.timing is None or isinstance(multiplier, paddle.Tensor):
                 return super()._create_param_lr(param_and_grad)

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from ..paddle_internals.optimizers import Gradients
-from .table import Table
+from .settings.table import Table
 
 
 def sparse_parameters(pairs: Gradients) -> list[paddle.Tensor]:

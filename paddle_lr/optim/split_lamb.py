@@ -12,7 +12,7 @@ from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.ops import fill_in_place
 from ..paddle_internals.optimizers import Gradients, Mixin, rate_for
 from .engine import tensor_ops
-from .engine.slot import Cohort, Slot
+from .engine.buckets import Bucket, ParameterState
 from .engine.whole_norms import with_whole_norms
 from .rules.lamb import Lamb
 from .splits import Splits
@@ -32,13 +32,13 @@ class SplitLamb(Mixin):
         pairs = [pair for pair in parameters_and_grads if pair[1] is not None]
         if not self._get_auxiliary_var("found_inf") and self._splits.need_totals(tensors := [p for p, _ in pairs]):
             with paddle.no_grad(), outside_auto_cast():
-                cohorts = [self._advanced(*pair) for pair in pairs if self._splits.is_split(pair[0])]
-                tensor_ops.step(with_whole_norms(cohorts, tensors, self._splits, tensor_ops.squares))
+                buckets = [self._advanced(*pair) for pair in pairs if self._splits.is_split(pair[0])]
+                tensor_ops.step(with_whole_norms(buckets, tensors, self._splits, tensor_ops.squares))
         super()._finish_update(block, parameters_and_grads)
 
-    def _advanced(self, tensor: paddle.Tensor, gradient: paddle.Tensor) -> Cohort:
-        """A cohort of one tensor is updated in place."""
-        table, slot, whole = self._parameter_table, Slot(tensor, _RULE), self._splits.whole(tensor)
+    def _advanced(self, tensor: paddle.Tensor, gradient: paddle.Tensor) -> Bucket:
+        """A bucket of one tensor is updated in place."""
+        table, slot, whole = self._parameter_table, ParameterState(tensor, _RULE), self._splits.whole(tensor)
         states, powers = (
             [self._get_accumulator_master(name, tensor) for name in own]
             for own in (_RULE.formula.states, _RULE.numbers)
@@ -54,4 +54,4 @@ class SplitLamb(Mixin):
         coefficients, numbers = _RULE.advance(tuple(own.item() for own in powers), **given)
         for power, number in zip(powers, numbers):
             fill_in_place(power, number)
-        return Cohort(coefficients, [slot], [gradient])
+        return Bucket(coefficients, [slot], [gradient])

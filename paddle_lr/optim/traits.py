@@ -32,9 +32,9 @@ class Traits:
             and RMSProp's lose rows that are out of order, and Adam's corrects its bias for the wrong step.
         keeps_beta1_power: Its state has the product of the `beta1` of all updates, up to and with the next one.
         orthogonalizes: It is for hidden matrices, and gives other parameters AdamW.
-        has_own_step: The class replaces `step` or `minimize`, so no other optimizer can step it.
-        has_own_op: The class replaces the update of one parameter, which may then know of no master weight.
-        has_own_regularization: The class replaces how regularizers are applied, so no shortcut may skip that.
+        overrides_step: The class replaces `step` or `minimize`, so no other optimizer can step it.
+        overrides_op: The class replaces the update of one parameter, which may then know of no master weight.
+        overrides_regularization: The class replaces how regularizers are applied, so no shortcut may skip that.
     """
 
     takes_groups: bool = False
@@ -48,9 +48,9 @@ class Traits:
     orthogonalizes: bool = False
     follows_schedule: bool = True
     clips: bool = True
-    has_own_step: bool = False
-    has_own_op: bool = False
-    has_own_regularization: bool = False
+    overrides_step: bool = False
+    overrides_op: bool = False
+    overrides_regularization: bool = False
 
     @property
     def is_decoupled(self) -> bool:
@@ -112,7 +112,7 @@ def traits_of(cls: type) -> Traits:
         traits,
         takes_groups=takes_groups,
         takes_sparse=bool(getattr(cls, "takes_sparse", traits.takes_sparse and is_inherited)),
-        has_own_step=not added.isdisjoint(_STEPPING_METHODS),
-        has_own_op="_append_optimize_op" in added,
-        has_own_regularization=not added.isdisjoint(("append_regularization_ops", "_create_regularization_of_grad")),
+        overrides_step=not added.isdisjoint(_STEPPING_METHODS),
+        overrides_op="_append_optimize_op" in added,
+        overrides_regularization=not added.isdisjoint(("append_regularization_ops", "_create_regularization_of_grad")),
     )

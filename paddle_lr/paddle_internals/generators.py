@@ -18,12 +18,12 @@ def seed_cpu(seed: int) -> None:
     cpu_generator().manual_seed(seed)
 
 
-def keeper() -> Callable[[], None]:
+def snapshot() -> Callable[[], None]:
     """The function that puts the generators back as they are now. Unlike `settle`, this changes nothing."""
-    restore_plain, restore_named = _keeper_of_present(), {}
+    restore_plain, restore_named = _snapshot_current(), {}
     for name in names():
         with named(name):
-            restore_named[name] = _keeper_of_present()
+            restore_named[name] = _snapshot_current()
 
     def restore() -> None:
         for name, restore_one in restore_named.items():
@@ -34,7 +34,7 @@ def keeper() -> Callable[[], None]:
     return restore
 
 
-def _keeper_of_present() -> Callable[[], None]:
+def _snapshot_current() -> Callable[[], None]:
     cpu_state, device_states = cpu_generator().get_state(), paddle.get_rng_state()
 
     def restore() -> None:

@@ -20,7 +20,7 @@ def can_compute() -> bool:
     return paddle.in_dynamic_mode() and not lazy_init_helper().state
 
 
-def own_parameters(layer: paddle.nn.Layer) -> Iterable[paddle.Tensor]:
+def direct_parameters(layer: paddle.nn.Layer) -> Iterable[paddle.Tensor]:
     """PaddleNLP's templates override `parameters()`, and leave some out."""
     return (parameter for parameter in layer._parameters.values() if parameter is not None)
 
@@ -62,7 +62,7 @@ def running_statistics_of(layer: paddle.nn.Layer) -> list[paddle.Tensor]:
     return [] if running_mean_of(layer) is None else [layer._mean, layer._variance]
 
 
-def mode_keeper(model: paddle.nn.Layer) -> Callable[[], None]:
+def snapshot_modes(model: paddle.nn.Layer) -> Callable[[], None]:
     """The function that gives each sublayer its present mode again, and the process too, which `eval()` switches."""
     tracer = paddle.base.framework._dygraph_tracer()
     was_training, modes = tracer._train_mode, [(own, own.training) for own in model.sublayers(include_self=True)]
@@ -78,7 +78,7 @@ def mode_keeper(model: paddle.nn.Layer) -> Callable[[], None]:
 
 @contextmanager
 def evaluation_mode(model: paddle.nn.Layer) -> Iterator[None]:
-    restore = mode_keeper(model)
+    restore = snapshot_modes(model)
     try:
         model.eval()
         yield
@@ -125,7 +125,7 @@ def _normalized_by_stored_statistics(norm: paddle.nn.Layer, x: paddle.Tensor) ->
     )
 
 
-def keeper(model: paddle.nn.Layer) -> Callable[[], None]:
+def snapshot(model: paddle.nn.Layer) -> Callable[[], None]:
     """The function that restores the weights, buffers, dense gradients and modes of `model` as they are now."""
     layers = [
         (layer, layer.training, layer._buffers.copy(), set(layer._non_persistable_buffer_names_set))

@@ -106,14 +106,14 @@ def coefficient_of(regularizer: Any) -> float:
     return float(getattr(regularizer, "_coeff", math.nan))
 
 
-def own_rate_of(parameter: paddle.Tensor) -> float | paddle.Tensor:
+def rate_attribute_of(parameter: paddle.Tensor) -> float | paddle.Tensor:
     """What `ParamAttr` left. To Paddle, a number there multiplies the rate, and a tensor is the rate itself."""
     attributes = getattr(parameter, "optimize_attr", None)
     return attributes.get("learning_rate", 1.0) if attributes else 1.0
 
 
 def rate_for(parameter: paddle.Tensor, rate: float) -> float:
-    own = own_rate_of(parameter)
+    own = rate_attribute_of(parameter)
     return own.item() if isinstance(own, paddle.Tensor) else rate * float(own)
 
 

@@ -32,7 +32,7 @@ _UNWRAPPED = (
 )
 
 
-class Held(NamedTuple):
+class LocalShard(NamedTuple):
     """`tensor` starts with the elements of `part`; any rest is padding. Without a part, it is this rank's alone."""
 
     tensor: paddle.Tensor
@@ -135,7 +135,7 @@ class Sharding:
     def __init__(self, wrapper: Any = None) -> None:
         self._wrapper = wrapper
 
-    def held(self, tensor: paddle.Tensor) -> Held:
+    def held(self, tensor: paddle.Tensor) -> LocalShard:
         """Of any tensor of the model."""
         is_own = (
             getattr(tensor, "is_distributed", False) and not fleet.is_tensor_parallel(tensor) and not tensor.is_dist()
@@ -143,16 +143,16 @@ class Sharding:
         if are_connected() and (is_own or (fleet.is_expert(tensor) and not tensor.stop_gradient)):
             if self.is_sharded:
                 raise ValueError(f"{tensor.name} differs between the ranks, which is not supported under sharding")
-            return Held(tensor, None)
+            return LocalShard(tensor, None)
         if not self.is_sharded and getattr(tensor, "fw_storage", None) is not None:
             raise ValueError("the ranks shard the model; pass what group_sharded_parallel returned")
-        return Held(resident(tensor), box_of(tensor))
+        return LocalShard(resident(tensor), box_of(tensor))
 
-    def updated(self, parameter: paddle.Tensor) -> Held | None:
+    def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
         """The tensor that the optimizer is given for it. None if that is left to other ranks."""
         return self.held(parameter)._replace(tensor=parameter)
 
-    def own_weight(self, parameter: paddle.Tensor) -> Held | None:
+    def local_weight(self, parameter: paddle.Tensor) -> LocalShard | None:
         """The part of its values that this rank answers for."""
         return self.held(parameter)
 
@@ -169,14 +169,14 @@ class _WholeTensors(Sharding):
 
     is_sharded = True
 
-    def updated(self, parameter: paddle.Tensor) -> Held | None:
+    def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
         is_fleets = isinstance(wrapper := self._wrapper, DygraphShardingOptimizer)
         owners, rank = (
             (wrapper._param2rank, wrapper._sharding_rank) if is_fleets else (wrapper.param2rank, wrapper._rank)
         )
         return self.held(parameter) if owners.get(parameter.name, rank) == rank else None
 
-    own_weight = updated
+    local_weight = updated
 
     def spread(self, parameters: Collection[paddle.Tensor]) -> None:
         if isinstance(self._wrapper, GroupShardedOptimizerStage2):
@@ -200,16 +200,16 @@ class _Buffers(Sharding):
             n: view for own in wrapper._comm_buffer_list for n, view in own._sharding_param_grad_view.items()
         }
 
-    def updated(self, parameter: paddle.Tensor) -> Held | None:
+    def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
         if (view := self._views.get(parameter.name)) is None:
             return self.held(parameter)
         box, (start, stop) = self.held(parameter).part, (view._param_begin - view._index, view._param_end - view._index)
         if start >= stop:
             return None
         view.fill_slice_param(own := self._wrapper._slice_params[parameter.name])
-        return Held(own, box and box.sliced(start, stop))
+        return LocalShard(own, box and box.sliced(start, stop))
 
-    own_weight = updated
+    local_weight = updated
 
     def spread(self, parameters: Collection[paddle.Tensor]) -> None:
         for buffer in self._wrapper._comm_buffer_list:
@@ -221,20 +221,20 @@ class _Slices(Sharding):
 
     is_sharded = True
 
-    def held(self, tensor: paddle.Tensor) -> Held:
+    def held(self, tensor: paddle.Tensor) -> LocalShard:
         held = super().held(tensor)
         if held.part is None or getattr(tensor, "fw_storage", None) is None:
             return held
         return held._replace(part=held.part.sliced(*self._range_of(tensor)))
 
-    def updated(self, parameter: paddle.Tensor) -> Held | None:
+    def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
         if not hasattr(parameter, "fw_storage"):
             return self.held(parameter)
         start, stop = self._range_of(parameter)
         own = EagerParamBase([stop - start], parameter.dtype, name=slice_name(parameter.name))
         storage = filled(parameter, 0, shape=own.shape) if parameter.fw_storage is None else parameter.fw_storage
         storage._share_buffer_to(own)
-        return Held(own, box_of(parameter).sliced(start, stop))
+        return LocalShard(own, box_of(parameter).sliced(start, stop))
 
     def put_back(self, tensor: paddle.Tensor, array: Any) -> None:
         if list(array.shape) != resident(tensor).shape and resident(tensor) is tensor:  # By get_all_parameters().

@@ -11,9 +11,9 @@ import paddle
 
 from ..distributed import ranks
 from ..optim import sparse
+from ..optim.apply_update import clear_gradients, finish_update, first_not_finite, step_optimizer
 from ..optim.engine.optimizer import RuleOptimizer
-from ..optim.table import name_in, table_of, trained_by
-from ..optim.update import clear_gradients, finish_update, first_not_finite, step_optimizer
+from ..optim.settings.table import name_in, table_of, trained_by
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.fleet import is_expert
 from ..paddle_internals.gradients import (
@@ -33,7 +33,7 @@ from ..paddle_internals.optimizers import (
 )
 from ..paddle_internals.reducers import disarm
 from ..paddle_internals.scalers import is_scaling, report_overflow, scale_of, unscale
-from .across_ranks import DataParallel, Hybrid
+from .reducers import DataParallel, Hybrid
 from .running_statistics import RunningStatistics
 from .wide_sums import WideSums
 

@@ -87,7 +87,7 @@ class History:
 
         No optimizer's state belongs to averaged weights, so those are saved alone.
         """
-        restore = generators.keeper()
+        restore = generators.snapshot()
         if self._is_best_damaged:
             with self.lock.held():
                 on_all_ranks(lambda: folder.remove(self.root / "best") if paddle.distributed.get_rank() == 0 else None)

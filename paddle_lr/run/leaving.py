@@ -52,7 +52,7 @@ class Leaving:
     def before_window(self, has_averaged: bool) -> None:
         """Remember what the forward pass of the next batch will change."""
         self._does_loop_write |= self._were_weights_written(has_averaged)
-        self._undo = [global_random.keeper(), generators.keeper(), self._statistics.snapshot()]
+        self._undo = [global_random.snapshot(), generators.snapshot(), self._statistics.snapshot()]
         self.after_update()
 
     def save(self, step: int, write: Callable[[bool], Path], *, has_averaged: bool, lacks_metric: bool) -> None:

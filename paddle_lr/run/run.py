@@ -17,24 +17,23 @@ from ..checkpoint.assembly import Parts
 from ..checkpoint.weights import mark_as_trained
 from ..config import values
 from ..config.errors import Place, shown
-from ..data.base import Handout, Position
+from ..data.base import Batch, Position
 from ..distributed import ranks
-from ..optim.averaging.ema import EMA
-from ..optim.averaging.swapped import SWAPPED, require_own_weights
-from ..optim.averaging.weights import Watcher, averaged_weights, averages_any
-from ..optim.description import describe, group_lrs
-from ..optim.names import Model, bare, layers_of
-from ..optim.table import trained_by
+from ..optim.average import EMA
+from ..optim.averaged_weights import Watcher, averaged_weights, averages_any
+from ..optim.settings.description import describe, group_lrs
+from ..optim.settings.names import Model, bare, layers_of
+from ..optim.settings.table import trained_by
+from ..optim.swapping import SWAPPED, require_training_weights
 from ..paddle_internals import generators
-from ..paddle_internals.layers import evaluation_mode, mode_keeper
+from ..paddle_internals.layers import evaluation_mode, snapshot_modes
 from ..schedules.adapters import has_plateau
-from ..schedules.loop_watch import BATCHES
-from . import across_ranks, section_record, setup
+from . import reducers, section_record, setup
 from .accumulation import Accumulator, Outcome
 from .history import History
 from .interruptions import Interruptions
 from .leaving import Leaving
-from .pace import Pace
+from .progress import Pace
 from .reporting import Reporter
 from .resuming import Past, resume
 
@@ -108,7 +107,7 @@ class Run:
         self.step, self.epoch, self.updated, self.epoch_ended = 0, 0, False, False
         self.grad_norm: float | None = None
         self._loader, self._position, self._interruptions = loader, Position(), Interruptions()
-        self._handout: Handout | None = None
+        self._handout: Batch | None = None
         self._leaving: Leaving | None = None
         self._averages_used = Watcher()  # Since the last `backward`.
         self._trainable_only = trainable_only
@@ -127,7 +126,7 @@ class Run:
             )
             self._layers = layers_of(model)
             self._bare_layers = list(map(bare, self._layers))
-            mode = across_ranks.for_this_mode(built.optimizer)
+            mode = reducers.for_this_mode(built.optimizer)
             self._accumulator = Accumulator(self._layers, mode, scaler, size)
             parts = Parts(model, mode.optimizer, loader, scaler, state, trainable_only, allow_changes)
             if output_dir is not None:  # What cannot be saved shows now, and not after an epoch.
@@ -150,7 +149,7 @@ class Run:
             raise ValueError(problem)
         self._history = None if output_dir is None else History(Path(output_dir), keep, parts)
         self._past, self._must_settle = Past(), not generators.shows_its_engine()
-        requested = self._loader._requested_position()
+        requested = self._loader.requested_position()
         if self._history:
             with self._history.lock.starting():
                 self._past = resume(self._history, parts, mapping, built.plan, allow_changes)
@@ -181,7 +180,7 @@ class Run:
         """
         if (handout := self._handout) is None:
             raise RuntimeError("run.backward() needs a new batch: call it once for each batch of `for batch in run`")
-        require_own_weights(trained_by(self.optimizer) if SWAPPED else (), "call run.backward()")
+        require_training_weights(trained_by(self.optimizer) if SWAPPED else (), "call run.backward()")
         count = handout.size if count is None else setup.count_of(count)
         if count and (not paddle.is_tensor(loss) or math.prod(loss.shape) != 1 or loss.stop_gradient):
             raise ValueError(
@@ -202,7 +201,7 @@ class Run:
                 mark_as_trained(trained_by(self.optimizer))
             self.step, self.updated, self.grad_norm = self.step + outcome.is_applied, outcome.is_applied, outcome.norm
             self._position, self._scheduler_step = handout.position, self.scheduler.last_epoch
-            self._loader._move_to(self._position)
+            self._loader.move_to(self._position)
             self.epoch_ended = handout.is_last or self._is_over
             self._awaits_metric = self.epoch_ended and self._needs_metric
             self._reporter.update(self.step, self._progress, outcome, rates)
@@ -226,7 +225,7 @@ class Run:
         self._reporter.log(self.step, {"eval/metric": mean})
         is_no_better = mean >= self._best if self._best_mode == "min" else mean <= self._best
         if self._history and self._best_mode and not math.isnan(mean) and not is_no_better:
-            self._loader._move_to(self._position)
+            self._loader.move_to(self._position)
             used = [own for own in self._averages_used.seen if averages_any(own, trained_by(self.optimizer))]
             with averaged_weights(used[-1]) if used else nullcontext():
                 self._history.save_best({**self._record(), "best": {self._best_mode: mean}}, model_only=bool(used))
@@ -275,14 +274,14 @@ class Run:
             if self._history:
                 stack.enter_context(self._history.lock.held())
                 stack.callback(self._history.lock.release)
-            self._obey_set_epoch(self._loader._requested_position())
+            self._obey_set_epoch(self._loader.requested_position())
             if self._is_over:
                 return
             stack.enter_context(self._interruptions.caught())
             stack.enter_context(self._accumulator.active())
             stack.enter_context(self._reporter.bar(self._progress, self._pace.updates))
             stack.callback(setattr, self, "_handout", None)
-            self._mode_keepers = list(map(mode_keeper, self._layers))
+            self._mode_snapshots = list(map(snapshot_modes, self._layers))
             if self._history:
                 self._leaving = Leaving(trained_by(self.optimizer), self._accumulator.statistics)
                 self._leaving.before_window(has_averaged=False)
@@ -296,17 +295,16 @@ class Run:
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """Give its batches, and say whether the loop goes on."""
         self.epoch, first_step = self._position.epoch, None if self._position.samples else self.step
-        with closing(self._loader._handouts(self._position, is_shielded=True)) as handouts:
+        with closing(self._loader.batches_from(self._position, is_shielded=True)) as handouts:
             for handout in handouts:
                 # Each rank may read a stream of its own. The shortest ends the epoch.
                 if self._is_stream and ranks.summed([handout.is_last])[0]:
                     handout = handout._replace(position=Position(self.epoch + 1))
                 self._handout = handout
-                BATCHES.hand_out(is_last=handout.is_last)
                 if self._is_in_evaluation_mode:
-                    for restore_modes in self._mode_keepers:
+                    for restore_modes in self._mode_snapshots:
                         restore_modes()
-                yield handout.batch
+                yield handout.data
                 if self._handout is not None:
                     raise RuntimeError("each batch needs one run.backward(loss); to leave one out, pass count=0")
                 if handout.is_last and self.step == first_step and not self._skips and self.grad_norm is None:
@@ -346,7 +344,7 @@ class Run:
         return not is_ending
 
     def _save(self, history: History, *, prunes: bool = True) -> Path:
-        self._loader._move_to(self._position)
+        self._loader.move_to(self._position)
         path = history.save(self.step, self._record(), prunes=prunes)
         self._saved_step = self.step
         return history.as_given(path)
@@ -368,7 +366,7 @@ class Run:
         """The same script sets the same position again when it resumes, and by then the run may be past it."""
         if requested and (not self.step or requested[:2] > self._position[:2]):
             self._position, self.epoch = requested, requested.epoch
-        self._loader._move_to(self._position)
+        self._loader.move_to(self._position)
 
     def _check_scheduler(self) -> None:
         if self.scheduler.last_epoch != self._scheduler_step:
@@ -414,9 +412,9 @@ class Run:
 
     def _continue_from(self, record: Mapping[str, Any]) -> None:
         self.step, self._skips, self._observations = record["step"], record["skips"], record["observations"]
-        self._position = self._loader._position()
+        self._position = self._loader.position()
         if self._pace.max_steps:
-            self.scheduler.step(epoch=self.scheduler._start + self.step)
+            self.scheduler.step(epoch=self.scheduler.first_step + self.step)
         self.epoch = self._position.epoch - (self._is_over and not self._position.samples)
 
     def _news(self) -> str | None:

@@ -15,12 +15,12 @@ from ..config.errors import Place, shown
 from ..config.timeline import Timeline, UnknownEpochLength
 from ..data.base import BaseLoader
 from ..data.indexed import IndexedLoader
-from ..optim.names import Model, bare, layers_of
+from ..optim.settings.names import Model, bare, layers_of
 from ..paddle_internals.fleet import data_rank_and_count
 from ..schedules.plateau import follow_direction
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan
-from .across_ranks import refuse_other_modes
+from .reducers import refuse_other_modes
 
 
 class Built(NamedTuple):
@@ -63,7 +63,7 @@ def check_saving(output_dir: Any, save_every: Any, keep: Any, best: Any, *, is_s
 
 
 def follow_best(best: str | None, scheduler: Scheduler) -> None:
-    if best and not follow_direction(scheduler._plateaus, maximize=best == "max"):
+    if best and not follow_direction(scheduler.plateaus, maximize=best == "max"):
         raise ValueError(
             f'best="{best}" and ReduceOnPlateau follow the same metric in opposite directions; '
             "remove the `mode` of ReduceOnPlateau, or change best"

@@ -32,7 +32,7 @@ class Replayed(Scheduler):
         curve = user_curves.Recurrence(float(original()), _Player(original).rate_at)
         if hasattr(plain, "warmup_steps"):
             self.warmup_steps = plain.warmup_steps  # `composite` asks for it.
-        self._label = type(plain).__name__
+        self.label = type(plain).__name__
         super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), start - 1, getattr(plain, "verbose", False))
 
 
@@ -62,28 +62,28 @@ class PerUpdate(Scheduler):
     def __init__(self, per_epoch: Scheduler, num_iters: Optional[int]) -> None:
         """`num_iters` may be None if the rate does not depend on the epoch."""
         width = num_iters or 1
-        curve = per_epoch._curve if is_constant(per_epoch) else curves.Staircase(per_epoch._curve, width)
-        plateaus = moved(per_epoch._plateaus, 0, width)
-        super().__init__(curve, per_epoch.base_lr, per_epoch._start * width - 1, per_epoch.verbose, plateaus)
-        self.num_iters, self._label = num_iters, per_epoch._label
+        curve = per_epoch.curve if is_constant(per_epoch) else curves.Staircase(per_epoch.curve, width)
+        plateaus = moved(per_epoch.plateaus, 0, width)
+        super().__init__(curve, per_epoch.base_lr, per_epoch.first_step * width - 1, per_epoch.verbose, plateaus)
+        self.num_iters, self.label = num_iters, per_epoch.label
 
 
 class PerEpoch(Scheduler):
     """A schedule that counts updates, read at whole epochs."""
 
     def __init__(self, per_update: Scheduler, num_iters: int) -> None:
-        curve = curves.Stride(per_update._curve, num_iters)
-        plateaus = moved(per_update._plateaus, 0, 1 / num_iters)
-        super().__init__(curve, per_update.base_lr, per_update._start - 1, False, plateaus)
+        curve = curves.Stride(per_update.curve, num_iters)
+        plateaus = moved(per_update.plateaus, 0, 1 / num_iters)
+        super().__init__(curve, per_update.base_lr, per_update.first_step - 1, False, plateaus)
         self.num_iters = num_iters
 
 
 def is_constant(scheduler: LRScheduler) -> bool:
-    return isinstance(scheduler, Scheduler) and isinstance(scheduler._curve, curves.Constant)
+    return isinstance(scheduler, Scheduler) and isinstance(scheduler.curve, curves.Constant)
 
 
 def has_plateau(value: object) -> bool:
-    return isinstance(value, Scheduler) and bool(value._plateaus)
+    return isinstance(value, Scheduler) and bool(value.plateaus)
 
 
 def as_scheduler(value: Any, place: Place) -> Scheduler:
@@ -120,7 +120,7 @@ def nested(value: Any, place: Place, last_epoch: int, first: float, length: Opti
 
 
 def check_start(inner: Scheduler, outer_start: int, place: Place) -> None:
-    if inner._start not in (0, outer_start):
+    if inner.first_step not in (0, outer_start):
         place.at("last_epoch").warn(
             "has no effect in a nested schedule or a group; set it on the outermost one", "no-effect"
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,8 @@ _MOST_UPDATES_ON_A_BATCH = 8
 
 
 @dataclass
-class _Batches:
-    """What the training loaders of this process have handed out. Nothing else links a loader to an optimizer."""
+class BatchCounts:
+    """What one training loader has handed out."""
 
     handed_out: int = 0
     finished_epochs: int = 0
@@ -26,9 +26,6 @@ class _Batches:
     def hand_out(self, *, is_last: bool) -> None:
         self.handed_out += 1
         self.finished_epochs += is_last
-
-
-BATCHES = _Batches()
 
 
 @dataclass
@@ -49,9 +46,23 @@ class LoopWatch:
         self.follows_step, self._run_length = any(map(_changes, all_curves)), run_length
         self._origin: int | None = None
         self._updates: dict[int, _Updates] = {}
-        self._batches_before, self._is_fed = replace(BATCHES), False
+        self._loaders: list[BatchCounts] = []
+        self._batches_before = BatchCounts()
         self._warned: set[str] = set()
         self.report: Callable[[str], None] | None = None  # In place of Python's warnings.
+
+    def follow_loader(self, counts: BatchCounts) -> None:
+        """Compare the updates from now on with this loader's batches too."""
+        if any(counts is known for known in self._loaders):
+            return
+        self._loaders.append(counts)
+        self._batches_before = self._batches()
+        for updates in self._updates.values():
+            updates.total = updates.new_batches = updates.without_new_batch = 0
+
+    def _batches(self) -> BatchCounts:
+        handed_out = sum(counts.handed_out for counts in self._loaders)
+        return BatchCounts(handed_out, sum(counts.finished_epochs for counts in self._loaders))
 
     def saw_jump(self) -> None:
         self._origin = None
@@ -60,8 +71,6 @@ class LoopWatch:
 
     def saw_update(self, scheduler: Any, optimizer: Any, is_skipped: bool) -> None:
         """The scheduler has not been stepped for this update yet."""
-        if not self._updates:
-            self._is_fed = BATCHES.handed_out > self._batches_before.handed_out
         if self._origin is None:
             self._origin = scheduler.last_epoch
         if (own := self._updates.get(id(optimizer))) is None:
@@ -72,7 +81,7 @@ class LoopWatch:
             )
             self._check_end(scheduler)
         own.made, own.skipped, own.total = own.made + (not is_skipped), own.skipped + is_skipped, own.total + 1
-        if self._is_fed:
+        if self._loaders:
             self._check_batches(own)
 
     def _bounds(self) -> tuple[int, int]:
@@ -102,7 +111,7 @@ class LoopWatch:
             )
 
     def _check_end(self, scheduler: Any) -> None:
-        updates = (scheduler.last_epoch - scheduler._start) * (1 if scheduler.iter_step else scheduler.num_iters)
+        updates = (scheduler.last_epoch - scheduler.first_step) * (1 if scheduler.iter_step else scheduler.num_iters)
         if self._run_length and updates > 1.1 * self._run_length + _SLACK:
             self._warn(
                 "end",
@@ -112,11 +121,12 @@ class LoopWatch:
 
     def _check_batches(self, own: _Updates) -> None:
         before = self._batches_before
-        batches = BATCHES.handed_out - before.handed_out
+        now = self._batches()
+        batches = now.handed_out - before.handed_out
         own.without_new_batch, own.new_batches = (own.without_new_batch + 1) * (batches == own.new_batches), batches
         if own.without_new_batch < _MOST_UPDATES_ON_A_BATCH or own.total <= batches + _SLACK:
             return
-        if BATCHES.handed_out > before.handed_out + 1 or BATCHES.finished_epochs > before.finished_epochs:  # No peek.
+        if now.handed_out > before.handed_out + 1 or now.finished_epochs > before.finished_epochs:  # No peek.
             self._warn(
                 "batches",
                 f"there have been {own.total} updates, but the loader has handed out only {batches} new batches. "

@@ -93,7 +93,7 @@ class Scheduler(LRScheduler):
     _takes_fractional_epochs = False
     # In a run that is given by max_steps, a resume keeps the step and not the epoch.
     _keeps_step = False
-    _watch: LoopWatch | None = None
+    loop_watch: LoopWatch | None = None
     # The arguments that were left at their defaults.
     _unwritten: Collection[str] = ()
     base_lr: Any = _WriteOnce("base_lr")
@@ -106,19 +106,19 @@ class Scheduler(LRScheduler):
         self, curve: Curve, base_lr: float, last_epoch: int, verbose: bool, plateaus: Sequence[Listener] = ()
     ) -> None:
         # Paddle's constructors are not called: they hold the checks and the recursions that these classes replace.
-        self._curve = curve
-        self._plateaus = distinct(plateaus)
-        self._start = last_epoch + 1
+        self.curve = curve
+        self.plateaus = distinct(plateaus)
+        self.first_step = last_epoch + 1
         self.__dict__.setdefault("base_lr", base_lr)
         self.verbose = verbose
-        self._move_to(self._start)
+        self._move_to(self.first_step)
 
     def __repr__(self) -> str:
         tick = "epoch" if self.num_iters and not self.iter_step else "step"
-        return f"<{self._label} at {tick} {self.last_epoch}: learning rate {self.last_lr:.6g}>"
+        return f"<{self.label} at {tick} {self.last_epoch}: learning rate {self.last_lr:.6g}>"
 
     @functools.cached_property
-    def _label(self) -> str:
+    def label(self) -> str:
         """A wrapper sets this to the name of what it wraps."""
         return type(self).__name__
 
@@ -130,7 +130,7 @@ class Scheduler(LRScheduler):
         """
         if epoch is None:
             position = self.last_epoch + 1
-            self.last_lr = self._curve.at(position)
+            self.last_lr = self.curve.at(position)
             self.last_epoch = position
             if self.verbose:
                 self._report()
@@ -141,7 +141,7 @@ class Scheduler(LRScheduler):
 
     def get_lr(self) -> float:
         """The present learning rate. Calling the scheduler gives the same."""
-        return self._curve.at(self.last_epoch)
+        return self.curve.at(self.last_epoch)
 
     def lr_at(self, n: int) -> float:
         """The learning rate at any step. Nothing changes. `ReduceOnPlateau` counts at its present learning rate.
@@ -151,7 +151,7 @@ class Scheduler(LRScheduler):
         """
         if type(n) is not int or n < 0:
             n = values.whole(0)(n, Place(("n",)))
-        return self._curve.at(self._start + n)
+        return self.curve.at(self.first_step + n)
 
     def observe(self, metric: Any) -> None:
         """Give a validation metric to every `ReduceOnPlateau` in the schedule. The learning rate changes at once.
@@ -160,15 +160,15 @@ class Scheduler(LRScheduler):
             metric: A number, or a tensor of one number.
         """
         value = float(metric.item() if hasattr(metric, "item") else metric)
-        for plateau, since, until in self._plateaus:
+        for plateau, since, until in self.plateaus:
             if since <= self.last_epoch < until:
                 plateau.observe(value)
-        if self._plateaus and self.get_lr() != self.last_lr:
+        if self.plateaus and self.get_lr() != self.last_lr:
             self._move_to(self.last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the schedule, as plain JSON data. It does not hold the arguments."""
-        return state.dump(self.last_epoch, self.last_lr, self._tick_size(), [own.plateau for own in self._plateaus])
+        return state.dump(self.last_epoch, self.last_lr, self._tick_size(), [own.plateau for own in self.plateaus])
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved position. The learning rate there comes from this scheduler's arguments.
@@ -176,14 +176,14 @@ class Scheduler(LRScheduler):
         Args:
             state_dict: The result of `state_dict()`, of one of our schedulers or of Paddle's.
         """
-        self._staged(state_dict)()
+        self.stage_state(state_dict)()
         state.warn_if_clock_is_doubtful(state_dict, self._tick_size(), self.last_lr)
 
     set_dict = set_state_dict
 
-    def _staged(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
+    def stage_state(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         """Check a state, and give the function that goes there."""
-        plateaus = [own.plateau for own in self._plateaus]
+        plateaus = [own.plateau for own in self.plateaus]
         position, plateau_states = state.read(state_dict, self._tick_size(), plateaus, self._keeps_step)
 
         def restore() -> None:
@@ -209,15 +209,15 @@ class Scheduler(LRScheduler):
     def _tick_size(self) -> state.TickSize:
         return state.TickSize(self.iter_step, self.num_iters)
 
-    def _set_run(self, timeline: Timeline, all_curves: Iterable[Curve]) -> None:
+    def set_run(self, timeline: Timeline, all_curves: Iterable[Curve]) -> None:
         """For the outermost scheduler of a builder."""
         self._keeps_step = timeline.max_steps is not None
-        self._watch = LoopWatch(all_curves, math.ceil(timeline.updates or 0))
+        self.loop_watch = LoopWatch(all_curves, math.ceil(timeline.updates or 0))
 
     def _move_to(self, position: float) -> None:
-        if self._watch and position != self.last_epoch:
-            self._watch.saw_jump()
-        self.last_lr = self._curve.at(position)
+        if self.loop_watch and position != self.last_epoch:
+            self.loop_watch.saw_jump()
+        self.last_lr = self.curve.at(position)
         self.last_epoch = int(position)
         if self.verbose:
             self._report()

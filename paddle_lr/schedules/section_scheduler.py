@@ -38,30 +38,30 @@ class SectionScheduler(Scheduler):
         plateaus: Sequence[Listener],
         timing: Any,
     ) -> None:
-        self._rate_curves, self._setting_curves, self._timing, self._last_readings = rates, settings, timing, _UNREAD
-        self.num_iters, self._label = default.num_iters, default._label
-        super().__init__(rates[DEFAULT], default.base_lr, default._start - 1, default.verbose, plateaus)
+        self.rate_curves, self.setting_curves, self.timing, self.last_readings = rates, settings, timing, _UNREAD
+        self.num_iters, self.label = default.num_iters, default.label
+        super().__init__(rates[DEFAULT], default.base_lr, default.first_step - 1, default.verbose, plateaus)
 
     def observe(self, metric: Any) -> None:
-        self._last_readings = _UNREAD
+        self.last_readings = _UNREAD
         super().observe(metric)
 
     def _move_to(self, position: float) -> None:
-        self._last_readings = _UNREAD
+        self.last_readings = _UNREAD
         super()._move_to(position)
 
-    def _sweeping(self, sweep: Curve) -> SectionScheduler:
+    def sweeping(self, sweep: Curve) -> SectionScheduler:
         """A stand-in that follows `sweep`. The groups keep the proportions of their peaks; other settings hold."""
-        peaks = {name: analysis.peak(curve) for name, curve in self._rate_curves.items()}
+        peaks = {name: analysis.peak(curve) for name, curve in self.rate_curves.items()}
         unit = peaks[DEFAULT] or max(peaks.values())
         rates = {name: curves.scaled(sweep, peak / unit if unit else 1) for name, peak in peaks.items()}
-        held = {name: curves.Constant(curve.at(self.last_epoch)) for name, curve in self._setting_curves.items()}
-        return SectionScheduler(ConstantRate(sweep.at(0)), rates, held, [], self._timing)
+        held = {name: curves.Constant(curve.at(self.last_epoch)) for name, curve in self.setting_curves.items()}
+        return SectionScheduler(ConstantRate(sweep.at(0)), rates, held, [], self.timing)
 
 
 def readings_of(scheduler: Any, timing: Any) -> Readings:
     """For an optimizer whose section has this `timing`."""
-    last = getattr(scheduler, "_last_readings", _UNREAD)
+    last = getattr(scheduler, "last_readings", _UNREAD)
     if last.timing is timing and last.step == scheduler.last_epoch:
         return last
     if not is_for(scheduler, timing):
@@ -70,19 +70,19 @@ def readings_of(scheduler: Any, timing: Any) -> Readings:
             "give it one from schedule_from_config on the same section"
         )
     step = scheduler.last_epoch
-    rates = {name: curve.at(step) for name, curve in scheduler._rate_curves.items()}
-    settings = {name: curve.at(step) for name, curve in scheduler._setting_curves.items()}
-    scheduler._last_readings = Readings(step, timing, rates, settings)
-    return scheduler._last_readings
+    rates = {name: curve.at(step) for name, curve in scheduler.rate_curves.items()}
+    settings = {name: curve.at(step) for name, curve in scheduler.setting_curves.items()}
+    scheduler.last_readings = Readings(step, timing, rates, settings)
+    return scheduler.last_readings
 
 
 def is_for(scheduler: Any, timing: Any) -> bool:
-    return isinstance(scheduler, SectionScheduler) and (scheduler._timing is timing or scheduler._timing == timing)
+    return isinstance(scheduler, SectionScheduler) and (scheduler.timing is timing or scheduler.timing == timing)
 
 
 def rate_curves(scheduler: Scheduler) -> Mapping[str, Curve]:
-    return scheduler._rate_curves if isinstance(scheduler, SectionScheduler) else {DEFAULT: scheduler._curve}
+    return scheduler.rate_curves if isinstance(scheduler, SectionScheduler) else {DEFAULT: scheduler.curve}
 
 
 def setting_curves(scheduler: Any) -> Mapping[SettingName, Curve]:
-    return scheduler._setting_curves if isinstance(scheduler, SectionScheduler) else {}
+    return scheduler.setting_curves if isinstance(scheduler, SectionScheduler) else {}

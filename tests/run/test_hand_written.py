@@ -75,10 +75,13 @@ def test_training_well_past_the_end():
 
 @pytest.mark.parametrize("kind", [list, CursorStream])
 @pytest.mark.parametrize("rate", [{}, {"learning_rate": 0.1}])
-def test_updates_that_outrun_the_batches(kind, rate):
+def test_updates_that_outrun_the_batches(kind, rate, tmp_path):
     model, optimizer, _ = built(**rate)
+    parts = {"model": model, "optimizer": optimizer, "loader": create_dataloader(kind(rows()), batch_size=2)}
+    save_checkpoint(tmp_path, **parts)
+    load_checkpoint(tmp_path, **parts)
     with warns_once(r"\d+ updates, but the loader has handed out only 6 new batches"):
-        for batch in itertools.islice(itertools.cycle(create_dataloader(kind(rows()), batch_size=2)), 30):
+        for batch in itertools.islice(itertools.cycle(parts["loader"]), 30):
             loss_of(model, batch).backward()
             apply_update(optimizer)
 

@@ -21,7 +21,7 @@ def arm(_paddle: ModuleType) -> None:
 
 
 def _require_ours(optimizer: Any) -> None:
-    from ...optim.table import table_of
+    from ...optim.settings.table import table_of
     from ...paddle_internals.accumulators import parameters_of
 
     if not BUILT:

@@ -11,8 +11,8 @@ import paddle
 
 from ...config.placed import SECTION
 from ...config.values import setting
-from ...optim.names import Model
-from ...paddle_internals.layers import own_parameters
+from ...optim.settings.names import Model
+from ...paddle_internals.layers import direct_parameters
 from ...schedules.adapters import has_plateau
 from ...schedules.scheduler import Scheduler
 from ...suites.plans import one_by_one
@@ -87,7 +87,7 @@ def _with_loss(model: paddle.nn.Layer, loss: paddle.nn.Layer) -> paddle.nn.Layer
     with paddle.utils.unique_name.guard():
         both = paddle.nn.Layer()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    for parameter in own_parameters(model):
+    for parameter in direct_parameters(model):
         both.add_parameter(names[id(parameter)], parameter)
     for name, layer in (*model.named_children(), ("Loss", loss)):
         both.add_sublayer(name, layer)

@@ -52,7 +52,7 @@ def _build(
     )
     batches.scheduler = takeover.scheduler
     if counts_batches:
-        takeover.scheduler._watch = None
+        takeover.scheduler.loop_watch = None
         takeover.warn(
             f"as in PaddleVideo, a step of {rate['name']} is a batch, and an update has {accumulate} of them; "
             "to count updates, use a schedule such as WarmupCosine"

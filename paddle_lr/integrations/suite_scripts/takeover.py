@@ -17,11 +17,11 @@ from ...builders.section import checked_plan, schedule_of, whole_section
 from ...config.errors import Finding
 from ...config.section import EMA
 from ...config.timeline import Timeline
-from ...optim import named_state
-from ...optim.averaging.weights import averaged_tensors
-from ...optim.description import describe
-from ...optim.named_state import SCHEDULER
-from ...optim.names import Model
+from ...optim import state as named_state
+from ...optim.averaged_weights import averaged_tensors
+from ...optim.settings.description import describe
+from ...optim.settings.names import Model
+from ...optim.state import SCHEDULER
 from ...paddle_internals.accumulators import parameters_of
 from ...paddle_internals.optimizers import before_first_update, has_ema, replaced
 from ...schedules.adapters import has_plateau
@@ -48,7 +48,7 @@ class Takeover:
             self._plan = checked_plan(config, Timeline(run.num_iters))._replace(timeline=run)
             self.section = whole_section(self._plan)
             self.scheduler = schedule_of(self._plan, batch_size and batch_size * paddle.distributed.get_world_size())
-        if watch := self.scheduler._watch:
+        if watch := self.scheduler.loop_watch:
             watch.report = self.warn
 
     def build(self, model: Model, *, master_weights: bool = False, gets_metrics: bool = False) -> Any:
@@ -130,7 +130,9 @@ class Takeover:
         saved, step = saved or {}, done * (self._run.num_iters or 1)
         own = {key: value for key, value in scheduler.state_dict().items() if key in ("iter_step", "num_iters")}
         with self.logged():
-            scheduler._staged({**saved.get("LinearWarmup_LR", saved), **own, "last_epoch": scheduler._start + step})()
+            scheduler.stage_state(
+                {**saved.get("LinearWarmup_LR", saved), **own, "last_epoch": scheduler.first_step + step}
+            )()
         self._log.info(f"paddle_lr: resumed at step {step}, with the learning rate {scheduler.last_lr:g}")
         if not math.isclose(rate := float(saved.get("last_lr", scheduler.last_lr)), scheduler.last_lr, rel_tol=1e-6):
             self.warn(

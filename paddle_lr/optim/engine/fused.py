@@ -22,8 +22,8 @@ from ..kernels import arguments as columns
 from ..kernels.arguments import Launch, Layout
 from ..kernels.formula import Formula
 from . import tensor_ops
+from .buckets import Bucket, Kind, ParameterState
 from .rule import Rule
-from .slot import Cohort, Kind, Slot
 
 # Paddle's cast to a 16-bit float may round another way than the kernels do.
 _TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
@@ -58,10 +58,10 @@ def require_kernel(place: Any, formula: Formula, layout: Layout) -> None:
             ) from error
 
 
-def step(cohorts: Sequence[Cohort], clip: Clip | None = None, averages: Averages | None = None) -> None:
-    by_kind: dict[Kind, list[Cohort]] = defaultdict(list)
-    for cohort in cohorts:
-        by_kind[cohort.kind].append(cohort)
+def step(buckets: Sequence[Bucket], clip: Clip | None = None, averages: Averages | None = None) -> None:
+    by_kind: dict[Kind, list[Bucket]] = defaultdict(list)
+    for bucket in buckets:
+        by_kind[bucket.kind].append(bucket)
     launches = [(own[0].slots[0].parameter.place, _launch(own, clip, averages)) for own in by_kind.values()]
     factor = _clip_factor(clip, launches) if clip and launches else 1.0
     for place, launch in launches:
@@ -70,11 +70,11 @@ def step(cohorts: Sequence[Cohort], clip: Clip | None = None, averages: Averages
             backend.step(launch, factor, averages.share if averages else 0.0)
 
 
-def squares(cohort: Cohort) -> np.ndarray:
+def squares(bucket: Bucket) -> np.ndarray:
     """As in `tensor_ops`."""
-    backend = _backend(cohort.slots[0].parameter.place)
+    backend = _backend(bucket.slots[0].parameter.place)
     with backend.active():
-        return backend.squares(_launch([cohort], None, None))
+        return backend.squares(_launch([bucket], None, None))
 
 
 def norm_of(gradients: Sequence[paddle.Tensor]) -> float | None:
@@ -110,22 +110,22 @@ def _table(gradients: Sequence[paddle.Tensor], sizes: Sequence[int]) -> np.ndarr
     return table
 
 
-def _launch(cohorts: Sequence[Cohort], clip: Clip | None, averages: Averages | None) -> Launch:
-    slots, counts = [slot for own in cohorts for slot in own.slots], [len(own.slots) for own in cohorts]
-    table = _table([gradient for own in cohorts for gradient in own.gradients], [slot.size for slot in slots])
-    addresses = np.fromiter(chain.from_iterable(map(Slot.addresses, slots)), np.int64).reshape(len(slots), -1)
+def _launch(buckets: Sequence[Bucket], clip: Clip | None, averages: Averages | None) -> Launch:
+    slots, counts = [slot for own in buckets for slot in own.slots], [len(own.slots) for own in buckets]
+    table = _table([gradient for own in buckets for gradient in own.gradients], [slot.size for slot in slots])
+    addresses = np.fromiter(chain.from_iterable(map(ParameterState.addresses, slots)), np.int64).reshape(len(slots), -1)
     table[:, columns.PARAMETER : columns.PARAMETER + addresses.shape[1]] = addresses
-    table[:, columns.ADAPTS] = np.repeat([own.adapts for own in cohorts], counts)
+    table[:, columns.ADAPTS] = np.repeat([own.adapts for own in buckets], counts)
     if clip:
         table[:, columns.CLIPS] = [getattr(slot.whole, "need_clip", True) for slot in slots]
     if averages:
         table[:, columns.AVERAGED] = [averages.tensors[slot.whole].data_ptr() for slot in slots]
-    coefficients = np.repeat(np.array([own.coefficients for own in cohorts], np.float64), counts, axis=0)
-    kind = cohorts[0].kind
+    coefficients = np.repeat(np.array([own.coefficients for own in buckets], np.float64), counts, axis=0)
+    kind = buckets[0].kind
     return Launch(kind.formula, kind.layout._replace(has_average=bool(averages)), table, coefficients)
 
 
-def prove(slot: Slot, has_average: bool = False) -> None:
+def prove(slot: ParameterState, has_average: bool = False) -> None:
     """The kernels write through raw pointers, so each first takes two steps that Paddle's ops take too."""
     if (slot.kind, has_average) in _PROVEN:
         return
@@ -150,11 +150,11 @@ def prove(slot: Slot, has_average: bool = False) -> None:
     _PROVEN.add((slot.kind, has_average))
 
 
-def _sample(place: Any, rule: Rule, layout: Layout, coefficients: Any) -> Cohort:
+def _sample(place: Any, rule: Rule, layout: Layout, coefficients: Any) -> Bucket:
     ramp = paddle.to_tensor(np.linspace(1, 2, 67, dtype="float32"), place=place)
-    slot, gradient = Slot(ramp.astype(layout.parameter), rule), (ramp * ramp).astype(layout.gradient)
+    slot, gradient = ParameterState(ramp.astype(layout.parameter), rule), (ramp * ramp).astype(layout.gradient)
     slot.follow(gradient, layout.has_master)
-    return Cohort(coefficients, [slot], [gradient])
+    return Bucket(coefficients, [slot], [gradient])
 
 
 def _backend(place: Any) -> Any:

@@ -22,21 +22,21 @@ from ...paddle_internals.optimizers import (
     Gradients,
     WholeStepOptimizer,
     coefficient_of,
-    own_rate_of,
+    rate_attribute_of,
     rate_for,
     scheduler_of,
 )
 from .. import sparse
-from ..averaging.swapped import require_own_weights
 from ..counting import Counting
 from ..idle import IdleLayers
-from ..named_state import SCHEDULER, restore_training_weights, staged_plain_values, with_tensors, without_averages
+from ..settings.table import Table, Values, name_in
 from ..splits import Splits
-from ..table import Table, Values, name_in
+from ..state import SCHEDULER, restore_training_weights, staged_plain_values, with_tensors, without_averages
+from ..swapping import require_training_weights
 from . import fused, state, tensor_ops
+from .buckets import Bucket, ParameterState, layout_of
 from .groups import Group, checked, read_groups
 from .rule import Numbers, Rule
-from .slot import Cohort, Slot, layout_of
 from .whole_norms import with_whole_norms
 
 Overrides = tuple[tuple[str, Any], ...]
@@ -85,9 +85,9 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         super().__init__(learning_rate, list(self._groups), grad_clip, multi_precision, name)
 
     @cached_property
-    def _slots(self) -> dict[paddle.Tensor, Slot]:
+    def _slots(self) -> dict[paddle.Tensor, ParameterState]:
         """At their first use, by when a builder has attached the table."""
-        return {parameter: Slot(parameter, self._rule_for(parameter)) for parameter in self._groups}
+        return {parameter: ParameterState(parameter, self._rule_for(parameter)) for parameter in self._groups}
 
     def _rule_for(self, parameter: paddle.Tensor) -> Rule:
         return self._rule
@@ -119,18 +119,18 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         """The name of the rule that updates this parameter, and the arguments that this implies."""
         return name, {}
 
-    def _check(self, slot: Slot) -> None:
+    def _check(self, slot: ParameterState) -> None:
         """For one slot of each kind, before anything changes."""
         if self._is_fused:
             fused.prove(slot, has_average=self._average is not None)
         else:
             tensor_ops.prove(slot)
 
-    def _run(self, cohorts: Sequence[Cohort], clip: fused.Clip | None) -> None:
+    def _run(self, buckets: Sequence[Bucket], clip: fused.Clip | None) -> None:
         if self._is_fused:
-            fused.step(cohorts, clip, self._average and self._average.leave_to_kernel(cohorts))
+            fused.step(buckets, clip, self._average and self._average.leave_to_kernel(buckets))
         else:
-            tensor_ops.step(cohorts)
+            tensor_ops.step(buckets)
 
     def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
         self._planned(gradients, grad_clip, multi_precision)()
@@ -143,21 +143,21 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
                 gradients = self._idle_layers.without_idle(gradients)
             self._refuse_splits(ranks.are_connected() and self._splits.are_sliced([own for own, _ in gradients]))
             gradients, clip = self._prepared(gradients, grad_clip)
-            cohorts = self._cohorts(gradients, multi_precision)
+            buckets = self._buckets(gradients, multi_precision)
             idle = self._idle_numbers(gradients) if self._rule.counts_idle_steps else []
-            for slot in {cohort.kind: cohort.slots[0] for cohort, _ in cohorts}.values():
+            for slot in {bucket.kind: bucket.slots[0] for bucket, _ in buckets}.values():
                 self._check(slot)
 
         def commit() -> None:
             with outside_auto_cast():
-                own, tensors = [cohort for cohort, _ in cohorts], [tensor for tensor, _ in gradients]
+                own, tensors = [bucket for bucket, _ in buckets], [tensor for tensor, _ in gradients]
                 if self._rule.formula.trust and self._splits.need_totals(tensors):
                     own = with_whole_norms(
                         own, tensors, self._splits, (fused if self._is_fused else tensor_ops).squares
                     )
                 self._run(own, clip)
-            for cohort, numbers in cohorts:
-                for slot in cohort.slots:
+            for bucket, numbers in buckets:
+                for slot in bucket.slots:
                     slot.finish_update(numbers)
             for slot, numbers in idle:
                 slot.numbers = numbers
@@ -211,9 +211,9 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
             by_clip[self._groups[self._slot_of(pair[0]).whole].grad_clip or shared_clip or list].append(pair)
         return [pair for clip, pairs in by_clip.items() for pair in clip(pairs)]
 
-    def _cohorts(self, gradients: Gradients, multi_precision: bool) -> list[tuple[Cohort, Numbers]]:
+    def _buckets(self, gradients: Gradients, multi_precision: bool) -> list[tuple[Bucket, Numbers]]:
         """Each with the numbers that its slots have after the update."""
-        found: dict[Hashable, tuple[list[Slot], list[paddle.Tensor]]] = defaultdict(lambda: ([], []))
+        found: dict[Hashable, tuple[list[ParameterState], list[paddle.Tensor]]] = defaultdict(lambda: ([], []))
         for parameter, gradient in gradients:
             slot = self._slot_of(parameter)
             slot.parameter = parameter
@@ -221,27 +221,27 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
                 gradient = gradient.detach().contiguous()
             slot.follow(gradient, multi_precision)
             if slot.size:
-                slots, tensors = found[slot.kind, self._likeness(slot)]
+                slots, tensors = found[slot.kind, self._bucket_key(slot)]
                 slots.append(slot)
                 tensors.append(gradient)
         advanced = [self._advanced(slots[0]) for slots, _ in found.values()]
-        return [(Cohort(own, *both), numbers) for (own, numbers), both in zip(advanced, found.values())]
+        return [(Bucket(own, *both), numbers) for (own, numbers), both in zip(advanced, found.values())]
 
-    def _idle_numbers(self, gradients: Gradients) -> list[tuple[Slot, Numbers]]:
+    def _idle_numbers(self, gradients: Gradients) -> list[tuple[ParameterState, Numbers]]:
         busy, table = {self._slot_of(tensor).whole for tensor, _ in gradients}, self._parameter_table
         idle = [(p, slot) for p, slot in self._slots.items() if p not in busy and not p.stop_gradient]
         return [(slot, self._advanced(slot, is_idle=True)[1]) for _, slot in (table.unfrozen(idle) if table else idle)]
 
-    def _slot_of(self, tensor: paddle.Tensor) -> Slot:
+    def _slot_of(self, tensor: paddle.Tensor) -> ParameterState:
         return self._slots.get(tensor) or self._slots[self._splits.whole(tensor)]
 
-    def _likeness(self, slot: Slot) -> Hashable:
+    def _bucket_key(self, slot: ParameterState) -> Hashable:
         """All that the coefficients of a slot depend on."""
         parameter, table = slot.whole, self._parameter_table
         row = table and table.settings_of(parameter)
-        return row, self._groups[parameter], own_rate_of(parameter), self._overrides(parameter), slot.numbers
+        return row, self._groups[parameter], rate_attribute_of(parameter), self._overrides(parameter), slot.numbers
 
-    def _advanced(self, slot: Slot, is_idle: bool = False) -> tuple[Any, Numbers]:
+    def _advanced(self, slot: ParameterState, is_idle: bool = False) -> tuple[Any, Numbers]:
         parameter, table = slot.whole, self._parameter_table
         if table is None:
             settings = self._settings(parameter, Values(float(self.get_lr()), None, {}))
@@ -267,13 +267,13 @@ class RuleOptimizer(Counting, WholeStepOptimizer):
         return sparse.refusal(name_in(self, parameter), problem, "give it a group with another `optimizer`")
 
     def state_dict(self) -> dict[str, Any]:
-        require_own_weights(self._slots, "save the optimizer")
+        require_training_weights(self._slots, "save the optimizer")
         scheduler = scheduler_of(self)
         return state.dump(self._slots.values()) | ({} if scheduler is None else {SCHEDULER: scheduler.state_dict()})
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state from either path. One that does not fit is refused, and nothing changes."""
-        require_own_weights(self._slots, "load the optimizer")
+        require_training_weights(self._slots, "load the optimizer")
         state_dict = with_tensors(state_dict)
         staged_plain_values(self, state_dict)  # We keep none, so this only refuses them.
         commit = self._staged(without_averages(state.sorted_by_parameter(state_dict, self._slots.values())))

@@ -13,14 +13,14 @@ from ...config.errors import shown
 from ...paddle_internals.dtypes import dtype_of
 from ...paddle_internals.ops import as_array, copy_to
 from ...paddle_internals.sharding import may_be_sliced, resident
-from ..named_state import MASTERS, by_parameter, without_aliases
-from .slot import Slot
+from ..state import MASTERS, by_parameter, without_aliases
+from .buckets import ParameterState
 
 _MASTER = "master"
 Saved = Mapping[paddle.Tensor, Mapping[str, Any]]
 
 
-def dump(slots: Collection[Slot]) -> dict[str, Any]:
+def dump(slots: Collection[ParameterState]) -> dict[str, Any]:
     _check_names(slots)
     state: dict[str, Any] = {}
     for slot in slots:
@@ -38,7 +38,7 @@ def dump(slots: Collection[Slot]) -> dict[str, Any]:
     return state
 
 
-def sorted_by_parameter(state: Mapping[str, Any], slots: Collection[Slot]) -> Saved:
+def sorted_by_parameter(state: Mapping[str, Any], slots: Collection[ParameterState]) -> Saved:
     _check_names(slots)
     by_name = {slot.whole.name: slot for slot in slots}
     try:
@@ -51,7 +51,7 @@ def sorted_by_parameter(state: Mapping[str, Any], slots: Collection[Slot]) -> Sa
     return {by_name[name].whole: own for name, own in found.items()}
 
 
-def staged(saved: Saved, slots: Collection[Slot]) -> Callable[[], None]:
+def staged(saved: Saved, slots: Collection[ParameterState]) -> Callable[[], None]:
     """Check a state. Nothing changes until the result is called, which copies it one tensor at a time."""
     for slot in slots:
         _check(saved.get(slot.whole, {}), slot)
@@ -69,13 +69,13 @@ def staged(saved: Saved, slots: Collection[Slot]) -> Callable[[], None]:
     return commit
 
 
-def _check_names(slots: Collection[Slot]) -> None:
+def _check_names(slots: Collection[ParameterState]) -> None:
     for name, count in Counter(slot.whole.name for slot in slots).items():
         if count > 1:
             raise ValueError(f"{count} parameters have the name {name}, so their states cannot be told apart")
 
 
-def _check(saved: Mapping[str, Any], slot: Slot) -> None:
+def _check(saved: Mapping[str, Any], slot: ParameterState) -> None:
     rule, given = slot.rule, saved.keys() - {_MASTER}
     needed = {*rule.formula.states, *rule.numbers}
     if given and given != needed and not (rule.counts_idle_steps and given == set(rule.numbers)):

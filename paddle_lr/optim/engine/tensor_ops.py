@@ -12,15 +12,15 @@ import numpy as np
 import paddle
 
 from ...paddle_internals import ops
+from .buckets import Bucket, ParameterState
 from .in_place import Bound
-from .slot import Cohort, Slot
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _BLOCK_ELEMENTS = 2**19
 _SMALL_ELEMENTS, _STACK_ELEMENTS, _FEWEST_STACKED = 2**13, 2**18, 4
 
 
-def prove(slot: Slot) -> None:
+def prove(slot: ParameterState) -> None:
     is_unguarded = slot.kind.layout.parameter == "bfloat16" and slot.master is None
     if is_unguarded and slot.parameter.place.is_cpu_place() and cpu_truncates_to_bfloat16():
         raise slot.refusal("would shrink at every step, as this Paddle truncates to bfloat16; leave multi_precision on")
@@ -31,10 +31,10 @@ def cpu_truncates_to_bfloat16() -> bool:
     return paddle.to_tensor([0.9999], "float32", paddle.CPUPlace()).astype("bfloat16").astype("float32").item() < 1
 
 
-def step(cohorts: Sequence[Cohort]) -> None:
-    for cohort in cohorts:
+def step(buckets: Sequence[Bucket]) -> None:
+    for bucket in buckets:
         by_shape, alone = defaultdict[tuple[int, ...], list[int]](list), list[int]()
-        for index, slot in enumerate(cohort.slots):
+        for index, slot in enumerate(bucket.slots):
             (by_shape[tuple(slot.shape)] if slot.shape and slot.size <= _SMALL_ELEMENTS else alone).append(index)
         for shape, indices in by_shape.items():
             height = _STACK_ELEMENTS // math.prod(shape)
@@ -42,26 +42,26 @@ def step(cohorts: Sequence[Cohort]) -> None:
                 if len(chosen) < _FEWEST_STACKED:
                     alone += chosen
                 else:
-                    _step_stacked(cohort.part(chosen))
+                    _step_stacked(bucket.part(chosen))
         if alone:
-            _step_each(cohort.part(alone))
+            _step_each(bucket.part(alone))
 
 
-def squares(cohort: Cohort) -> np.ndarray:
+def squares(bucket: Bucket) -> np.ndarray:
     """A row for each tensor: the squares of the two norms that its trust needs."""
-    return paddle.stack(_squares_of_each(cohort), 1).numpy()
+    return paddle.stack(_squares_of_each(bucket), 1).numpy()
 
 
-def _step_stacked(cohort: Cohort) -> None:
+def _step_stacked(bucket: Bucket) -> None:
     """What is left for each tensor is one op, which writes its weight."""
-    (coefficients, slots, gradients), layout = cohort, cohort.kind.layout
-    programs, shape = cohort.kind.formula.programs, [len(slots), *slots[0].shape]
+    (coefficients, slots, gradients), layout = bucket, bucket.kind.layout
+    programs, shape = bucket.kind.formula.programs, [len(slots), *slots[0].shape]
     weights = [slot.master if layout.has_master else slot.parameter for slot in slots]
     columns = (weights, gradients, *zip(*[slot.states for slot in slots]))
     tensors = [ops.cast(ops.stacked_rows(column), layout.real) for column in columns]
-    if cohort.adapts:
+    if bucket.adapts:
         (measured,) = Bound(programs["measure"], coefficients)(*tensors)
-        coefficients = coefficients._replace(rate=_trusted(cohort, *map(ops.row_squares, (tensors[0], measured))))
+        coefficients = coefficients._replace(rate=_trusted(bucket, *map(ops.row_squares, (tensors[0], measured))))
     weight, *states = Bound(programs["update"], coefficients, may_overwrite=True)(*tensors)
     for slot, new in zip(slots, ops.unstacked(ops.cast(weight, layout.parameter), shape)):
         ops.overwrite(slot.parameter, new)
@@ -71,28 +71,28 @@ def _step_stacked(cohort: Cohort) -> None:
         slot.states = own
 
 
-def _step_each(cohort: Cohort) -> None:
-    (coefficients, slots, gradients), programs = cohort, cohort.kind.formula.programs
-    if not cohort.adapts:
+def _step_each(bucket: Bucket) -> None:
+    (coefficients, slots, gradients), programs = bucket, bucket.kind.formula.programs
+    if not bucket.adapts:
         updates: Any = [Bound(programs["update"], coefficients, may_overwrite=True)] * len(slots)
     else:
-        rates = _trusted(cohort, *_squares_of_each(cohort))
+        rates = _trusted(bucket, *_squares_of_each(bucket))
         updates = Bound(programs["update"], coefficients._replace(rate=rates), may_overwrite=True).split()
     for slot, gradient, update in zip(slots, gradients, updates):
         _update(update, slot, gradient)
 
 
-def _trusted(cohort: Cohort, weight_squares: paddle.Tensor, other_squares: paddle.Tensor) -> paddle.Tensor:
-    trust = Bound(cohort.kind.formula.programs["trust"], cohort.coefficients)
+def _trusted(bucket: Bucket, weight_squares: paddle.Tensor, other_squares: paddle.Tensor) -> paddle.Tensor:
+    trust = Bound(bucket.kind.formula.programs["trust"], bucket.coefficients)
     return trust(weight_squares.sqrt(), other_squares.sqrt())[0]
 
 
-def _squares_of_each(cohort: Cohort) -> list[paddle.Tensor]:
-    measure = Bound(cohort.kind.formula.programs["measure"], cohort.coefficients)
-    return list(map(paddle.concat, zip(*[_squares(measure, *pair) for pair in zip(cohort.slots, cohort.gradients)])))
+def _squares_of_each(bucket: Bucket) -> list[paddle.Tensor]:
+    measure = Bound(bucket.kind.formula.programs["measure"], bucket.coefficients)
+    return list(map(paddle.concat, zip(*[_squares(measure, *pair) for pair in zip(bucket.slots, bucket.gradients)])))
 
 
-def _squares(measure: Bound, slot: Slot, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+def _squares(measure: Bound, slot: ParameterState, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     weight = slot.weight()
     is_one_pass = not slot.kind.formula.programs["measure"].steps and gradient.dtype == weight.dtype
     parts: Any = [[weight, gradient, *slot.states]] if is_one_pass else _blocks(slot, weight, gradient)
@@ -100,7 +100,7 @@ def _squares(measure: Bound, slot: Slot, gradient: paddle.Tensor) -> tuple[paddl
     return ops.sum_of_squares(weight), blocks[0] if len(blocks) == 1 else paddle.add_n(blocks)
 
 
-def _update(update: Bound, slot: Slot, gradient: paddle.Tensor) -> None:
+def _update(update: Bound, slot: ParameterState, gradient: paddle.Tensor) -> None:
     weight = slot.weight()
     for block in _blocks(slot, weight, gradient):
         for old, new in zip((block[0], *block[2:]), update(*block)):
@@ -110,7 +110,7 @@ def _update(update: Bound, slot: Slot, gradient: paddle.Tensor) -> None:
         ops.overwrite(slot.parameter, weight.astype(slot.parameter.dtype))
 
 
-def _blocks(slot: Slot, weight: paddle.Tensor, gradient: paddle.Tensor) -> Iterator[list[paddle.Tensor]]:
+def _blocks(slot: ParameterState, weight: paddle.Tensor, gradient: paddle.Tensor) -> Iterator[list[paddle.Tensor]]:
     """Matching views that stay in a CPU's cache for all passes of an update. A GPU gains more from few launches."""
     is_split = slot.size > 2 * _BLOCK_ELEMENTS and weight.place.is_cpu_place()
     height = max(1, _BLOCK_ELEMENTS * slot.shape[0] // slot.size) if is_split else 0

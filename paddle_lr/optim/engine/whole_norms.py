@@ -8,27 +8,27 @@ import numpy as np
 import paddle
 
 from ..splits import Splits
+from .buckets import Bucket
 from .in_place import on_numbers
-from .slot import Cohort
 
 
 def with_whole_norms(
-    cohorts: Sequence[Cohort],
+    buckets: Sequence[Bucket],
     tensors: Sequence[paddle.Tensor],
     splits: Splits,
-    squares_of: Callable[[Cohort], np.ndarray],
-) -> list[Cohort]:
-    """Each split tensor that adapts becomes a cohort of its own, with its final rate. All ranks must call this."""
+    squares_of: Callable[[Bucket], np.ndarray],
+) -> list[Bucket]:
+    """Each split tensor that adapts becomes a bucket of its own, with its final rate. All ranks must call this."""
     kept, split = [], []
-    for cohort in cohorts:
-        flags = [cohort.adapts and splits.is_split(slot.parameter) for slot in cohort.slots]
-        kept += [cohort.part([index for index, flag in enumerate(flags) if not flag])] if not all(flags) else []
-        split += [cohort.part([index for index, flag in enumerate(flags) if flag])] if any(flags) else []
-    own = {slot.parameter: row for cohort in split for slot, row in zip(cohort.slots, squares_of(cohort))}
+    for bucket in buckets:
+        flags = [bucket.adapts and splits.is_split(slot.parameter) for slot in bucket.slots]
+        kept += [bucket.part([index for index, flag in enumerate(flags) if not flag])] if not all(flags) else []
+        split += [bucket.part([index for index, flag in enumerate(flags) if flag])] if any(flags) else []
+    own = {slot.parameter: row for bucket in split for slot, row in zip(bucket.slots, squares_of(bucket))}
     totals = splits.totals(tensors, own)
-    for cohort in split:
-        for slot, gradient in zip(cohort.slots, cohort.gradients):
+    for bucket in split:
+        for slot, gradient in zip(bucket.slots, bucket.gradients):
             norms = np.sqrt(totals[slot.parameter])
-            (rate,) = on_numbers(cohort.kind.formula.programs["trust"], [*cohort.coefficients, *norms])
-            kept.append(Cohort(cohort.coefficients._replace(rate=rate, adapts=False), [slot], [gradient]))
+            (rate,) = on_numbers(bucket.kind.formula.programs["trust"], [*bucket.coefficients, *norms])
+            kept.append(Bucket(bucket.coefficients._replace(rate=rate, adapts=False), [slot], [gradient]))
     return kept

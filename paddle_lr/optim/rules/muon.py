@@ -16,13 +16,13 @@ from ...config.settings import DECAY
 from ...paddle_internals import ops
 from ...paddle_internals.sharding import may_be_sliced
 from ..engine import state, tensor_ops
+from ..engine.buckets import Bucket, ParameterState
 from ..engine.optimizer import Overrides, RuleOptimizer
 from ..engine.rule import Numbers, Rule
-from ..engine.slot import Cohort, Slot
 from ..kernels.arguments import DTYPES
 from ..kernels.formula import Formula, Value
-from ..matrices import Role, role_by_name
-from ..table import name_in
+from ..settings.matrices import Role, role_by_name
+from ..settings.table import name_in
 from . import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -171,7 +171,7 @@ class Muon(RuleOptimizer):
             if self._written_choice(parameter) is None and saved[parameter].keys() - {"master"}:
                 is_hidden, role = "momentum" in saved[parameter], self._role_of(parameter)
                 roles[parameter] = Role(is_hidden, is_stack=role.is_hidden and role.is_stack)
-                slots[parameter] = Slot(parameter, _MATRICES if is_hidden else _OTHERS)
+                slots[parameter] = ParameterState(parameter, _MATRICES if is_hidden else _OTHERS)
         load = state.staged(saved, slots.values())
 
         def commit() -> None:
@@ -180,18 +180,18 @@ class Muon(RuleOptimizer):
 
         return commit
 
-    def _likeness(self, slot: Slot) -> Any:
-        return super()._likeness(slot), slot.rule is _MATRICES and tuple(slot.whole.shape)
+    def _bucket_key(self, slot: ParameterState) -> Any:
+        return super()._bucket_key(slot), slot.rule is _MATRICES and tuple(slot.whole.shape)
 
-    def _run(self, cohorts: Sequence[Cohort], clip: Any) -> None:
-        super()._run([cohort for cohort in cohorts if cohort.slots[0].rule is not _MATRICES], clip)
-        for cohort in (cohort for cohort in cohorts if cohort.slots[0].rule is _MATRICES):
-            height = max(1, _BATCH_ELEMENTS // cohort.slots[0].size)
-            for first in range(0, len(cohort.slots), height):
-                slots, gradients = cohort.slots[first : first + height], cohort.gradients[first : first + height]
-                _step_matrices(Cohort(cohort.coefficients, slots, gradients), self._dtype_for(slots[0]))
+    def _run(self, buckets: Sequence[Bucket], clip: Any) -> None:
+        super()._run([bucket for bucket in buckets if bucket.slots[0].rule is not _MATRICES], clip)
+        for bucket in (bucket for bucket in buckets if bucket.slots[0].rule is _MATRICES):
+            height = max(1, _BATCH_ELEMENTS // bucket.slots[0].size)
+            for first in range(0, len(bucket.slots), height):
+                slots, gradients = bucket.slots[first : first + height], bucket.gradients[first : first + height]
+                _step_matrices(Bucket(bucket.coefficients, slots, gradients), self._dtype_for(slots[0]))
 
-    def _check(self, slot: Slot) -> None:
+    def _check(self, slot: ParameterState) -> None:
         super()._check(slot)
         if slot.parameter.place.is_cpu_place() and self._ns_dtype in ("float16", "bfloat16"):
             raise ValueError(f"Paddle cannot multiply {self._ns_dtype} matrices on the CPU; remove ns_dtype")
@@ -206,14 +206,14 @@ class Muon(RuleOptimizer):
                         "with `orthogonalize: false`, or shard whole tensors: without split_param, or at the level os_g"
                     )
 
-    def _dtype_for(self, slot: Slot) -> str:
+    def _dtype_for(self, slot: ParameterState) -> str:
         place, real = slot.parameter.place, slot.kind.layout.real
         is_fast = place.is_gpu_place() and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
         return self._ns_dtype or ("bfloat16" if is_fast and real == "float32" else real)
 
 
-def _step_matrices(cohort: Cohort, dtype: str) -> None:
-    (c, slots, gradients), real, shape = cohort, cohort.kind.layout.real, cohort.slots[0].shape
+def _step_matrices(bucket: Bucket, dtype: str) -> None:
+    (c, slots, gradients), real, shape = bucket, bucket.kind.layout.real, bucket.slots[0].shape
     g, m = (ops.cast(ops.stacked_rows(own), real) for own in (gradients, [slot.states[0] for slot in slots]))
     m = c.momentum * m + (1 - c.momentum) * g
     for slot, own in zip(slots, ops.unstacked(m, [len(slots), *shape])):
@@ -221,4 +221,4 @@ def _step_matrices(cohort: Cohort, dtype: str) -> None:
     matrices = [-1, *shape[1:]] if c.is_stack else [len(slots), shape[0], -1]
     x = (c.momentum * m + (1 - c.momentum) * g if c.nesterov else m).reshape(matrices)
     directions = ops.unstacked(ops.cast(_orthogonalized(x, c.ns_steps, dtype), real), [len(slots), *shape])
-    tensor_ops.step([Cohort(c, slots, directions)])
+    tensor_ops.step([Bucket(c, slots, directions)])

@@ -15,9 +15,9 @@ from ...config.settings import DECAY
 from ...schedules import analysis
 from ...schedules.scheduler import Scheduler
 from ...schedules.section_scheduler import rate_curves
+from ..engine.buckets import ParameterState
 from ..engine.optimizer import RuleOptimizer
 from ..engine.rule import Numbers, Rule
-from ..engine.slot import Slot
 from ..kernels.formula import Formula, Value
 
 _DECAYING = "ScheduleFreeAdamW needs no decay of the learning rate, but this one falls; keep only a warm-up"
@@ -125,12 +125,12 @@ class ScheduleFreeAdamW(RuleOptimizer):
         if self._has_warned:
             argument("learning_rate").warn(_DECAYING, "other")
 
-    def _check(self, slot: Slot) -> None:
+    def _check(self, slot: ParameterState) -> None:
         if slot.parameter.element_size() == 2 and slot.master is None:
             raise slot.refusal("has 16 bits, too few to find the averaged weights from; leave multi_precision on")
         super()._check(slot)
 
-    def _advanced(self, slot: Slot, is_idle: bool = False) -> tuple[Any, Numbers]:
+    def _advanced(self, slot: ParameterState, is_idle: bool = False) -> tuple[Any, Numbers]:
         """Of a plateau, of Paddle's schedulers and of `set_lr`, a decay shows only here."""
         coefficients, numbers = super()._advanced(slot, is_idle)
         if not (self._has_warned or self._is_on_trial) and coefficients.rate < 0.9 * numbers[1]:

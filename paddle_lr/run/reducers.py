@@ -10,7 +10,7 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed import ranks
-from ..optim.table import name_in, trained_by
+from ..optim.settings.table import name_in, trained_by
 from ..paddle_internals import fleet
 from ..paddle_internals.gradients import average_over_ranks, gradient_of, has_main_gradient, squared_norm
 from ..paddle_internals.optimizers import replaced

@@ -9,17 +9,17 @@ from typing import Any
 
 import paddle
 
-from ...distributed import ranks
-from ...paddle_internals.accumulators import is_under_shard_optimizer
-from ...paddle_internals.ops import as_array
-from ...paddle_internals.optimizers import Mixin
-from ...paddle_internals.sharding import may_be_sliced, slice_name
-from ..combined import updater_of
-from ..engine.optimizer import RuleOptimizer
-from ..named_state import EMA_SLOTS, TRAINING_WEIGHTS, with_tensors
-from ..traits import traits_of
-from .ema import Average
-from .swapped import require_own_weights
+from ..distributed import ranks
+from ..paddle_internals.accumulators import is_under_shard_optimizer
+from ..paddle_internals.ops import as_array
+from ..paddle_internals.optimizers import Mixin
+from ..paddle_internals.sharding import may_be_sliced, slice_name
+from .average import Average
+from .combined import updater_of
+from .engine.optimizer import RuleOptimizer
+from .state import EMA_SLOTS, TRAINING_WEIGHTS, with_tensors
+from .swapping import require_training_weights
+from .traits import traits_of
 
 _AVERAGE, _UPDATES = EMA_SLOTS
 _KEY = re.compile(rf"(.+?)_(?:fp32_master_\d+_)?({_AVERAGE}|{_UPDATES})_\d+")
@@ -34,7 +34,11 @@ class Averaging(Mixin):
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """LBFGS, and a user's own `step`, may update without `_apply_optimize`."""
         self._has_applied = False
-        if not ranks.are_connected() or traits_of(type(self)).has_own_step or isinstance(self, paddle.optimizer.LBFGS):
+        if (
+            not ranks.are_connected()
+            or traits_of(type(self)).overrides_step
+            or isinstance(self, paddle.optimizer.LBFGS)
+        ):
             self._start_average(None)
         result = super().step(*args, **kwargs)
         if not self._has_applied:
@@ -52,7 +56,7 @@ class Averaging(Mixin):
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
         """`shard_optimizer` calls only this and the next."""
         if is_under_shard_optimizer(self):
-            require_own_weights([param_and_grad[0]], "make an update")
+            require_training_weights([param_and_grad[0]], "make an update")
             self._average.start([param_and_grad[0]], self._master_of)
         return super()._append_optimize_op(block, param_and_grad)
 
@@ -64,7 +68,7 @@ class Averaging(Mixin):
 
     def _start_average(self, tensors: list[paddle.Tensor] | None) -> None:
         average = self._average
-        require_own_weights(average.tensors, "make an update")
+        require_training_weights(average.tensors, "make an update")
         if tensors is None:
             average.start_all(self._master_of)
         else:
@@ -88,7 +92,7 @@ class Averaging(Mixin):
         return super().state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        require_own_weights(self._average.tensors, "save the optimizer")
+        require_training_weights(self._average.tensors, "save the optimizer")
         state = dict(self._state_without_ema())
         for tensor, average in self._average.averages():
             state[f"{tensor.name}_{_AVERAGE}_0"] = average

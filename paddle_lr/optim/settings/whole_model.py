@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ..distributed import ranks
-from ..paddle_internals import fleet
-from ..paddle_internals.dtypes import dtype_of
-from ..paddle_internals.layers import empty_parameter, is_grouped, mark_as_grouped
+from ...distributed import ranks
+from ...paddle_internals import fleet
+from ...paddle_internals.dtypes import dtype_of
+from ...paddle_internals.layers import empty_parameter, is_grouped, mark_as_grouped
 from .names import ModelIndex
 
 _BASES = (paddle.nn.Sequential, paddle.nn.LayerList, paddle.nn.LayerDict, paddle.nn.Layer)

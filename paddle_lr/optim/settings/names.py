@@ -9,11 +9,11 @@ from typing import NamedTuple, Union
 
 import paddle
 
-from ..config.errors import Place
-from ..config.values import one_of
-from ..paddle_internals.layers import own_parameters
-from ..paddle_internals.pipeline import without_chunks
-from ..paddle_internals.wrappers import model_wrappers
+from ...config.errors import Place
+from ...config.values import one_of
+from ...paddle_internals.layers import direct_parameters
+from ...paddle_internals.pipeline import without_chunks
+from ...paddle_internals.wrappers import model_wrappers
 
 Model = Union[paddle.nn.Layer, Mapping[str, paddle.nn.Layer], Sequence[paddle.nn.Layer]]
 
@@ -61,7 +61,7 @@ class ModelIndex:
         self.parameters = named_parameters(root)
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.layers = [
-            Sublayer(path, layer, [names[id(p)] for p in own_parameters(layer) if id(p) in names])
+            Sublayer(path, layer, [names[id(p)] for p in direct_parameters(layer) if id(p) in names])
             for path, layer in root.named_sublayers(include_self=True)
         ]
 

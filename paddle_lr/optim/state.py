@@ -85,7 +85,7 @@ def restore_training_weights(state_dict: Mapping[str, Any], parameters: Iterable
         if parameter.name in saved:
             fill(parameter, saved[parameter.name])
     if saved and (model := loading_model()):
-        from .averaging.in_model import use_averages_in  # That module needs the optimizers, which need this one.
+        from .averaged_model import use_averages_in
 
         use_averages_in(model)
 

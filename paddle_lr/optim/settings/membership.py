@@ -9,8 +9,8 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from ..config.errors import shown
-from ..config.groups import Group
+from ...config.errors import shown
+from ...config.groups import Group
 from .names import ModelIndex
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import paddle
 
-from ..paddle_internals.layers import is_grouped
+from ...paddle_internals.layers import is_grouped
 from .names import ModelIndex, Sublayer
 
 # Words in a tensor's own name that make it a table of vectors, and not a map from inputs to outputs.

@@ -10,13 +10,13 @@ from weakref import WeakSet
 import numpy as np
 import paddle
 
-from ...paddle_internals.listening import loading
-from ...paddle_internals.ops import checksum_of, fill_from, overwrite
-from ...paddle_internals.optimizers import innermost
-from ...paddle_internals.sharding import Sharding, resident, sharding_of
-from ..combined import members_of
-from .ema import Average
-from .swapped import SWAPPED
+from ..paddle_internals.listening import loading
+from ..paddle_internals.ops import checksum_of, fill_from, overwrite
+from ..paddle_internals.optimizers import innermost
+from ..paddle_internals.sharding import Sharding, resident, sharding_of
+from .average import Average
+from .combined import members_of
+from .swapping import SWAPPED
 
 _ACTIVE: list[Any] = []
 _WATCHERS: WeakSet[Watcher] = WeakSet()
@@ -137,7 +137,7 @@ def _averages_of(holder: Any, sharding: Sharding) -> Iterator[tuple[paddle.Tenso
     def own_part(parameter: paddle.Tensor) -> paddle.Tensor | None:
         if not sharding.is_sharded:
             return resident(parameter)
-        return held.tensor if (held := sharding.own_weight(parameter)) else None
+        return held.tensor if (held := sharding.local_weight(parameter)) else None
 
     for keeper in _keepers(holder):
         for parameter, average in keeper.averages() if isinstance(keeper, Average) else keeper._averages(own_part):

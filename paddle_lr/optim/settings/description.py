@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from prettytable import PrettyTable
 
-from ..config.errors import printable
-from ..config.settings import DEFAULT
-from ..paddle_internals import fleet
-from ..paddle_internals.optimizers import innermost, own_rate_of, scheduler_of
-from ..schedules.section_scheduler import SectionScheduler, readings_of
-from . import adapters
-from .combined import members_of
-from .engine.optimizer import RuleOptimizer
+from ...config.errors import printable
+from ...config.settings import DEFAULT
+from ...paddle_internals import fleet
+from ...paddle_internals.optimizers import innermost, rate_attribute_of, scheduler_of
+from ...schedules.section_scheduler import SectionScheduler, readings_of
+from .. import adapters
+from ..combined import members_of
+from ..engine.optimizer import RuleOptimizer
 from .table import Row, Table, table_of
 
 _MOST_LINES, _LONGEST_NAME = 21, 40
@@ -124,7 +124,7 @@ def group_lrs(optimizer: Any) -> dict[str, float]:
     """
     inner = innermost(optimizer)
     if isinstance(scheduler := scheduler_of(inner), SectionScheduler):
-        return dict(readings_of(scheduler, scheduler._timing).rates)
+        return dict(readings_of(scheduler, scheduler.timing).rates)
     return {DEFAULT: float(inner.get_lr())}
 
 
@@ -141,7 +141,7 @@ def _entry(row: Row, table: Table, optimizer: Any) -> _Entry:
         values = values._replace(arguments={**values.arguments, **implied})
     else:
         rate, decay = adapters.rate_and_decay(optimizer, parameter, values)
-    multiplier = own if isinstance(own := own_rate_of(parameter), (int, float)) else 1.0
+    multiplier = own if isinstance(own := rate_attribute_of(parameter), (int, float)) else 1.0
     remarks = [
         f"{key} {value if isinstance(value, bool) else f'{value:.4g}'}" for key, value in values.arguments.items()
     ]

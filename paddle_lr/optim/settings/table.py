@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ..config.settings import DEFAULT, Decay, Scheduled
-from ..paddle_internals.optimizers import Gradients, innermost, scheduler_of
-from ..paddle_internals.sharding import all_parameters, parameter_name
-from ..schedules.section_scheduler import Readings, readings_of, setting_curves
+from ...config.settings import DEFAULT, Decay, Scheduled
+from ...paddle_internals.optimizers import Gradients, innermost, scheduler_of
+from ...paddle_internals.sharding import all_parameters, parameter_name
+from ...schedules.section_scheduler import Readings, readings_of, setting_curves
 
 _NO_CURVES = Readings(0, None, {}, {})
 

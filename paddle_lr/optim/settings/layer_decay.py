@@ -9,8 +9,8 @@ from functools import cached_property
 
 import paddle
 
-from ..config.errors import shown
-from ..config.groups import LayerDecay
+from ...config.errors import shown
+from ...config.groups import LayerDecay
 from .names import ModelIndex
 
 # `layers.3.`; or, in a model without such names, `layer_3.` and `block3.`.

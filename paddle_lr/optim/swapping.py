@@ -9,7 +9,7 @@ import paddle
 SWAPPED: set[paddle.Tensor] = set()
 
 
-def require_own_weights(tensors: Iterable[paddle.Tensor], action: str) -> None:
+def require_training_weights(tensors: Iterable[paddle.Tensor], action: str) -> None:
     if SWAPPED and not SWAPPED.isdisjoint(tensors):
         raise RuntimeError(
             f"cannot {action} inside averaged_weights() or run.evaluating(), as the model holds the averaged weights "

@@ -7,22 +7,22 @@ from typing import Any, Optional
 
 import paddle
 
-from ...config import values
-from ...config.errors import argument, shown
-from ...paddle_internals.dtypes import is_half
-from ...paddle_internals.gradients import outside_auto_cast
-from ...paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
-from ...paddle_internals.ops import copy_of, copy_to
-from ...paddle_internals.sharding import has_passing_slices, may_be_sliced, placed_like, resident
-from ..engine import fused as fused_step
-from ..engine import tensor_ops
-from ..engine.rule import Rule
-from ..engine.slot import Cohort, Slot, layout_of
-from ..kernels.formula import AVERAGE, Share
-from ..names import Model, ModelIndex
-from ..splits import Splits
-from ..writes import Loads
-from .swapped import require_own_weights
+from ..config import values
+from ..config.errors import argument, shown
+from ..paddle_internals.dtypes import is_half
+from ..paddle_internals.gradients import outside_auto_cast
+from ..paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
+from ..paddle_internals.ops import copy_of, copy_to
+from ..paddle_internals.sharding import has_passing_slices, may_be_sliced, placed_like, resident
+from .engine import fused as fused_step
+from .engine import tensor_ops
+from .engine.buckets import Bucket, ParameterState, layout_of
+from .engine.rule import Rule
+from .kernels.formula import AVERAGE, Share
+from .settings.names import Model, ModelIndex
+from .splits import Splits
+from .swapping import require_training_weights
+from .writes import Loads
 
 _RULE = Rule(AVERAGE, lambda numbers, **_: (Share(0), numbers))
 MasterOf = Callable[[paddle.Tensor], Optional[paddle.Tensor]]
@@ -42,7 +42,7 @@ class Average:
         self.tensors = [own for own in model.parameters.values() if own in self.statistics or own not in frozen]
         self.decay, self.warmup, self.updates, self._is_fused = decay, warmup, 0, is_fused
         self._splits, self._covered = Splits(model.parameters.values()), set(self.tensors)
-        self._slots: dict[paddle.Tensor, Slot] = {}
+        self._slots: dict[paddle.Tensor, ParameterState] = {}
         self._loads = {tensor: Loads(tensor) for tensor in self.tensors}
         self._started_loads: list[Loads] = []  # Those of the slots, since a tensor is slow to look up.
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
@@ -55,7 +55,9 @@ class Average:
         for tensor in tensors:
             if (whole := self._noted(tensor)) not in self._slots and whole in self._covered:
                 weight = self._weight(whole, master_of)
-                self._slots[whole] = Slot(copy_of(weight).astype(layout_of(weight, weight, False).real), _RULE)
+                self._slots[whole] = ParameterState(
+                    copy_of(weight).astype(layout_of(weight, weight, False).real), _RULE
+                )
                 self._loads[whole].saw_update()
                 self._started_loads.append(self._loads[whole])
 
@@ -101,14 +103,14 @@ class Average:
         number = self.updates + 1
         return 1 - (min(self.decay, number / (number + 9)) if self.warmup else self.decay)
 
-    def leave_to_kernel(self, cohorts: Sequence[Cohort]) -> fused_step.Averages:
+    def leave_to_kernel(self, buckets: Sequence[Bucket]) -> fused_step.Averages:
         """A fused step moves the averages of its parameters, and the next `advance` only the others."""
-        averages = {own.whole: self._slots[own.whole].parameter for cohort in cohorts for own in cohort.slots}
+        averages = {own.whole: self._slots[own.whole].parameter for bucket in buckets for own in bucket.slots}
         self._left_to_kernel = set(averages)
         return fused_step.Averages(averages, self._share)
 
     def advance(self, master_of: MasterOf = lambda _: None) -> None:
-        cohorts: dict[Any, Cohort] = {}
+        buckets: dict[Any, Bucket] = {}
         done, self._left_to_kernel = self._left_to_kernel, set()
         with paddle.no_grad(), outside_auto_cast():
             for tensor, slot in self._slots.items():
@@ -116,15 +118,15 @@ class Average:
                     weight = self._weight(tensor, master_of)
                     slot.follow(weight := weight if weight.is_contiguous() else weight.contiguous(), False)
                     if slot.size:
-                        cohort = cohorts.get(slot.kind) or cohorts.setdefault(
-                            slot.kind, Cohort(Share(self._share), [], [])
+                        bucket = buckets.get(slot.kind) or buckets.setdefault(
+                            slot.kind, Bucket(Share(self._share), [], [])
                         )
-                        cohort.slots.append(slot)
-                        cohort.gradients.append(weight)
+                        bucket.slots.append(slot)
+                        bucket.gradients.append(weight)
             engine: Any = fused_step if self._is_fused else tensor_ops
-            for cohort in cohorts.values():
-                engine.prove(cohort.slots[0])
-            engine.step(list(cohorts.values()))
+            for bucket in buckets.values():
+                engine.prove(bucket.slots[0])
+            engine.step(list(buckets.values()))
         for loads in self._started_loads:
             loads.saw_update()
         self.updates += 1
@@ -150,7 +152,7 @@ class Average:
         def commit() -> None:
             self._slots, self.updates, self._addresses = {}, updates, []
             for tensor, saved in averages.items():
-                self._slots[self._noted(tensor)] = Slot(copy_to(saved, resident(tensor).place), _RULE)
+                self._slots[self._noted(tensor)] = ParameterState(copy_to(saved, resident(tensor).place), _RULE)
             for whole in self._slots:
                 if whole not in self._loads:  # The saved run did not freeze it.
                     self._loads[whole] = Loads(whole)
@@ -200,7 +202,7 @@ class EMA(Average):
 
     def update(self) -> None:
         """Call this after each update of the optimizer, but not after one that was skipped."""
-        require_own_weights(self.tensors, "update the average")
+        require_training_weights(self.tensors, "update the average")
         self.start_all()
         self.follow_model()
         self.advance()

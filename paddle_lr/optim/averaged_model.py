@@ -9,11 +9,11 @@ from typing import Any
 
 import paddle
 
-from ...paddle_internals import trainer as hooks
-from ...paddle_internals.layers import unmerge_adapters
-from ...paddle_internals.optimizers import prepared_with, replaced
-from ..named_state import TRAINING_WEIGHTS
-from .weights import averaged_tensors, averaged_weights, is_averaged
+from ..paddle_internals import trainer as hooks
+from ..paddle_internals.layers import unmerge_adapters
+from ..paddle_internals.optimizers import prepared_with, replaced
+from .averaged_weights import averaged_tensors, averaged_weights, is_averaged
+from .state import TRAINING_WEIGHTS
 
 
 def use_averages_in(model: paddle.Model) -> None:

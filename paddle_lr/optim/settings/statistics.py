@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ..config.errors import printable
-from ..config.groups import Group
-from ..paddle_internals.layers import hold_statistics, release_statistics, running_mean_of
+from ...config.errors import printable
+from ...config.groups import Group
+from ...paddle_internals.layers import hold_statistics, release_statistics, running_mean_of
 from .names import ModelIndex, Sublayer
 from .table import Table
 

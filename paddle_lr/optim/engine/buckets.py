@@ -36,7 +36,7 @@ def layout_of(parameter: paddle.Tensor, gradient: paddle.Tensor, multi_precision
     return Layout(dtype_of(parameter), dtype_of(gradient), multi_precision and is_half(parameter))
 
 
-class Slot:
+class ParameterState:
     """`numbers` and `states` are empty until the parameter's first update, or until a state is loaded for it.
 
     `whole` is the model's parameter. Under sharding, `parameter` becomes this rank's slice of it.
@@ -169,15 +169,15 @@ def _are_alike(state: paddle.Tensor, weight: paddle.Tensor) -> bool:
     return state.shape == weight.shape and str(state.place) == str(weight.place)
 
 
-class Cohort(NamedTuple):
+class Bucket(NamedTuple):
     """Slots of one kind with the same coefficients. None of them is empty."""
 
     coefficients: Any
-    slots: list[Slot]
+    slots: list[ParameterState]
     gradients: list[paddle.Tensor]
 
-    def part(self, indices: list[int]) -> Cohort:
-        return Cohort(self.coefficients, [self.slots[i] for i in indices], [self.gradients[i] for i in indices])
+    def part(self, indices: list[int]) -> Bucket:
+        return Bucket(self.coefficients, [self.slots[i] for i in indices], [self.gradients[i] for i in indices])
 
     @property
     def kind(self) -> Kind:

@@ -14,7 +14,7 @@ from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..paddle_internals.scalers import has_skipped, has_turned_itself_off, printable_scale, scale_of
 from ..paddle_internals.sharding import is_sharded, resident
 from .counting import Counting, count_update
-from .table import name_in, trained_by
+from .settings.table import name_in, trained_by
 
 # A scaler never stops halving its scale. Below this, the gradients are NaN whatever the scale.
 _SMALLEST_SCALE = 2**-10

@@ -1,1 +1,0 @@
-"""Averages of the weights, and using them for a while."""

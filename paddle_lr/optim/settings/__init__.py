@@ -1,0 +1,1 @@
+"""What each parameter gets. Nothing here updates a weight."""
