@@ -16,9 +16,9 @@ from ..config.groups import GROUP_KEYS, Group
 from ..config.section import EMA, SECTION_KEYS, Section
 from ..config.settings import DECAY, DEFAULT, OptimizerChoice, Scheduled, is_scheduled
 from ..config.top_level import warn_of_unindented
-from ..optim.adapters import EXEMPTION_ARGUMENTS
-from ..optim.engine.groups import CHECKS
+from ..optim.members.paddle import EXEMPTION_ARGUMENTS
 from ..optim.rules.muon import Muon
+from ..optim.settings.arguments import CHECKS
 from ..optim.traits import FUSED, PADDLES, Traits, traits_of
 from .registry import OPTIMIZERS, SCHEDULERS
 
@@ -115,7 +115,7 @@ def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled
         checked[key] = value if isinstance(value, Scheduled) else _CHECKS.get(key, values.rate)(value, place)
         if key.startswith("beta") and checked[key] == 1:
             raise place.error("must be below 1")
-        if (check := getattr(choice.cls, "_stricter", {}).get(key)) and not isinstance(value, Scheduled):
+        if (check := choice.traits.stricter_checks.get(key)) and not isinstance(value, Scheduled):
             check(value, place)
     return checked
 
@@ -140,7 +140,11 @@ def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Col
     own_keys = (*own_keys, MASTERS_KEY)
     if cls in FUSED:
         own_keys = (*own_keys, _FUSED_KEY)
-        cls = FUSED[cls] if values.flag(written.written.get(_FUSED_KEY, False), written.place.at(_FUSED_KEY)) else cls
+        is_fused = values.flag(written.written.get(_FUSED_KEY, False), written.place.at(_FUSED_KEY))
+        # The ranks may divide a tensor, and Paddle's Lamb would take the norms of a part.
+        may_be_split = cls is paddle.optimizer.Lamb and paddle.distributed.get_world_size() > 1
+        if is_fused or may_be_split:
+            cls = FUSED[cls]
     elif cls in (*PADDLES, Muon) and _FUSED_KEY in written.written:
         problem = "only AdamW, Lamb, LARS, Lion and ScheduleFreeAdamW have a fused step; remove this key"
         raise written.place.at(_FUSED_KEY).error(problem)

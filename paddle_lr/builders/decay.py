@@ -9,8 +9,8 @@ import paddle
 
 from ..config.section import Section
 from ..config.settings import DECAY, DEFAULT, Decay
-from ..optim.adapters import EXEMPTION_ARGUMENTS
-from ..optim.engine.optimizer import RuleOptimizer
+from ..optim.members.paddle import EXEMPTION_ARGUMENTS
+from ..optim.members.rule import RuleOptimizer
 from ..optim.settings.table import Settings, Table
 from .choices import Choice
 

@@ -17,12 +17,12 @@ from ..config.section import Section
 from ..config.settings import DEFAULT, Decay, Scheduled
 from ..config.top_level import keys_beside, warn_of_false_indents
 from ..distributed import ranks
-from ..optim import adapters, sparse
+from ..optim import sparse
 from ..optim.average import Average
 from ..optim.clip import RowClip, WholeTensorClip
-from ..optim.combined import CombinedOptimizer, members_of
-from ..optim.engine.optimizer import RuleOptimizer
-from ..optim.hooks import ByRow
+from ..optim.members import rule
+from ..optim.members.paddle_hooks import missing_hook, with_hooks
+from ..optim.members.rule import RuleOptimizer
 from ..optim.settings.matrices import roles_in
 from ..optim.settings.membership import owners_of
 from ..optim.settings.names import Model, ModelIndex
@@ -30,10 +30,10 @@ from ..optim.settings.statistics import settle_statistics
 from ..optim.settings.table import Row, Table
 from ..optim.settings.whole_model import whole_model
 from ..optim.traits import PADDLES
+from ..optim.updater import CombinedOptimizer
 from ..paddle_internals import fleet
 from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.layers import can_compute, is_sparse_embedding
-from ..paddle_internals.optimizers import WholeStepOptimizer
 from ..paddle_internals.pipeline import count_shared_weights_once, stages_in
 from ..schedules import analysis
 from ..schedules.adapters import is_constant
@@ -105,22 +105,22 @@ def _optimizer_for(
     table, ema = table_for(section, whole, owners, by_group, timing), section.ema
     _check_sparse_layers(choices[DEFAULT], own)
     builder = _Builder(table, rate, master_weights, whole)
-    optimizer = builder.of_section(section, choices, decays, bool(ema))
+    optimizer = builder.of_section(section, choices, decays)
     _check_parallel_mode(optimizer, section, own)
     takes_untrained = not fleet.sharding_option("split_param")
     updated = {parameter for parameter in own.parameters.values() if takes_untrained or not parameter.stop_gradient}
     if whole is not own or len(updated) < len(own.parameters):
         # The first one is never stepped. It has made the checks, and answers `describe`.
         described, table = optimizer, table.only(updated)
-        optimizer = replace(builder, table=table).of_section(section, choices, decays, bool(ema))
-        optimizer._of_whole_model = described
+        optimizer = replace(builder, table=table).of_section(section, choices, decays)
+        optimizer.updater.whole_model_optimizer = described
     settle_statistics(own, owners)
     if ema:
         is_fused = any(
             choice.arguments.get("fused") and issubclass(choice.cls, RuleOptimizer) for choice in choices.values()
         )
         frozen = {row.parameter for row in table.rows if row.settings.is_frozen}
-        optimizer._average = Average(own, ema.decay, ema.warmup, is_fused, frozen)
+        optimizer.updater.average = Average(own, ema.decay, ema.warmup, is_fused, frozen)
     return optimizer
 
 
@@ -162,11 +162,12 @@ def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, C
 
 def _check_parallel_mode(optimizer: Any, section: Section, model: ModelIndex) -> None:
     """What is already known to be impossible is refused now, on all ranks."""
-    for member in members_of(optimizer).values() or [optimizer]:
-        if isinstance(member, RuleOptimizer):
-            member._refuse_splits(are_sliced=fleet.sharding_option("split_param"))
-    if isinstance(optimizer, WholeStepOptimizer) and any(own.is_dist() for own in model.parameters.values()):
-        name = "a section with several optimizers" if members_of(optimizer) else f"our {type(optimizer).__name__}"
+    updater = optimizer.updater
+    for member in updater.members.values():
+        member.refuse_splits(are_sliced=fleet.sharding_option("split_param"))
+    is_ours = updater.is_combined or isinstance(optimizer, RuleOptimizer)
+    if is_ours and any(parameter.is_dist() for parameter in model.parameters.values()):
+        name = "a section with several optimizers" if updater.is_combined else f"our {type(optimizer).__name__}"
         raise section.place.at("name").error(
             f"the model has distributed tensors, and Paddle's shard_optimizer does not take {name}; "
             "use one AdamW without `fused`, or SGD, or shard with fleet"
@@ -199,12 +200,10 @@ class _Builder:
     needs_masters: bool = False
     model: ModelIndex | None = None
 
-    def of_section(
-        self, section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None], has_ema: bool
-    ) -> Any:
+    def of_section(self, section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None]) -> Any:
         table, clip = self.table, _clip(section, self.table)
         if len(choices) == 1:
-            return self.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip, has_ema)
+            return self.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip)
         shares: dict[str, list[Row]] = {owner: [] for owner in choices}
         for row in table.rows:
             shares[row.settings.owner].append(row)
@@ -213,9 +212,8 @@ class _Builder:
             owner: self.built(choices[owner], decays[owner], rows, has_masters=has_masters)
             for owner, rows in shares.items()
         }
-        return adapters.class_for(CombinedOptimizer, has_ema=has_ema)(
-            self.rate, table, {own: members[own] for own in shares if shares[own]}, clip, has_masters
-        )
+        parts = {owner: part for owner, part in members.items() if shares[owner]}
+        return CombinedOptimizer(self.rate, table, parts, clip, has_masters)
 
     def built(
         self,
@@ -223,7 +221,6 @@ class _Builder:
         own_decay: Decay | None,
         rows: Sequence[Row],
         clip: Any = None,
-        has_ema: bool = False,
         has_masters: bool = True,
     ) -> Any:
         """Without `rows`, this only checks the arguments. `has_masters` holds unless the choice says otherwise."""
@@ -235,17 +232,22 @@ class _Builder:
         if MASTERS_KEY in choice.schema.parameters:
             arguments[MASTERS_KEY] = has_masters
         exempt = [row.parameter for row in rows if row.settings.is_exempt]
-        cls = self._class_for(choice, arguments, exempt, has_ema) if rows else choice.cls
+        is_ours = issubclass(choice.cls, RuleOptimizer)
+        uses_views = bool(rows) and not is_ours and self._needs_views(choice, arguments, exempt)
+        cls: Any = choice.cls if is_ours or not rows else with_hooks(choice.cls)
         arguments |= decay.exemption_arguments(choice, self.table) if exempt else {}
         arguments |= {} if clip is None else {"grad_clip": clip}
         rate, parameters = self._rate_for(choice), [row.parameter for row in rows] or [_stand_in()]
         with constructing(choice.name, choice.place):
             optimizer = cls(learning_rate=rate, parameters=parameters, **arguments)
         decay.check_reach(optimizer, choice, strength, [row.settings for row in rows])
-        adapters.attach(optimizer, self.table, decay.default_decay(choice) if strength is None else strength)
-        adapters.set_master_weights(optimizer, has_masters)
+        if is_ours:
+            rule.attach_table(optimizer, self.table, has_masters)
+        elif rows:
+            given_decay = decay.default_decay(choice) if strength is None else strength
+            optimizer.attach_table(self.table, uses_views, given_decay, has_masters)
         if choice.traits.orthogonalizes and self.model:
-            optimizer._roles = roles_in(self.model, has_no_ends=choice.owner != DEFAULT)
+            optimizer.updater.first_member.roles = roles_in(self.model, has_no_ends=choice.owner != DEFAULT)
         return optimizer
 
     def _check_masters(self, choice: Choice, has_masters: bool, rows: Sequence[Row]) -> None:
@@ -265,19 +267,21 @@ class _Builder:
                 f"choose another optimizer, keep the weights in float32, or write `{MASTERS_KEY}: false`"
             )
 
-    def _class_for(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any], has_ema: bool) -> type:
-        exempts_itself = decay.exemption_argument(choice) and not any(getattr(p, "regularizer", None) for p in exempt)
-        reads_rows = self.table.timing is not None or bool(exempt and not exempts_itself)
-        cls = adapters.class_for(choice.cls, reads_rows=reads_rows, has_ema=has_ema)
-        if issubclass(cls, ByRow) and can_compute():
+    def _needs_views(self, choice: Choice, arguments: dict[str, Any], exempt: list[Any]) -> bool:
+        """Say whether each op needs its row's settings. If so, refuse a class that cannot take them."""
+        has_regularizers = any(getattr(parameter, "regularizer", None) for parameter in exempt)
+        exempts_itself = decay.exemption_argument(choice) and not has_regularizers
+        has_row_settings = self.table.timing is not None or bool(exempt and not exempts_itself)
+        needs_views = has_row_settings and choice.traits.takes_groups
+        if needs_views and can_compute():
             with constructing(choice.name, choice.place):
-                problem = adapters.missing_hook(choice.cls, arguments)
+                problem = missing_hook(choice.cls, arguments)
             if problem:
                 raise choice.place.at("name").error(
                     f"{choice.name} cannot give each parameter its own settings "
                     f"in Paddle {paddle.__version__}: {problem}. Choose another optimizer"
                 )
-        return cls
+        return needs_views
 
     def _highest(self, value: Any) -> Any:
         """What the constructor gets for a scheduled setting. Each update takes the table's value instead."""

@@ -14,10 +14,7 @@ from .. import custom_lr
 from ..config.arguments import require_key
 from ..config.errors import Place, shown
 from ..config.values import one_of
-from ..optim.rules.lars import LARS
-from ..optim.rules.lion import Lion
-from ..optim.rules.muon import Muon
-from ..optim.rules.schedule_free import ScheduleFreeAdamW
+from ..optim.traits import OURS
 
 
 @cache
@@ -103,8 +100,7 @@ SCHEDULERS = Registry("scheduler", paddle.optimizer.lr.LRScheduler, vars(custom_
 OPTIMIZERS = Registry(
     "optimizer",
     paddle.optimizer.Optimizer,
-    {name: getattr(paddle.optimizer, name) for name in paddle.optimizer.__all__}
-    | {cls.__name__: cls for cls in (LARS, Lion, Muon, ScheduleFreeAdamW)},
+    {name: getattr(paddle.optimizer, name) for name in paddle.optimizer.__all__} | {cls.__name__: cls for cls in OURS},
     "paddle_lr.optimizers",
 )
 

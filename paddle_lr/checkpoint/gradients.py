@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from ..optim.counting import waits_for_update
+from ..optim.history import waits_for_update
 from ..optim.settings.table import trained_by
 from ..paddle_internals.gradients import gradient_of, has_main_gradient, set_gradient, squared_norm, zero_gradient
 from ..paddle_internals.ops import copy_to, dense

@@ -16,6 +16,7 @@ from ..config.errors import Place
 from ..distributed import ranks
 from ..optim import state as named_state
 from ..optim.settings.names import stored_tensors
+from ..optim.updater import stage_plain_values, stage_state
 from ..paddle_internals.listening import loading
 from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..schedules.scheduler import Scheduler
@@ -74,8 +75,8 @@ def import_paddle_checkpoint(
         with naming(pdopt):
             saved = _read(pdopt)
             state = named_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
-            commits.append(named_state.staged(innermost(optimizer), tensors, state))
-            commits.append(named_state.staged_plain_values(innermost(optimizer), saved))
+            commits.append(stage_state(innermost(optimizer), tensors, state))
+            commits.append(stage_plain_values(innermost(optimizer), saved))
             training = saved.get(named_state.TRAINING_WEIGHTS, {})
             kept |= {name: training[generated_names[name]] for name in kept if generated_names.get(name) in training}
             position = saved.get(named_state.SCHEDULER)

@@ -15,15 +15,11 @@ import paddle
 from ..config.errors import shown
 from ..distributed.parts import Part
 from ..optim import state as named_state
-from ..optim.combined import updater_of
-from ..optim.engine.optimizer import RuleOptimizer
-from ..optim.rules.lamb import Lamb
-from ..optim.rules.lars import LARS
-from ..optim.rules.schedule_free import ScheduleFreeAdamW
 from ..optim.settings.description import describe, group_lrs
-from ..optim.settings.table import table_of
-from ..optim.traits import traits_of
-from ..paddle_internals.optimizers import has_ema, innermost, rate_attribute_of, scheduler_of
+from ..optim.settings.table import updater_of
+from ..optim.traits import NUMBER_SLOTS, traits_of
+from ..optim.updater import stage_plain_values, stage_state
+from ..paddle_internals.optimizers import innermost, keeps_masters, rate_attribute_of, scheduler_of
 from ..paddle_internals.sharding import LocalShard, box_of, resident, sharding_of
 from ..paddle_internals.wrappers import without_prefixes
 from ..schedules.adapters import is_constant
@@ -35,8 +31,6 @@ from .trees import as_json, packed, unpacked
 from .weights import Weights, state_of
 
 _AVERAGE, _UPDATES = named_state.EMA_SLOTS
-# These are one number for a parameter, also where it has one element, or a rank has one of its elements.
-_NUMBERS = {_UPDATES, *(name for cls in (Lamb, LARS, ScheduleFreeAdamW) for name in cls._rule.numbers)}
 
 
 class OptimizerState(Component):
@@ -44,12 +38,14 @@ class OptimizerState(Component):
 
     def __init__(self, optimizer: Any, name: str, weights: Weights) -> None:
         self._optimizer, self._name, self._tensors = innermost(optimizer), name, weights.tensors
+        self._updater = updater_of(optimizer)
+        self._average = self._updater.average if self._updater else None
         self._weights, self._sharding = weights, sharding_of(optimizer)
 
     def _updated(self, name: str) -> LocalShard | None:
         """Every rank averages the statistics, whoever updates the layer."""
         tensor = self._tensors[name]
-        is_statistic = has_ema(self._optimizer) and tensor in self._optimizer._average.statistics
+        is_statistic = self._average is not None and tensor in self._average.statistics
         return self._sharding.held(tensor) if is_statistic else self._sharding.updated(tensor)
 
     def dump(self) -> Saved:
@@ -77,9 +73,9 @@ class OptimizerState(Component):
 
     def rank_arrays(self) -> Mapping[str, Any]:
         """Each rank's statistics follow its own data, and so do their averages."""
-        if not has_ema(self._optimizer) or paddle.distributed.get_rank() == 0:
+        if self._average is None or paddle.distributed.get_rank() == 0:
             return {}
-        average, names = self._optimizer._average, {tensor: name for name, tensor in self._tensors.items()}
+        average, names = self._average, {tensor: name for name, tensor in self._tensors.items()}
         return {
             f"{_AVERAGE}/{names[tensor]}": averaged
             for tensor, averaged in average.averages()
@@ -89,7 +85,7 @@ class OptimizerState(Component):
     def check(self, saved: Saved | None) -> Commit:
         if saved is None:
             raise ValueError(f"it has no {self._name}; pass the optimizers as they were saved, in one list or mapping")
-        stored: named_state.State = defaultdict(dict)
+        stored: named_state.NamedState = defaultdict(dict)
         for key, array in saved.arrays.items():
             slot, _, name = key.partition("/")
             if name:  # The others are inside the plain values.
@@ -99,9 +95,9 @@ class OptimizerState(Component):
             name: slots for name, slots in stored.items() if name not in self._tensors and self._weights.expects(name)
         }
         state |= {name: {slot: _portion(slot, it, own[name]) for slot, it in stored[name].items()} for name in own}
-        restore_state = named_state.staged(self._optimizer, {name: held.tensor for name, held in own.items()}, state)
+        restore_state = stage_state(self._optimizer, {name: held.tensor for name, held in own.items()}, state)
         plain = unpacked(saved.state.get("plain_values"), saved.arrays) or {}
-        restore_plain_values = named_state.staged_plain_values(self._optimizer, plain)
+        restore_plain_values = stage_plain_values(self._optimizer, plain)
         restore_scheduler = stage_scheduler(self._optimizer, saved.state["scheduler"])
         if saved.state["class"] != (present := type(self._optimizer).__name__):
             warnings.warn(
@@ -114,7 +110,8 @@ class OptimizerState(Component):
             restore_state()
             restore_plain_values()
             restore_scheduler()
-            self._optimizer._has_unsharded_state = bool(state) and not self._sharding.is_sharded
+            if self._updater:
+                self._updater.has_unsharded_state = bool(state) and not self._sharding.is_sharded
 
         return restore
 
@@ -128,11 +125,12 @@ class OptimizerState(Component):
     def _settings(self) -> dict[str, dict[str, Any]]:
         """For each parameter without `stop_gradient`, by its name in the checkpoint."""
         optimizer = self._optimizer
-        if (table := table_of(optimizer)) is None:
+        if self._updater is None or not self._updater.table.is_from_section:
             return {}
-        names, described = {id(tensor): name for name, tensor in self._tensors.items()}, describe(optimizer)
-        attributes, ours = vars(optimizer), optimizer._arguments if isinstance(optimizer, RuleOptimizer) else {}
-        held = {key: ours.get(key, attributes.get(own)) for key, own in traits_of(type(optimizer)).arguments.items()}
+        table = self._updater.table
+        names = {id(tensor): name for name, tensor in self._tensors.items()}
+        described = describe(optimizer)
+        held = self._updater.first_member.shared_arguments(traits_of(type(optimizer)).arguments)
         shared = {key: value for key, value in held.items() if isinstance(value, (int, float))}
         found = {}
         for name, parameter, settings in table.rows:
@@ -151,13 +149,14 @@ class OptimizerState(Component):
 
 
 def _uses_master(optimizer: Any, parameter: paddle.Tensor, slots: Mapping[str, Any]) -> bool:
-    member = updater_of(optimizer, parameter)
+    updater = updater_of(optimizer)
+    member = updater.member_for(parameter).optimizer if updater else optimizer
     has_moved = slots.keys() - {"master", *named_state.EMA_SLOTS} or isinstance(member, paddle.optimizer.SGD)
-    return bool(has_moved and getattr(member, "_multi_precision", False))
+    return bool(has_moved and keeps_masters(member))
 
 
 def _is_number(slot: str, shape: Sequence[int]) -> bool:
-    return math.prod(shape) == 1 and slot in _NUMBERS
+    return math.prod(shape) == 1 and slot in NUMBER_SLOTS
 
 
 def _held(name: str, slot: str, value: paddle.Tensor, updated: LocalShard) -> LocalShard:

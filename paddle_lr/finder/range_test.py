@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice, tee
 from typing import Any
@@ -16,14 +16,10 @@ from tqdm import tqdm
 from ..config import values
 from ..config.errors import Place, shown
 from ..distributed import ranks
-from ..optim.apply_update import finish_update, step_optimizer
-from ..optim.settings.table import trained_by
 from ..optim.traits import traits_of
-from ..paddle_internals.fleet import is_expert
-from ..paddle_internals.gradients import average_over_ranks, gradient_of, has_main_gradient, squared_norm, zero_gradient
 from ..paddle_internals.optimizers import innermost, scheduler_of
-from ..paddle_internals.scalers import is_scaling, report_overflow, unscale
-from ..paddle_internals.wrappers import for_main_gradients
+from ..run import reducers
+from ..run.accumulation import Accumulator
 from ..schedules import curves
 from ..schedules.scheduler import Scheduler
 from ..schedules.section_scheduler import SectionScheduler
@@ -90,15 +86,15 @@ def find_lr(
             "choose another optimizer"
         )
     sweep = curves.Exponential(float(start_lr), (end_lr / start_lr) ** (1 / (steps - 1)))
-    if any(map(has_main_gradient, trained_by(optimizer))):
-        optimizer = for_main_gradients(optimizer)
     own = scheduler_of(optimizer)
     scheduler = own.sweeping(sweep) if isinstance(own, SectionScheduler) else Scheduler(sweep, start_lr, -1, False)
     is_shown = progress and paddle.distributed.get_rank() == 0
     batches, losses = endless_batches(loader), list[float]()
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
-    with bar, restored_afterwards(model, optimizer, loss_fn, scheduler, scaler), closing(batches):
-        raw, kept = tee(_losses(model, optimizer, batches, _on_batches(loss_fn), scaler, scheduler, accumulate))
+    with bar, restored_afterwards(model, optimizer, loss_fn, scheduler, scaler), closing(batches), ExitStack() as stack:
+        accumulator = Accumulator([model], reducers.for_this_mode(optimizer), scaler, accumulate)
+        stack.enter_context(accumulator.active())
+        raw, kept = tee(_losses(model, accumulator, batches, _on_batches(loss_fn), scheduler))
         for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):
             bar.set_postfix(lr=f"{sweep.at(len(losses)):.1e}", loss=f"{loss:.4g}", refresh=False)
             bar.update()
@@ -126,15 +122,9 @@ def _on_batches(loss_fn: Callable[..., paddle.Tensor]) -> Callable[[Any, Any], p
 
 
 def _losses(
-    model: Any,
-    optimizer: Any,
-    batches: Iterator[Any],
-    loss_of: Callable[..., Any],
-    scaler: Any,
-    scheduler: Scheduler,
-    accumulate: int,
+    model: Any, accumulator: Accumulator, batches: Iterator[Any], loss_of: Callable[..., Any], scheduler: Scheduler
 ) -> Iterator[float]:
-    """Of each update's batches before it, over all ranks."""
+    """Make one update after another, and give the mean loss of each one's batches over all ranks."""
 
     def forward() -> paddle.Tensor:
         loss = loss_of(model, next(batches))
@@ -143,30 +133,12 @@ def _losses(
         return loss
 
     while True:
-        mean, position = 0.0, scheduler.last_epoch
-        for _ in range(accumulate):
-            loss = ranks.all_or_none(forward) / accumulate
-            (loss if scaler is None else scaler.scale(loss)).backward()
-            mean += loss.astype("float64").item()
-        _prepare_main_gradients(optimizer, scaler)
-        finish_update(optimizer, step_optimizer(optimizer, scaler))
-        scheduler.step(position + 1)  # Even after an update that the scaler skipped.
-        mean = ranks.mean(mean)
-        yield mean if math.isfinite(mean) else math.nan
-
-
-def _prepare_main_gradients(optimizer: Any, scaler: Any) -> None:
-    """Neither `DataParallel` nor a scaler knows them."""
-    if not (parameters := [own for own in trained_by(optimizer) if has_main_gradient(own)]):
-        return
-    if ranks.are_connected():
-        for parameter in (own for own in parameters if gradient_of(own) is None):
-            zero_gradient(parameter)
-        average_over_ranks([own for own in parameters if not is_expert(own)])
-    if is_scaling(scaler):
-        unscale(scaler, optimizer, gradients := [own for own in map(gradient_of, parameters) if own is not None])
-        if not math.isfinite(ranks.summed([squared_norm(gradients)])[0]):
-            report_overflow(scaler)
+        position = scheduler.last_epoch
+        for _ in range(accumulator.size):
+            accumulator.add(ranks.all_or_none(forward), count=1)
+        loss = accumulator.update().loss
+        scheduler.step(position + 1)  # Even after an update that was skipped.
+        yield loss if loss is not None and math.isfinite(loss) else math.nan
 
 
 def _smoothed(losses: Iterable[float], smoothing: float) -> Iterator[float]:

@@ -10,11 +10,11 @@ import paddle
 
 from ..checkpoint import weights
 from ..data import global_random
-from ..optim import state as named_state
-from ..optim.combined import members_of
-from ..paddle_internals import accumulators, generators, layers
+from ..optim.settings.table import updater_of
+from ..optim.updater import stage_state
+from ..paddle_internals import generators, layers
 from ..paddle_internals.gradients import has_main_gradient, set_gradient
-from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema, innermost, on_trial
+from ..paddle_internals.optimizers import innermost, on_trial
 
 
 @contextmanager
@@ -31,16 +31,13 @@ def restored_afterwards(
                 undo.callback(layers.snapshot(layer))
         if scaler is not None and scaler.is_enable():
             undo.callback(scaler.load_state_dict, scaler.state_dict())
-        for own in (inner, *members_of(inner).values()):
-            undo.enter_context(on_trial(own, scheduler))
-        state = weights.state_of(inner, tensors)
-        for own in members_of(inner).values() or [inner]:
-            if not isinstance(own, WholeStepOptimizer):
-                accumulators.adopt(own, accumulators.with_state_for(own, []))
-        named_state.staged(inner, tensors, state)()  # The trial works on copies.
-        # Such a state is in objects of its own, which `on_trial` shares.
-        if isinstance(inner, WholeStepOptimizer) or has_ema(inner):
-            undo.callback(named_state.staged(inner, tensors, state))
+        updater = updater_of(inner)
+        if updater:
+            undo.enter_context(updater.on_trial(scheduler))
+        else:
+            state = weights.state_of(inner, tensors)
+            undo.enter_context(on_trial(inner, scheduler))
+            stage_state(inner, tensors, state)()  # The trial works on copies.
         if not model.training:  # Else a layer in evaluation mode is meant to be.
             model.train()
         model.clear_gradients()

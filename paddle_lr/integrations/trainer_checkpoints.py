@@ -15,19 +15,18 @@ import paddle
 from ..config.errors import shown
 from ..distributed.ranks import from_every_rank
 from ..optim import state as named_state
-from ..optim.combined import CombinedOptimizer
+from ..optim.members.rule import RuleOptimizer
+from ..optim.rules.lamb import Lamb
 from ..optim.settings.names import named_parameters
-from ..optim.settings.table import table_of, trained_by
+from ..optim.settings.table import has_ema, table_of, trained_by
+from ..optim.updater import CombinedOptimizer, stage_plain_values, stage_state
 from ..paddle_internals import flex
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.fleet import sharding_option, splits_the_model
 from ..paddle_internals.optimizers import (
-    WholeStepOptimizer,
     has_amsgrad,
-    has_ema,
     innermost,
-    is_plain_adamw,
     replaced,
 )
 from ..paddle_internals.sharding import sharding_of
@@ -57,13 +56,13 @@ def keep_state_in_checkpoints(trainer: Any) -> None:
 def check_state_can_be_kept(trainer: Any, optimizer: Any) -> None:
     """Before the first update. The trainer would fail only when it saves or resumes, or leave some state out."""
     args = trainer.args
-    if not is_plain_adamw(optimizer):
+    if not _is_plain_adamw(optimizer):
         for name in _ONLY_FOR_ADAMW:
             if getattr(args, name, None) not in (None, False, "O0"):
                 raise ValueError(f"the trainer's {name} works only with one AdamW without amsgrad; leave it out")
     if args.save_strategy.value == "no" or args.ignore_save_lr_and_optim:
         return
-    if (save_format := _save_format(args)) in (_FLEX, "sharding_io") and not is_plain_adamw(optimizer):
+    if (save_format := _save_format(args)) in (_FLEX, "sharding_io") and not _is_plain_adamw(optimizer):
         _require_whole_state(args, save_format)
     if save_format in (_UNIFIED, _FLEX) and (plain := named_state.plain_values(optimizer.state_dict())):
         raise ValueError(
@@ -80,6 +79,11 @@ def check_state_can_be_kept(trainer: Any, optimizer: Any) -> None:
             "from a unified checkpoint; turn off unified_checkpoint",
             stacklevel=1,
         )
+
+
+def _is_plain_adamw(optimizer: Any) -> bool:
+    """Say whether its state is just AdamW's two moments and their powers."""
+    return isinstance(optimizer, paddle.optimizer.AdamW) and not (has_amsgrad(optimizer) or has_ema(optimizer))
 
 
 def _slices_parameters(args: Any) -> bool:
@@ -109,10 +113,10 @@ def _saving(trainer: Any) -> Iterator[None]:
     args, optimizer = trainer.args, innermost(trainer.optimizer)
     save_format = None if args.ignore_save_lr_and_optim else _save_format(args)
     with ExitStack() as stack:
-        if save_format == _FLEX and not is_plain_adamw(optimizer):
+        if save_format == _FLEX and not _is_plain_adamw(optimizer):
             _require_whole_state(args, _FLEX)
             stack.enter_context(flex.offering(optimizer, partial(_for_flex, optimizer, trainer.model)))
-        if save_format == _UNIFIED and not is_plain_adamw(optimizer):
+        if save_format == _UNIFIED and not _is_plain_adamw(optimizer):
             marked = partial(_for_unified, optimizer, optimizer.state_dict)
             stack.enter_context(replaced(optimizer, {"state_dict": marked}))
         if save_format == _UNIFIED and args.world_size > 1 and not _can_be_merged(optimizer):
@@ -123,7 +127,7 @@ def _saving(trainer: Any) -> Iterator[None]:
 
 def _can_be_merged(optimizer: Any) -> bool:
     """Several ranks load a merged state only if all parameters without `stop_gradient` have the same, known slots."""
-    known = (paddle.optimizer.Adam, paddle.optimizer.AdamW, paddle.optimizer.Lamb, paddle.optimizer.Momentum)
+    known = (paddle.optimizer.Adam, paddle.optimizer.AdamW, Lamb, paddle.optimizer.Momentum)
     return isinstance(optimizer, known) and not (has_amsgrad(optimizer) or has_ema(optimizer) or _has_frozen(optimizer))
 
 
@@ -159,7 +163,7 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
     optimizer, named = innermost(trainer.optimizer), named_parameters(trainer.model)
     generated_names = _saved_names(trainer.args, checkpoint)
     if generated_names is None:
-        if not isinstance(optimizer, WholeStepOptimizer) and not has_ema(optimizer):
+        if not isinstance(optimizer, (RuleOptimizer, CombinedOptimizer)) and not has_ema(optimizer):
             return nullcontext()
         generated_names = {name: parameter.name for name, parameter in named.items()}
 
@@ -167,8 +171,8 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
         state = named_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
         state = _without_extras(state, trainer.optimizer, named)
         slices = _slices_of(trainer.optimizer, named, state) if sharding_option("split_param") else {}
-        tensors = named_state.staged(optimizer, {**named, **slices}, state)
-        named_state.call_all([tensors, named_state.staged_plain_values(optimizer, state_dict)])
+        tensors = stage_state(optimizer, {**named, **slices}, state)
+        named_state.call_all([tensors, stage_plain_values(optimizer, state_dict)])
 
     # On the wrapper, since that of sharding would drop what it does not expect.
     return replaced(trainer.optimizer, {"set_state_dict": restore})
@@ -187,7 +191,9 @@ def _saved_names(args: Any, checkpoint: str) -> Mapping[str, str] | None:
     return from_every_rank(saved.get(named_state.NAME_TABLE))[0]
 
 
-def _without_extras(state: named_state.State, optimizer: Any, named: Mapping[str, paddle.Tensor]) -> named_state.State:
+def _without_extras(
+    state: named_state.NamedState, optimizer: Any, named: Mapping[str, paddle.Tensor]
+) -> named_state.NamedState:
     """A unified checkpoint also counts float32 weights, and weights that do not train, as master weights."""
     with_master = set(filter(is_half, trained_by(optimizer)))
     for name, slots in state.items():
@@ -203,7 +209,7 @@ def _restoring_flex(trainer: Any, checkpoint: str) -> Iterator[None]:
     takes_state = not args.ignore_load_lr_and_optim
     folders = ("optimizer_state", "master_weight") if takes_state else ()
     saved = {key: own for folder in folders for key, own in flex.saved_tensors(Path(checkpoint, folder)).items()}
-    if is_plain_adamw(optimizer):
+    if _is_plain_adamw(optimizer):
         # The trainer would pass over the keys that it does not know, and start AdamW anew.
         if foreign := sorted({_name_and_slot(key)[1] for key in saved} - _FLEX_SLOTS_OF_ADAMW):
             raise ValueError(
@@ -222,11 +228,11 @@ def _restoring_flex(trainer: Any, checkpoint: str) -> Iterator[None]:
     named = {
         name: by_generated_name.get(own.local_tensor.name) for name, own in trainer.model.sharded_state_dict().items()
     }
-    state: named_state.State = defaultdict(dict)
+    state: named_state.NamedState = defaultdict(dict)
     for key, tensor in tensors.items():
         name, slot = _name_and_slot(key)
         state[name]["master" if slot == _FLEX_MASTER else slot] = tensor
-    named_state.staged(optimizer, named, state)()
+    stage_state(optimizer, named, state)()
 
 
 def _name_and_slot(flex_key: str) -> tuple[str, str]:

@@ -13,8 +13,8 @@ from ..paddle_internals.gradients import LARGEST_NORM, gradient_of, outside_auto
 from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..paddle_internals.scalers import has_skipped, has_turned_itself_off, printable_scale, scale_of
 from ..paddle_internals.sharding import is_sharded, resident
-from .counting import Counting, count_update
-from .settings.table import name_in, trained_by
+from .history import history_of, record_update
+from .settings.table import name_in, trained_by, updater_of
 
 # A scaler never stops halving its scale. Below this, the gradients are NaN whatever the scale.
 _SMALLEST_SCALE = 2**-10
@@ -46,15 +46,12 @@ def apply_update(optimizer: paddle.optimizer.Optimizer, scaler: Any = None) -> b
         >>> paddle_lr.apply_update(optimizer), model.bias.tolist(), scheduler.last_epoch
         (True, [-0.5, -0.5], 1)
     """
-    inner = innermost(optimizer)
     if has_turned_itself_off(scaler) and not _are_gradients_finite(optimizer):
         is_applied = False
-        if isinstance(inner, Counting):
-            count_update(inner, is_skipped=True)
+        record_update(innermost(optimizer), is_skipped=True)
     else:
         is_applied = step_optimizer(optimizer, scaler)
-    inner._skips_in_a_row = 0 if is_applied else vars(inner).get("_skips_in_a_row", 0) + 1
-    is_hopeless = not is_applied and _is_hopeless(scaler, inner._skips_in_a_row)
+    is_hopeless = not is_applied and _is_hopeless(scaler, history_of(optimizer).skips_in_a_row)
     subject = first_not_finite(optimizer) if is_hopeless else None
     finish_update(optimizer, is_applied)
     if is_hopeless:
@@ -74,21 +71,22 @@ def step_optimizer(optimizer: Any, scaler: Any) -> bool:
     """Update the weights, and say whether the scaler has let that happen."""
     if scaler is None:
         optimizer.step()
-        return True
-    scaler.step(optimizer)
-    with printable_scale(scaler):
-        scaler.update()
-    return not has_skipped(scaler)
+    else:
+        scaler.step(optimizer)
+        with printable_scale(scaler):
+            scaler.update()
+    is_applied = not has_skipped(scaler)
+    if updater_of(optimizer) is None:  # An updater records its steps itself.
+        record_update(innermost(optimizer), not is_applied)
+    return is_applied
 
 
 def finish_update(optimizer: Any, is_applied: bool) -> None:
     """Clear the gradients, and step the scheduler if the update was applied."""
-    inner = innermost(optimizer)
     clear_gradients(optimizer)
-    if not isinstance(inner, Counting):
-        inner._is_cleared_with_update = True
-        count_update(inner, not is_applied)
-    if is_applied and counts_updates(scheduler := scheduler_of(inner)):
+    history_of(optimizer).is_cleared_with_update = True
+    scheduler = scheduler_of(innermost(optimizer))
+    if is_applied and counts_updates(scheduler):
         scheduler.step()
 
 
@@ -111,13 +109,13 @@ def _are_gradients_finite(optimizer: Any) -> bool:
 
 def clear_gradients(optimizer: Any) -> None:
     """Under LARS, Lion or Muon, an unused layer with a gradient of zeros would go on moving at the full rate."""
-    inner = innermost(optimizer)
-    if is_sharded(optimizer):  # The gradients are parts of buffers, and an unused layer gets zeros anyway.
+    updater = updater_of(optimizer)
+    # Under sharding, the gradients are parts of buffers, and an unused layer gets zeros anyway.
+    if updater is None or updater.is_combined or not updater.first_member.drops_gradients or is_sharded(optimizer):
         optimizer.clear_grad()
         return
-    optimizer.clear_grad(**({"set_to_zero": False} if getattr(inner, "_drops_gradients", False) else {}))
-    if getattr(inner, "_drops_gradients", False):
-        inner._idle_layers.has_cleared = True  # Clearing `main_grad` passes no hook.
+    optimizer.clear_grad(set_to_zero=False)
+    updater.first_member.saw_clear()  # Clearing `main_grad` passes no hook.
 
 
 def counts_updates(scheduler: Any) -> bool:

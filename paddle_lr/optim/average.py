@@ -1,7 +1,8 @@
-"""`EMA`."""
+"""The moving average of the weights: a section's `ema`, and `EMA`."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Optional
 
@@ -12,7 +13,7 @@ from ..config.errors import argument, shown
 from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
-from ..paddle_internals.ops import copy_of, copy_to
+from ..paddle_internals.ops import as_array, copy_of, copy_to
 from ..paddle_internals.sharding import has_passing_slices, may_be_sliced, placed_like, resident
 from .engine import fused as fused_step
 from .engine import tensor_ops
@@ -21,10 +22,12 @@ from .engine.rule import Rule
 from .kernels.formula import AVERAGE, Share
 from .settings.names import Model, ModelIndex
 from .splits import Splits
+from .state import EMA_SLOTS, Commit, TensorState
 from .swapping import require_training_weights
 from .writes import Loads
 
 _RULE = Rule(AVERAGE, lambda numbers, **_: (Share(0), numbers))
+_AVERAGE, _UPDATES = EMA_SLOTS
 MasterOf = Callable[[paddle.Tensor], Optional[paddle.Tensor]]
 
 
@@ -33,6 +36,8 @@ class Average:
 
     It covers what this rank updates, which under sharding is some of the tensors, or slices of them.
     """
+
+    is_in_model = False
 
     def __init__(
         self, model: ModelIndex, decay: float, warmup: bool, is_fused: bool, frozen: Collection[Any] = ()
@@ -138,6 +143,26 @@ class Average:
             if self._loads[whole].is_pending:
                 average = self._loads[whole].restarted(average, self._weight(whole, lambda _: None))
             yield whole, average
+
+    def slots(self) -> TensorState:
+        """Return the averages as a part of an optimizer's state."""
+        return {
+            tensor: {_AVERAGE: average, _UPDATES: paddle.to_tensor([self.updates], "float64", paddle.CPUPlace())}
+            for tensor, average in self.averages()
+        }
+
+    def stage_slots(self, saved: TensorState, has_other_state: bool) -> Commit:
+        """Check what `slots` gave. Nothing changes until the result is called."""
+        if any(slots.keys() != {_AVERAGE, _UPDATES} for slots in saved.values()):
+            raise ValueError(f"the state must have both `{_AVERAGE}` and `{_UPDATES}` for a parameter, or neither")
+        if has_other_state and not saved:
+            warnings.warn(
+                "the saved state has no `ema`, so the average starts anew at the weights; "
+                "expect it to cover only the updates from here on",
+                stacklevel=2,
+            )
+        updates = max((int(as_array(slots[_UPDATES]).item()) for slots in saved.values()), default=0)
+        return self.staged({tensor: slots[_AVERAGE] for tensor, slots in saved.items()}, updates)
 
     def staged(self, averages: Mapping[paddle.Tensor, Any], updates: int) -> Callable[[], None]:
         """Check a state, by parameters or slices. Nothing changes until the result is called."""

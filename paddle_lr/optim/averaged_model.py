@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,14 +12,27 @@ import paddle
 from ..paddle_internals import trainer as hooks
 from ..paddle_internals.layers import unmerge_adapters
 from ..paddle_internals.optimizers import prepared_with, replaced
+from ..paddle_internals.sharding import fill
 from .averaged_weights import averaged_tensors, averaged_weights, is_averaged
 from .state import TRAINING_WEIGHTS
 
 
+def restore_training_weights(saved: Mapping[str, Any], parameters: Iterable[paddle.Tensor]) -> None:
+    """Replace the averaged weights that a `paddle.Model` has loaded. It must then evaluate with the average."""
+    if not saved:
+        return
+    for parameter in parameters:
+        if parameter.name in saved:
+            fill(parameter, saved[parameter.name])
+    model = hooks.loading_model()
+    if model:
+        use_averages_in(model)
+
+
 def use_averages_in(model: paddle.Model) -> None:
-    """From now on. Its `.pdparams` files get the averaged weights, and its `.pdopt` files those that train."""
-    if not vars(model).get("_uses_averages"):
-        model._uses_averages = True
+    """Make it use them from now on. Its `.pdparams` files get the average, and its `.pdopt` files the other weights."""
+    if not vars(model).get("uses_averages"):
+        model.uses_averages = True
         hooks.around_model_passes(model, lambda: averaged_model(model.network, prepared_with(model)[0]))
         hooks.around_model_saving(model, partial(_saving_model, model))
 

@@ -1,33 +1,21 @@
-"""`averaged_weights`."""
+"""`averaged_weights`: putting an average into the model, and taking it out again."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import paddle
 
 from ..paddle_internals.listening import loading
 from ..paddle_internals.ops import checksum_of, fill_from, overwrite
-from ..paddle_internals.optimizers import innermost
+from ..paddle_internals.optimizers import innermost, replaced
 from ..paddle_internals.sharding import Sharding, resident, sharding_of
 from .average import Average
-from .combined import members_of
-from .swapping import SWAPPED
-
-_ACTIVE: list[Any] = []
-_WATCHERS: WeakSet[Watcher] = WeakSet()
-
-
-class Watcher:
-    """`seen` gets each optimizer or EMA whose averages are put into a model."""
-
-    def __init__(self) -> None:
-        self.seen: list[Any] = []
-        _WATCHERS.add(self)
+from .settings.table import updater_of
+from .swapping import any_holds_average, marked_as_averaged
 
 
 @contextmanager
@@ -52,56 +40,62 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
         ...     model.bias.tolist()
         [-0.25, -0.25]
     """
-    tensors = _covered_by(holder := innermost(optimizer_or_ema))
-    sharding = sharding_of(optimizer_or_ema) if tensors and not isinstance(holder, Average) else Sharding()
-    if not SWAPPED.isdisjoint(tensors):
-        if holder not in _ACTIVE:
-            raise RuntimeError(
-                "the model already holds the averaged weights of another optimizer or EMA; "
-                "leave that `with` block first"
-            )
+    tensors = averaged_tensors(optimizer_or_ema)
+    if not tensors or is_averaged(optimizer_or_ema):
         yield
         return
-    before: dict[paddle.Tensor, np.ndarray] = {}
-    SWAPPED.update(tensors)
-    _ACTIVE.append(holder)
-    for watcher in _WATCHERS:
-        watcher.seen = [*(own for own in watcher.seen if own is not optimizer_or_ema), optimizer_or_ema]
-    try:
+    if any_holds_average(tensors):
+        raise RuntimeError(
+            "the model already holds the averaged weights of another optimizer or EMA; leave that `with` block first"
+        )
+    sharding = Sharding() if isinstance(optimizer_or_ema, Average) else sharding_of(optimizer_or_ema)
+    training_weights: dict[paddle.Tensor, np.ndarray] = {}
+    with ExitStack() as stack:
+        stack.callback(_put_back, training_weights, sharding)
+        stack.enter_context(marked_as_averaged(tensors, optimizer_or_ema))
+        for source in _sources(optimizer_or_ema):
+            stack.enter_context(replaced(source, {"is_in_model": True}))
         with paddle.no_grad():
-            # Other ranks will send their parts too.
-            before |= {own: resident(own).numpy() for own in tensors if sharding.is_sharded}
-            for tensor, target, average in _averages_of(holder, sharding):
-                if tensor not in before:
-                    before[tensor] = resident(tensor).numpy()
+            if sharding.is_sharded:  # Other ranks will send their parts too.
+                training_weights |= {tensor: resident(tensor).numpy() for tensor in tensors}
+            for tensor, target, average in _averages_of(optimizer_or_ema, sharding):
+                if tensor not in training_weights:
+                    training_weights[tensor] = resident(tensor).numpy()
                 overwrite(target, average.astype(target.dtype))
             sharding.spread(set(tensors))
-        # Paddle's own optimizers and `set_state_dict` do not ask us before they write.
-        watched = {own: (resident(own).shape, checksum_of(resident(own))) for own in tensors if not own.stop_gradient}
-        yield
+        with _refusing_changes(tensors):
+            yield
+
+
+def _put_back(arrays: dict[paddle.Tensor, np.ndarray], sharding: Sharding) -> None:
+    for tensor, array in arrays.items():
+        sharding.put_back(tensor, array)
+
+
+@contextmanager
+def _refusing_changes(tensors: list[paddle.Tensor]) -> Iterator[None]:
+    """Raise afterwards if a weight has changed. Paddle's own optimizers and `set_state_dict` do not ask us first."""
+    trainable = [tensor for tensor in tensors if not tensor.stop_gradient]
+    shapes = [resident(tensor).shape for tensor in trainable]
+    checksums = [checksum_of(resident(tensor)) for tensor in trainable]
+    yield
+    for tensor, shape, checksum in zip(trainable, shapes, checksums):
         # Another shape means that stage 3 has gathered the tensor, for an export.
-        if any(
-            resident(own).shape == shape and checksum_of(resident(own)) != old for own, (shape, old) in watched.items()
-        ):
+        if resident(tensor).shape == shape and checksum_of(resident(tensor)) != checksum:
             raise RuntimeError(
                 "the weights were changed inside averaged_weights(), and that change is lost; "
                 "make it after the `with` block"
             )
-    finally:
-        SWAPPED.difference_update(tensors)
-        _ACTIVE.remove(holder)
-        for tensor, array in before.items():
-            sharding.put_back(tensor, array)
 
 
 def averaged_tensors(holder: Any) -> list[paddle.Tensor]:
-    """The tensors that `averaged_weights` may change. There are none if the optimizer keeps no average."""
-    return _covered_by(innermost(holder))
+    """Return the tensors that `averaged_weights` may change. There are none if the optimizer keeps no average."""
+    return [tensor for source in _sources(holder) for tensor in source.tensors]
 
 
 def is_averaged(holder: Any) -> bool:
-    """Whether the model holds its averaged weights at the moment."""
-    return innermost(holder) in _ACTIVE
+    """Say whether the model holds the averaged weights of this optimizer or EMA at the moment."""
+    return any(source.is_in_model for source in _sources(holder))
 
 
 def adopt_average(optimizer: Any) -> None:
@@ -118,34 +112,38 @@ def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:
     return not set(averaged_tensors(holder)).isdisjoint(tensors)
 
 
-def _keepers(holder: Any) -> list[Any]:
-    """An `ema` is used in place of the optimizer's own average."""
-    if not isinstance(holder, (Average, paddle.optimizer.Optimizer)):
+def _sources(holder: Any) -> list[Any]:
+    """Return the objects that keep the averages. An `ema` is used in place of an optimizer's own average."""
+    if isinstance(holder, Average):
+        return [holder]
+    if not isinstance(innermost(holder), paddle.optimizer.Optimizer):
         raise TypeError(f"averaged_weights takes an optimizer or an EMA; got {type(holder).__name__}")
-    if isinstance(average := vars(holder).get("_average", holder), Average):
-        return [average]
-    return [own for own in members_of(holder).values() or [holder] if getattr(own, "_keeps_average", False)]
-
-
-def _covered_by(holder: Any) -> list[paddle.Tensor]:
-    return [tensor for own in _keepers(holder) for tensor in (own.tensors if isinstance(own, Average) else own._groups)]
+    updater = updater_of(holder)
+    if updater is None:
+        return []
+    if updater.average is not None:
+        return [updater.average]
+    return [member for member in updater.members.values() if member.keeps_average]
 
 
 def _averages_of(holder: Any, sharding: Sharding) -> Iterator[tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor]]:
-    """Each parameter that has an average so far, this rank's part of it, and that part's average."""
+    """Give each parameter that has an average so far, this rank's part of it, and that part's average."""
 
-    def own_part(parameter: paddle.Tensor) -> paddle.Tensor | None:
+    def local_part(parameter: paddle.Tensor) -> paddle.Tensor | None:
         if not sharding.is_sharded:
             return resident(parameter)
-        return held.tensor if (held := sharding.local_weight(parameter)) else None
+        shard = sharding.local_weight(parameter)
+        return shard.tensor if shard else None
 
-    for keeper in _keepers(holder):
-        for parameter, average in keeper.averages() if isinstance(keeper, Average) else keeper._averages(own_part):
-            target = resident(parameter) if parameter in getattr(keeper, "statistics", ()) else own_part(parameter)
-            if target is not None:
-                if target.shape != average.shape:
-                    raise RuntimeError(
-                        "the averages are of slices; they cannot be used after get_all_parameters(). "
-                        "Call averaged_weights first"
-                    )
-                yield parameter, target, average
+    for source in _sources(holder):
+        is_ema = isinstance(source, Average)
+        for parameter, average in source.averages() if is_ema else source.averages(local_part):
+            target = resident(parameter) if is_ema and parameter in source.statistics else local_part(parameter)
+            if target is None:
+                continue
+            if target.shape != average.shape:
+                raise RuntimeError(
+                    "the averages are of slices; they cannot be used after get_all_parameters(). "
+                    "Call averaged_weights first"
+                )
+            yield parameter, target, average

@@ -1,31 +1,77 @@
-"""A section's clips by norm. They are Paddle's, but know the table, split tensors and very large gradients."""
+"""The one place that clips. A section's clips are Paddle's, but know the table, split tensors and huge gradients."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import paddle
 
-from ..paddle_internals.gradients import LARGEST_NORM, scale_gradient, squared_norm
+from ..config.settings import DEFAULT
+from ..distributed import ranks
+from ..paddle_internals.gradients import LARGEST_NORM, scale_gradient, squared_norm, widened_on_cpu
 from ..paddle_internals.ops import cast, scaled, sum_of_squares
-from ..paddle_internals.optimizers import Gradients
+from ..paddle_internals.optimizers import Gradients, is_fleets_global_clip
 from .settings.table import Table
 from .splits import Splits
 
 
+def clip_gradients(table: Table, clip: Any, gradients: Gradients, known_norm: float | None = None) -> Gradients:
+    """Return the clipped gradients. With a `known_norm`, they may be scaled in place."""
+    if clip is None and table.has_one_norm:
+        return gradients
+    if not gradients and not ranks.are_connected():  # Fleet's clip asks the other ranks, so each rank calls it.
+        return gradients
+    if known_norm is not None:
+        if isinstance(clip, paddle.nn.ClipGradByGlobalNorm):
+            if known_norm > clip.clip_norm:
+                _scale(gradients, clip.clip_norm / known_norm)
+            return gradients
+        if known_norm > LARGEST_NORM and is_fleets_global_clip(clip):  # It would overflow, and give zeros.
+            _scale(gradients, math.sqrt(LARGEST_NORM) / known_norm)
+    clipped = _clip_each_share(table, clip, widened_on_cpu(gradients))
+    # A clip gives a scalar the shape [1].
+    return [(tensor, gradient if tensor.ndim else gradient.reshape([])) for tensor, gradient in clipped]
+
+
+def is_plain_global_clip(clip: Any) -> bool:
+    """Say whether the clip only takes one norm. Fleet's, and a user's subclass, do more."""
+    return type(clip) in (paddle.nn.ClipGradByGlobalNorm, RowClip)
+
+
+def _clip_each_share(table: Table, clip: Any, gradients: Gradients) -> Gradients:
+    """Call each clip once for each set of gradients that shares a norm."""
+    if table.has_one_norm:
+        return clip(gradients)
+    # Each rank calls the clip for every group, even with nothing in it.
+    shares: dict[tuple[Any, str], Gradients] = {(clip, group): [] for group in table.clip_groups or [DEFAULT]}
+    for pair in gradients:
+        settings = table.settings_of(pair[0])
+        group = settings.group if table.clip_groups else DEFAULT
+        shares.setdefault((settings.clip or clip, group), []).append(pair)
+    clipped: Gradients = []
+    for (share_clip, _), share in shares.items():
+        clipped += share_clip(share) if share_clip else share
+    return clipped
+
+
+def _scale(gradients: Gradients, factor: float) -> None:
+    with paddle.no_grad():
+        for gradient in _to_clip(gradients):
+            scale_gradient(gradient, factor)
+
+
 class RowClip(paddle.nn.ClipGradByGlobalNorm):
     """Knows the frozen parameters and the groups by itself, for a wrapper that skips `_apply_optimize`."""
-
-    _plain_class = paddle.nn.ClipGradByGlobalNorm
 
     def __init__(self, clip_norm: float, table: Table) -> None:
         super().__init__(clip_norm)
         self._table = table
 
     def __call__(self, params_grads: Gradients) -> Gradients:
-        return self._table.clipped(self._clip_together, params_grads)
+        return _clip_each_share(self._table, self._clip_together, self._table.unfrozen(params_grads))
 
     def _clip_together(self, pairs: Gradients) -> Gradients:
         norm = _norm_on_cpu(pairs)
@@ -77,9 +123,7 @@ def _norm_on_cpu(pairs: Gradients) -> float | None:
 def _shrink_if_huge(pairs: Gradients, norm: float, limit: float) -> None:
     """Paddle's clip would overflow on such gradients, and give zeros."""
     if LARGEST_NORM < norm < math.inf:
-        with paddle.no_grad():
-            for gradient in _to_clip(pairs):
-                scale_gradient(gradient, limit / norm)
+        _scale(pairs, limit / norm)
 
 
 def _is_well_below(norm: float | None, limit: float) -> bool:

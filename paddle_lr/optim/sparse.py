@@ -16,8 +16,9 @@ def sparse_parameters(pairs: Gradients) -> list[paddle.Tensor]:
 
 def check_clip(clip: Any, pairs: Gradients, table: Table) -> None:
     if isinstance(clip, paddle.nn.ClipGradByValue):
-        for parameter in sparse_parameters(pairs):
-            raise refusal(table.name_of(parameter), "ClipGradByValue cannot clip", "clip by norm")
+        found = sparse_parameters(pairs)
+        if found:
+            raise refusal(table.name_of(found[0]), "ClipGradByValue cannot clip", "clip by norm")
 
 
 def refusal(name: str, problem: str, remedy: str) -> ValueError:

@@ -1,13 +1,16 @@
-"""An optimizer's state by the structural names of its parameters, which do not depend on the order of creation."""
+"""An optimizer's state as slots of its parameters, and the one translation to and from Paddle's flat keys.
+
+A flat key is a parameter's generated name and a slot, as in `linear_0.w_0_moment1_0`.
+"""
 
 from __future__ import annotations
 
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from enum import Enum
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import paddle
@@ -16,9 +19,7 @@ from ..config.errors import shown
 from ..paddle_internals import accumulators
 from ..paddle_internals.dtypes import dtype_of, is_half, widened_array
 from ..paddle_internals.ops import as_array
-from ..paddle_internals.optimizers import WholeStepOptimizer, has_ema, scheduler_of
-from ..paddle_internals.sharding import all_parameters, fill, parameter_name
-from ..paddle_internals.trainer import loading_model
+from ..paddle_internals.sharding import fill, parameter_name
 
 SCHEDULER = "LR_Scheduler"
 NAME_TABLE = "StructuredToParameterName@@"
@@ -26,38 +27,114 @@ MASTERS = "master_weights"
 # Where the saved model has the averaged weights, the optimizer's state has the others under this key.
 TRAINING_WEIGHTS = "training_weights"
 _OTHER_KEYS = (SCHEDULER, NAME_TABLE, MASTERS, TRAINING_WEIGHTS)
+MASTER = "master"
 # The count stands beside each average, so any part of a state has it, in any trainer's format.
 EMA_SLOTS = ("ema", "ema_updates")
 _SLOT = re.compile(r"(?:fp32_master_\d+_)?(.+)_\d+")
+_EMA_KEY = re.compile(rf"(.+?)_(?:fp32_master_\d+_)?({'|'.join(EMA_SLOTS)})_\d+")
 
+Commit = Callable[[], None]
 # For each parameter, its tensors by slot: `moment1`, `velocity`, `master` and so on.
-State = dict[str, dict[str, Any]]
+NamedState = dict[str, dict[str, Any]]
+State = NamedState  # TEMP
+TensorState = dict[paddle.Tensor, dict[str, Any]]
+_Key = TypeVar("_Key")
 
 
-def by_parameter(state_dict: Mapping[str, Any], generated_names: Mapping[str, str]) -> State:
+class SlotKind(Enum):
+    ELEMENTS = "a value for each element, on the parameter's device"
+    NUMBER = "one number for the whole parameter, on the host"
+
+
+class Slot(NamedTuple):
+    """One entry of a parameter's state."""
+
+    name: str
+    kind: SlotKind
+    dtype: str
+
+
+def call_all(commits: Iterable[Commit]) -> None:
+    for commit in commits:
+        commit()
+
+
+def flattened(state: TensorState, beside_masters: Collection[paddle.Tensor] = ()) -> dict[str, Any]:
+    """Give a state Paddle's keys. The slots of `beside_masters` are named after their master weights, as Paddle's."""
+    flat_state: dict[str, Any] = {}
+    for parameter, slots in state.items():
+        prefix = parameter.name
+        if MASTER in slots:
+            flat_state.setdefault(MASTERS, {})[prefix] = slots[MASTER]
+            if parameter in beside_masters:
+                prefix = slots[MASTER].name = f"{prefix}_fp32_master_0"
+        flat_state |= {f"{prefix}_{slot}_0": tensor for slot, tensor in slots.items() if slot != MASTER}
+    return flat_state
+
+
+def by_parameter(flat_state: Mapping[str, Any], generated_names: Mapping[str, str]) -> NamedState:
     """Sort a `state_dict()` by parameter. `generated_names` maps structural names to those like `linear_0.w_0`."""
     owners = {parameter_name(generated): name for name, generated in reversed(list(generated_names.items()))}
-    state: State = defaultdict(dict)
-    for generated, master in state_dict.get(MASTERS, {}).items():
-        state[_owner(f"{generated}_master_0", owners)[0]]["master"] = master
-    for key, value in state_dict.items():
+    state: NamedState = defaultdict(dict)
+    for generated, master in flat_state.get(MASTERS, {}).items():
+        name, _ = _parse_key(f"{generated}_{MASTER}_0", owners)
+        state[name][MASTER] = master
+    for key, value in flat_state.items():
         if key not in _OTHER_KEYS and _is_array(value):
-            name, slot = _owner(key, owners)
+            name, slot = _parse_key(key, owners)
             state[name][slot] = value
     return dict(state)
 
 
-def plain_values(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """What a user's optimizer keeps beside its tensors, such as a counter."""
-    return {key: value for key, value in state_dict.items() if key not in _OTHER_KEYS and not _is_array(value)}
+def by_tensor(flat_state: Mapping[str, Any], tensors: Collection[paddle.Tensor]) -> TensorState:
+    """Sort a `state_dict()` by the tensors whose generated names are in its keys."""
+    require_distinct_names(tensors)
+    by_name = {tensor.name: tensor for tensor in tensors}
+    try:
+        state = by_parameter(_without_aliases(flat_state), {name: name for name in by_name})
+    except ValueError as error:
+        raise ValueError(
+            f"the state is for other parameters or another optimizer: {error}. "
+            "Build the model and the optimizer as in the saved run"
+        ) from None
+    return {by_name[name]: slots for name, slots in state.items()}
+
+
+def require_distinct_names(tensors: Iterable[paddle.Tensor]) -> None:
+    for name, count in Counter(tensor.name for tensor in tensors).items():
+        if count > 1:
+            raise ValueError(f"{count} parameters have the name {name}, so their states cannot be told apart")
+
+
+def _parse_key(key: str, owners: Mapping[str, str]) -> tuple[str, str]:
+    """Return the parameter and the slot of a flat key."""
+    head = key = parameter_name(key)
+    while head := head.rpartition("_")[0]:
+        if head in owners and (slot := _SLOT.fullmatch(key, len(head) + 1)):
+            return owners[head], slot[1]
+    raise ValueError(f"the optimizer's state has {shown(key)}, which belongs to no parameter of the model")
+
+
+def plain_values(flat_state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a user's optimizer keeps beside its tensors, such as a counter."""
+    return {key: value for key, value in flat_state.items() if key not in _OTHER_KEYS and not _is_array(value)}
 
 
 def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
-def with_tensors(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """If a state has master weights, `paddle.Model.load` gives each of its tensors as a name and an array."""
+def for_merging(flat_state: Mapping[str, Any], owner: str, merged: Mapping[str, Any]) -> dict[str, Any]:
+    """Prepare the state of the optimizer that the group `owner` chose for being added to `merged`."""
+    plain = plain_values(flat_state)
+    state = {f"{owner}/{key}" if key in plain else key: value for key, value in flat_state.items() if key != MASTERS}
+    if flat_state.get(MASTERS):
+        state[MASTERS] = {**merged.get(MASTERS, {}), **flat_state[MASTERS]}
+    return state
+
+
+def with_tensors(flat_state: Mapping[str, Any]) -> dict[str, Any]:
+    """If a state has master weights, `paddle.Model.load` gives each tensor as a name and an array. Undo that."""
     tensors: dict[int, paddle.Tensor] = {}
 
     def converted(value: Any) -> Any:
@@ -68,140 +145,104 @@ def with_tensors(state_dict: Mapping[str, Any]) -> dict[str, Any]:
             tensors[id(value)].name = value[0]
         return tensors[id(value)]
 
-    masters = {name: converted(master) for name, master in state_dict.get(MASTERS, {}).items()}
-    return {key: masters if key == MASTERS else converted(value) for key, value in state_dict.items()}
+    masters = {name: converted(master) for name, master in flat_state.get(MASTERS, {}).items()}
+    return {key: masters if key == MASTERS else converted(value) for key, value in flat_state.items()}
 
 
-def without_aliases(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """`paddle.Model.load` adds a second key for every tensor."""
-    first_keys = {id(value): key for key, value in reversed(list(state_dict.items()))}
-    return {key: value for key, value in state_dict.items() if first_keys[id(value)] == key or not _is_array(value)}
+def _without_aliases(flat_state: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the second key that `paddle.Model.load` adds for every tensor."""
+    first_keys = {id(value): key for key, value in reversed(list(flat_state.items()))}
+    return {key: value for key, value in flat_state.items() if first_keys[id(value)] == key or not _is_array(value)}
 
 
-def restore_training_weights(state_dict: Mapping[str, Any], parameters: Iterable[paddle.Tensor]) -> None:
-    """They replace the averaged weights that a `paddle.Model` has loaded, so it must now evaluate with the average."""
-    saved = state_dict.get(TRAINING_WEIGHTS, {})
-    for parameter in parameters if saved else ():
-        if parameter.name in saved:
-            fill(parameter, saved[parameter.name])
-    if saved and (model := loading_model()):
-        from .averaged_model import use_averages_in
-
-        use_averages_in(model)
-
-
-def load(optimizer: Any, named: Mapping[str, paddle.Tensor], state_dict: Mapping[str, Any]) -> None:
-    """Do what `set_state_dict` does, except for `ema`. A state that does not fit is refused, and nothing changes."""
-    scheduler, state_dict = scheduler_of(optimizer), with_tensors(state_dict)
-    if scheduler is not None and SCHEDULER not in state_dict:
-        raise ValueError(
-            f"the state has no {SCHEDULER}, but this optimizer follows a scheduler; "
-            "load it under a constant learning rate"
-        )
-    state = by_parameter(without_aliases(state_dict), {name: parameter.name for name, parameter in named.items()})
-    commits = [staged(optimizer, named, state, with_ema=False), staged_plain_values(optimizer, state_dict)]
-    if scheduler is not None:
-        scheduler.set_state_dict(state_dict[SCHEDULER])
-    call_all(commits)
-    restore_training_weights(state_dict, named.values())
+def split_averages(
+    flat_state: Mapping[str, Any], parameters: Iterable[paddle.Tensor]
+) -> tuple[TensorState, dict[str, Any]]:
+    """Return the slots of `ema`, and the flat state without them."""
+    by_name = {parameter.name: parameter for parameter in parameters}
+    averages: TensorState = {}
+    for key, value in flat_state.items():
+        match = _EMA_KEY.fullmatch(key)
+        if match and match[1] in by_name:
+            averages.setdefault(by_name[match[1]], {})[match[2]] = value
+    taken = {id(value) for slots in averages.values() for value in slots.values()}  # `Model.load` adds second keys.
+    return averages, {key: value for key, value in flat_state.items() if id(value) not in taken}
 
 
-def staged_plain_values(optimizer: Any, state_dict: Mapping[str, Any]) -> Callable[[], None]:
-    """For after the tensors are loaded. Only a user's own `set_state_dict` knows where these values go."""
-    saved = plain_values(state_dict)
-    if not saved:
-        return lambda: None
-    if hasattr(optimizer, "_staged_plain_values"):
-        return optimizer._staged_plain_values(saved)
-    cls: Any = vars(type(optimizer)).get("_plain_class", type(optimizer))
-    if isinstance(optimizer, WholeStepOptimizer) or cls.set_state_dict is paddle.optimizer.Optimizer.set_state_dict:
-        raise ValueError(
-            f"the optimizer's state has {shown(list(saved))}, which {cls.__name__} has no set_state_dict for"
-        )
-
-    def commit() -> None:
-        cls.set_state_dict(optimizer, {**cls.state_dict(optimizer), **saved})
-        accumulators.forget_loaded_state(optimizer)
-
-    return commit
+def averages_and_others(
+    state: Mapping[_Key, Mapping[str, Any]],
+) -> tuple[dict[_Key, dict[str, Any]], dict[_Key, dict[str, Any]]]:
+    """Divide a state into the slots of `ema` and all others."""
+    averages: dict[_Key, dict[str, Any]] = {}
+    others: dict[_Key, dict[str, Any]] = {}
+    for parameter, slots in state.items():
+        for slot, value in slots.items():
+            part = averages if slot in EMA_SLOTS else others
+            part.setdefault(parameter, {})[slot] = value
+    return averages, others
 
 
-def _owner(key: str, owners: Mapping[str, str]) -> tuple[str, str]:
-    head = key = parameter_name(key)
-    while head := head.rpartition("_")[0]:
-        if head in owners and (slot := _SLOT.fullmatch(key, len(head) + 1)):
-            return owners[head], slot[1]
-    raise ValueError(f"the optimizer's state has {shown(key)}, which belongs to no parameter of the model")
-
-
-def staged(
-    optimizer: Any, named: Mapping[str, paddle.Tensor], state: State, with_ema: bool = True
-) -> Callable[[], None]:
-    """Check `state`, and give the function that copies it into the optimizer. Until then, nothing changes.
-
-    Under sharding, `named` has the tensors that the optimizer is given. A value may be a tensor, an array, or anything
-    else with a `shape` and a `dtype` that NumPy can read and slice.
-    """
-    held = {parameter_name(own.name) for own in all_parameters(optimizer)}
-    rest = _only(state, lambda slot: slot not in EMA_SLOTS)
-    if foreign := [n for n in state if n not in named or (n in rest and parameter_name(named[n].name) not in held)]:
-        raise ValueError(f"there is state for {shown(foreign)}, which this optimizer does not update")
-    if not (with_ema and has_ema(optimizer)):
-        return _staged_without_ema(optimizer, named, without_averages(state))
-    averages = {named[name]: own for name, own in _only(state, EMA_SLOTS.__contains__).items()}
-    return partial(
-        call_all, [_staged_without_ema(optimizer, named, rest), optimizer._staged_average(averages, bool(rest))]
-    )
-
-
-def without_averages(state: Mapping[Any, Mapping[str, Any]]) -> dict[Any, dict[str, Any]]:
-    if _only(state, EMA_SLOTS.__contains__):
+def without_averages(state: TensorState) -> TensorState:
+    averages, others = averages_and_others(state)
+    if averages:
         warnings.warn(
             "the saved state has an average of the weights, which is dropped: there is no `ema`. "
             "Write `ema` in the section to keep it",
             stacklevel=2,
         )
-    return _only(state, lambda slot: slot not in EMA_SLOTS)
+    return others
 
 
-def call_all(commits: Iterable[Callable[[], None]]) -> None:
-    for commit in commits:
-        commit()
-
-
-def _only(state: Mapping[Any, Mapping[str, Any]], is_wanted: Callable[[str], bool]) -> dict[Any, dict[str, Any]]:
-    parts = {name: {slot: own for slot, own in slots.items() if is_wanted(slot)} for name, slots in state.items()}
-    return {name: slots for name, slots in parts.items() if slots}
-
-
-def _staged_without_ema(optimizer: Any, named: Mapping[str, paddle.Tensor], state: State) -> Callable[[], None]:
-    if isinstance(optimizer, WholeStepOptimizer):
-        return optimizer._staged({named[name]: slots for name, slots in state.items()})
-    scratch = accumulators.with_state_for(optimizer, [named[name] for name in state])
-    own_state = scratch._state_without_ema() if has_ema(scratch) else scratch.state_dict()
-    targets = by_parameter(own_state, {name: named[name].name for name in state})
-    for name, slots in state.items():
-        needed = sorted(targets.get(name, {}))
-        # A run without master weights goes on with them. They start at the weights, and its state becomes float32.
-        gains_master = "master" in needed and "master" not in slots
-        if sorted([*slots, "master"] if gains_master else slots) != needed:
-            raise ValueError(
-                f"{name} has the state {sorted(slots)}, but {type(optimizer).__name__} keeps {needed}; "
-                "to change the optimizer, load only the model, with optimizer=None"
-            )
-        for slot, value in slots.items():
-            target = targets[name][slot]
-            if list(value.shape) != list(target.shape):
-                raise ValueError(f"the {slot} of {name} has the shape {list(value.shape)}, not {list(target.shape)}")
-            if dtype_of(value) != dtype_of(target) and not ("master" in needed and is_half(value)):
-                raise ValueError(f"the {slot} of {name} is {dtype_of(value)}, not {dtype_of(target)}")
+def stage_accumulators(
+    optimizer: Any, plain_class: Any, state: TensorState, name_of: Callable[[paddle.Tensor], str]
+) -> Commit:
+    """Check a state for one of Paddle's optimizers, by letting a copy of it make its own."""
+    scratch = accumulators.with_state_for(optimizer, list(state))
+    made = by_parameter(plain_class.state_dict(scratch), {tensor.name: tensor.name for tensor in state})
+    for tensor, slots in state.items():
+        _check_accumulators(name_of(tensor), slots, made.get(tensor.name, {}), plain_class)
 
     def commit() -> None:
-        for name, slots in state.items():
+        for tensor, slots in state.items():
             for slot, value in slots.items():
-                target = targets[name][slot]
+                target = made[tensor.name][slot]
                 fill(target, value if dtype_of(value) == dtype_of(target) else widened_array(as_array(value)))
         accumulators.adopt(optimizer, scratch)
-        vars(optimizer).pop("_edits", None)  # Loaded masters may be of other weights.
 
     return commit
+
+
+def _check_accumulators(name: str, saved: Mapping[str, Any], needed: Mapping[str, Any], plain_class: type) -> None:
+    # A run without master weights continues with them. They start at the weights, and its state becomes float32.
+    if needed.keys() not in (saved.keys(), {*saved, MASTER}):
+        raise ValueError(
+            f"{name} has the state {sorted(saved)}, but {plain_class.__name__} keeps {sorted(needed)}; "
+            "to change the optimizer, load only the model, with optimizer=None"
+        )
+    for slot, value in saved.items():
+        target = needed[slot]
+        if list(value.shape) != list(target.shape):
+            raise ValueError(f"the {slot} of {name} has the shape {list(value.shape)}, not {list(target.shape)}")
+        if dtype_of(value) != dtype_of(target) and not (MASTER in needed and is_half(value)):
+            raise ValueError(f"the {slot} of {name} is {dtype_of(value)}, not {dtype_of(target)}")
+
+
+def stage_plain_values(optimizer: Any, plain_class: Any, saved: Mapping[str, Any]) -> Commit:
+    """Check values that are no tensors. Only a user's own `set_state_dict` knows where they go."""
+    if plain_class.set_state_dict is paddle.optimizer.Optimizer.set_state_dict:
+        refuse_plain_values(plain_class, saved)
+
+    def commit() -> None:
+        if saved:
+            plain_class.set_state_dict(optimizer, {**plain_class.state_dict(optimizer), **saved})
+            accumulators.forget_loaded_state(optimizer)
+
+    return commit
+
+
+def refuse_plain_values(optimizer_class: type, saved: Mapping[str, Any]) -> None:
+    if saved:
+        raise ValueError(
+            f"the optimizer's state has {shown(list(saved))}, "
+            f"which {optimizer_class.__name__} has no set_state_dict for"
+        )

@@ -8,15 +8,17 @@ from typing import Any
 
 import paddle
 
+from .members.rule import RuleMember
 from .rules.adamw import AdamW
 from .rules.lamb import Lamb
-from .rules.lars import LARS
-from .rules.lion import Lion
-from .rules.muon import Muon
-from .rules.schedule_free import ScheduleFreeAdamW
+from .rules.lars import LARS, LarsMember
+from .rules.lion import Lion, LionMember
+from .rules.muon import Muon, MuonMember
+from .rules.schedule_free import ScheduleFreeAdamW, ScheduleFreeMember
+from .state import EMA_SLOTS
 
 _STEPPING_METHODS = ("step", "minimize")
-_UPDATING_METHODS = (*_STEPPING_METHODS, "_apply_optimize", "_append_optimize_op", "_create_param_lr", "_update")
+_UPDATING_METHODS = (*_STEPPING_METHODS, "_apply_optimize", "_append_optimize_op", "_create_param_lr")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Traits:
 
     Attributes:
         arguments: What a group may set, and the attribute in which the optimizer keeps each.
+        stricter_checks: The checks of arguments that take fewer values here than in other optimizers.
         decay_argument: The constructor's argument for the weight decay; None if the optimizer applies no decay.
         decay_attribute: Where it keeps a decoupled decay. Any other decay is added to the gradient.
         decays_in_op: Its op adds an L2 decay itself, and takes it from the parameter's regularizer.
@@ -39,6 +42,7 @@ class Traits:
 
     takes_groups: bool = False
     arguments: Mapping[str, str] = field(default_factory=dict)
+    stricter_checks: Mapping[str, Any] = field(default_factory=dict)
     decay_argument: str | None = "weight_decay"
     decay_attribute: str | None = None
     decays_in_op: bool = False
@@ -86,23 +90,30 @@ PADDLES = {getattr(paddle.optimizer, name): own for name, own in _PADDLES.items(
 FUSED = {paddle.optimizer.AdamW: AdamW, paddle.optimizer.Lamb: Lamb}
 
 
-def _ours(cls: Any, **traits: Any) -> Traits:
-    return replace(_verified(*cls._group_arguments), takes_l1=False, **traits)
+def _of_rule(member_class: type[RuleMember], **traits: Any) -> Traits:
+    verified = _verified(*member_class.group_arguments)
+    return replace(verified, takes_l1=False, stricter_checks=member_class.stricter_checks, **traits)
 
 
-_KNOWN = {
-    **PADDLES,
-    **{ours: PADDLES[paddles] for paddles, ours in FUSED.items()},
-    **{cls: _ours(cls, decay_attribute="weight_decay") for cls in (Lion, ScheduleFreeAdamW)},
-    Muon: _ours(Muon, decay_attribute="weight_decay", orthogonalizes=True),
-    LARS: _ours(LARS),
+# Declaring a class here also lets configs name it.
+OURS = {
+    LARS: _of_rule(LarsMember),
+    Lion: _of_rule(LionMember, decay_attribute="weight_decay"),
+    Muon: _of_rule(MuonMember, decay_attribute="weight_decay", orthogonalizes=True),
+    ScheduleFreeAdamW: _of_rule(ScheduleFreeMember, decay_attribute="weight_decay"),
+}
+_KNOWN = {**PADDLES, **OURS, **{ours: PADDLES[paddles] for paddles, ours in FUSED.items()}}
+# These slots are one number for a parameter, also where it has one element, or a rank has one of its elements.
+NUMBER_SLOTS = {
+    EMA_SLOTS[1],
+    *(name for member_class in RuleMember.__subclasses__() for name in member_class.rule.numbers),
 }
 
 
 def traits_of(cls: type) -> Traits:
     """A subclass has those of its base. If it changes the update, it takes groups only by `takes_groups = True`."""
-    if "_traits" in vars(cls):
-        return vars(cls)["_traits"]
+    if "declared_traits" in vars(cls):
+        return vars(cls)["declared_traits"]
     base = next((own for own in cls.__mro__ if own in _KNOWN), paddle.optimizer.Optimizer)
     traits = _KNOWN.get(base, Traits())
     added = {name for own in cls.__mro__ if own not in base.__mro__ for name in vars(own)}

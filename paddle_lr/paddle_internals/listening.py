@@ -32,14 +32,15 @@ class WriteListener:
 
     def before_write(self, is_load: bool) -> None:
         """`is_load` is true within a layer's `set_state_dict`."""
-        raise NotImplementedError
 
     def before_load(self) -> None:
         """We are about to load the parameter ourselves."""
 
     def after_load(self) -> None:
         """We have loaded the parameter ourselves."""
-        raise NotImplementedError
+
+    def after_averaging(self, holder: Any) -> None:
+        """The parameter holds the average of this optimizer or EMA, for a while."""
 
 
 class ClearListener:
@@ -62,14 +63,19 @@ class ClearListener:
 @contextmanager
 def loading(tensors: Iterable[paddle.Tensor]) -> Iterator[None]:
     """Tell the listeners of these tensors that we load them. Any state that the block restores goes with them."""
-    hooks = [tensor.set_value for tensor in tensors if isinstance(tensor.set_value, _Hook)]
-    for hook in hooks:
-        for listener in hook.listeners():
+    tensors = list(tensors)
+    for tensor in tensors:
+        for listener in listeners_of(tensor):
             listener.before_load()
     yield
-    for hook in hooks:
-        for listener in hook.listeners():
+    for tensor in tensors:
+        for listener in listeners_of(tensor):
             listener.after_load()
+
+
+def listeners_of(tensor: paddle.Tensor) -> list[WriteListener]:
+    hook = tensor.set_value
+    return hook.listeners() if isinstance(hook, _Hook) else []
 
 
 class _Hook:

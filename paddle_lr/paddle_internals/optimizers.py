@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
+from .accumulators import with_state_for
 from .wrappers import optimizer_wrappers
 
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]
@@ -36,7 +37,10 @@ def on_trial(optimizer: Any, scheduler: Any) -> Iterator[None]:
     vars(optimizer).update(
         {name: copy.copy(value) for name, value in before.items() if isinstance(value, (dict, list))}
     )
-    optimizer._learning_rate, optimizer._learning_rate_map, optimizer._is_on_trial = scheduler, {}, True
+    optimizer._learning_rate = scheduler
+    optimizer._learning_rate_map = {}
+    vars(optimizer).pop("update_history", None)
+    vars(optimizer).update(vars(with_state_for(optimizer, [])))
     try:
         # State that is made meanwhile would use up the names under which Paddle saves the real state.
         with paddle.utils.unique_name.guard():
@@ -48,7 +52,7 @@ def on_trial(optimizer: Any, scheduler: Any) -> Iterator[None]:
 
 @contextmanager
 def replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
-    """For a while, and for this one object."""
+    """Set attributes of one object, and restore them on exit."""
     own = vars(holder)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
@@ -60,22 +64,84 @@ def replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
         own.update(before)
 
 
-def without_clip(optimizer: Any) -> AbstractContextManager[None]:
-    return replaced(optimizer, {"_grad_clip": None})
+def clip_of(optimizer: Any) -> Any:
+    return optimizer._grad_clip
 
 
 def global_norm_limit(optimizer: Any) -> float | None:
-    """Of its `ClipGradByGlobalNorm`, if it has one."""
-    return optimizer._grad_clip.clip_norm if isinstance(optimizer._grad_clip, paddle.nn.ClipGradByGlobalNorm) else None
+    """Return the limit of its `ClipGradByGlobalNorm`, if it has one."""
+    clip = optimizer._grad_clip
+    return clip.clip_norm if isinstance(clip, paddle.nn.ClipGradByGlobalNorm) else None
 
 
-def has_clip(optimizer: Any) -> bool:
-    return optimizer._grad_clip is not None
-
-
-def has_fleets_global_clip(optimizer: Any) -> bool:
+def is_fleets_global_clip(clip: Any) -> bool:
     """Fleet puts a clip of its own around the optimizer's."""
-    return isinstance(getattr(optimizer._grad_clip, "_clip", None), paddle.nn.ClipGradByGlobalNorm)
+    return isinstance(getattr(clip, "_clip", None), paddle.nn.ClipGradByGlobalNorm)
+
+
+def take_overflow(optimizer: Any) -> bool:
+    """Say whether a `GradScaler` has reported an overflow. It leaves a tensor, and reads back our answer."""
+    found_inf = optimizer._get_auxiliary_var("found_inf")
+    if found_inf is None:
+        return False
+    has_overflowed = bool(found_inf)
+    optimizer._set_auxiliary_var("found_inf", has_overflowed)
+    return has_overflowed
+
+
+def copy_rate(source: Any, target: Any) -> None:
+    """Give `target` the learning rate or the scheduler of `source`."""
+    target._learning_rate = source._learning_rate
+
+
+def keeps_masters(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_multi_precision", False))
+
+
+def knows_masters(optimizer: Any) -> bool:
+    """Say whether its class makes master weights, and keeps its state under their names. RMSProp's does not."""
+    return hasattr(optimizer, "_multi_precision")
+
+
+def keep_masters(optimizer: Any, are_kept: bool) -> None:
+    """Turn master weights on or off. `paddle.amp.decorate` would also cast the model."""
+    optimizer._multi_precision = are_kept
+
+
+def masters_of(optimizer: Any) -> dict[str, paddle.Tensor]:
+    """Return the master weights by generated name. Sharding makes some even for an optimizer that uses none."""
+    return optimizer._master_weights if optimizer._multi_precision else {}
+
+
+def state_of_master(optimizer: Any, master: paddle.Tensor) -> AbstractContextManager[None]:
+    """Make an op find the state under the name of `master`, although its parameter is float32 for the moment."""
+    find_state = optimizer._get_accumulator_master
+    return replaced(optimizer, {"_get_accumulator_master": lambda slot, _: find_state(slot, master)})
+
+
+def run_paddles_update(optimizer: Any, plain_class: Any, gradients: Gradients, clip: Any, uses_masters: bool) -> None:
+    """Run the update of `plain_class`, with this clip. Without master weights, Paddle's code is faster."""
+    attributes = vars(optimizer)
+    before = optimizer._grad_clip, optimizer._multi_precision
+    attributes.update(_grad_clip=clip, _multi_precision=uses_masters)
+    try:
+        plain_class._apply_optimize(optimizer, loss=None, startup_program=None, params_grads=gradients)
+    finally:
+        optimizer._grad_clip, optimizer._multi_precision = before
+
+
+def regularized(optimizer: Any, parameter: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
+    """Return the gradient with the parameter's own regularizer added."""
+    return optimizer._create_regularization_of_grad(parameter, gradient)
+
+
+def option_of(optimizer: Any, argument: str) -> Any:
+    """Return what one of Paddle's optimizers keeps of a constructor's argument, or None if it takes no such one."""
+    return vars(optimizer).get(f"_{argument}")
+
+
+def with_option(optimizer: Any, argument: str, value: Any) -> AbstractContextManager[None]:
+    return replaced(optimizer, {f"_{argument}": value})
 
 
 def has_stepped(optimizer: Any) -> bool:
@@ -85,15 +151,6 @@ def has_stepped(optimizer: Any) -> bool:
 
 def has_amsgrad(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_amsgrad", False))
-
-
-def has_ema(optimizer: Any) -> bool:
-    return vars(optimizer).get("_average") is not None
-
-
-def is_plain_adamw(optimizer: Any) -> bool:
-    """Whether its state is just AdamW's two moments and their powers."""
-    return isinstance(optimizer, paddle.optimizer.AdamW) and not (has_amsgrad(optimizer) or has_ema(optimizer))
 
 
 def prepared_with(model: paddle.Model) -> tuple[Any, Any]:
@@ -140,37 +197,3 @@ def before_first_update(optimizer: Any, call: Callable[[], None]) -> None:
         return update(*args, **kwargs)
 
     optimizer._apply_optimize = checked_update
-
-
-class WholeStepOptimizer(paddle.optimizer.Optimizer):
-    """An optimizer that sees all gradients at once. Paddle's hooks for subclasses see one at a time.
-
-    Fleet and `paddle.amp.decorate` replace `_grad_clip` and `_multi_precision` later, so both are read at each step.
-    """
-
-    def __init__(
-        self, learning_rate: Any, parameters: list[paddle.Tensor], grad_clip: Any, multi_precision: bool, name: Any
-    ) -> None:
-        super().__init__(learning_rate, parameters, grad_clip=grad_clip, name=name)
-        self._multi_precision = multi_precision
-
-    def _update(self, gradients: Gradients, grad_clip: Any, multi_precision: bool) -> None:
-        raise NotImplementedError
-
-    def _staged(self, state: dict[paddle.Tensor, dict[str, Any]]) -> Callable[[], None]:
-        """See `named_state.staged`."""
-        raise NotImplementedError
-
-    @paddle.no_grad()
-    def _apply_optimize(
-        self, loss: Any, startup_program: Any, params_grads: Gradients, param_group_idx: int = 0
-    ) -> None:
-        if not paddle.in_dynamic_mode():
-            raise RuntimeError(f"{type(self).__name__} works in dynamic graphs only; remove paddle.enable_static()")
-        # GradScaler leaves a tensor here, and reads back whether the update was skipped.
-        if (found_inf := self._get_auxiliary_var("found_inf")) is not None:
-            self._set_auxiliary_var("found_inf", skips := bool(found_inf))
-            if skips:
-                return
-        # Paddle 2.6's sharding also passes parameters without a gradient.
-        self._update([pair for pair in params_grads if pair[1] is not None], self._grad_clip, self._multi_precision)

@@ -1,8 +1,10 @@
-"""When a run ends, and when it saves."""
+"""How far a run has come, when it ends, and when it saves."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -12,6 +14,35 @@ from ..config.timeline import Timeline
 from ..data.base import Position
 
 _SAVE_EVERY = Place(("save_every",))
+
+
+@dataclass
+class Progress:
+    """The counters of a run.
+
+    Attributes:
+        step: The updates so far.
+        position: The place in the data after the last update.
+        skips: The updates in a row that were skipped, where no lower scale of the loss could help.
+        observations: The calls of `observe` so far.
+        saved_step: The step of the newest checkpoint.
+        scheduler_step: Where the run has left the scheduler, to notice if someone else moves it.
+    """
+
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    skips: int = 0
+    observations: int = 0
+    saved_step: int = 0
+    scheduler_step: int = 0
+
+    def record(self) -> dict[str, int]:
+        """Return the part that a checkpoint stores. The loader and the scheduler store their own."""
+        return {"step": self.step, "skips": self.skips, "observations": self.observations}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], position: Position) -> Progress:
+        return cls(record["step"], position, record["skips"], record["observations"], saved_step=record["step"])
 
 
 class Pace:
@@ -30,21 +61,21 @@ class Pace:
         self._epochs_a_save = 1 if save_every is None else durations.whole_epochs(save_every, _SAVE_EVERY)
         self._steps_a_save = 0 if self._epochs_a_save else _steps(save_every, timeline)
 
-    def is_over(self, step: int, position: Position) -> bool:
+    def is_over(self, progress: Progress) -> bool:
         if self.max_steps:
-            return step >= self.max_steps
-        return (position.epoch, position.batches) >= (self._whole_epochs, self._last_batches)
+            return progress.step >= self.max_steps
+        return (progress.position.epoch, progress.position.batches) >= (self._whole_epochs, self._last_batches)
 
-    def is_save_due(self, step: int, position: Position, has_updated: bool) -> bool:
+    def is_save_due(self, progress: Progress, has_updated: bool) -> bool:
         if self._epochs_a_save:
-            return not position.samples and position.epoch % self._epochs_a_save == 0
-        return has_updated and step % self._steps_a_save == 0
+            return not progress.position.samples and progress.position.epoch % self._epochs_a_save == 0
+        return has_updated and progress.step % self._steps_a_save == 0
 
-    def progress(self, step: int, position: Position) -> int:
-        """Of `updates`. A run of epochs gets on with a skipped update too."""
+    def updates_done(self, progress: Progress) -> int:
+        """Return how many of `updates` are done. In a run of epochs, a skipped update counts too."""
         if self.max_steps or not self._num_iters:
-            return step
-        return position.epoch * self._num_iters + math.ceil(position.batches / self._accumulate)
+            return progress.step
+        return progress.position.epoch * self._num_iters + math.ceil(progress.position.batches / self._accumulate)
 
 
 def _steps(save_every: Any, timeline: Timeline) -> int:

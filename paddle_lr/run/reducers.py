@@ -50,7 +50,8 @@ class DataParallel:
     def __init__(self, optimizer: Any, has_main_gradients: bool) -> None:
         self.optimizer, self.is_plain = optimizer, not has_main_gradients
 
-    def check_wrappers(self, sublayers: Sequence[paddle.nn.Layer]) -> None:
+    def check_wrappers(self, layers: Sequence[paddle.nn.Layer]) -> None:
+        sublayers = [sublayer for layer in layers for sublayer in layer.sublayers(include_self=True)]
         wrapped = {p for own in sublayers if isinstance(own, self._wrapper_classes) for p in own.parameters()}
         if ranks.are_connected() and (bare := [own for own in trained_by(self.optimizer) if own not in wrapped]):
             raise ValueError(

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ..config.errors import printable
 from ..config.settings import DEFAULT
-from .accumulation import Outcome
+from .update import Outcome
 
 
 class Reporter:

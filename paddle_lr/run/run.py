@@ -20,22 +20,23 @@ from ..config.errors import Place, shown
 from ..data.base import Batch, Position
 from ..distributed import ranks
 from ..optim.average import EMA
-from ..optim.averaged_weights import Watcher, averaged_weights, averages_any
+from ..optim.averaged_weights import averaged_weights, averages_any
 from ..optim.settings.description import describe, group_lrs
 from ..optim.settings.names import Model, bare, layers_of
 from ..optim.settings.table import trained_by
-from ..optim.swapping import SWAPPED, require_training_weights
+from ..optim.swapping import AveragesUsed, require_training_weights
 from ..paddle_internals import generators
 from ..paddle_internals.layers import evaluation_mode, snapshot_modes
 from ..schedules.adapters import has_plateau
 from . import reducers, section_record, setup
-from .accumulation import Accumulator, Outcome
+from .accumulation import Accumulator
 from .history import History
 from .interruptions import Interruptions
 from .leaving import Leaving
-from .progress import Pace
+from .progress import Pace, Progress
 from .reporting import Reporter
 from .resuming import Past, resume
+from .update import Outcome
 
 _MOST_SKIPS = 10
 
@@ -104,15 +105,19 @@ class Run:
         writer: Any = None,
         progress: bool = True,
     ) -> None:
-        self.step, self.epoch, self.updated, self.epoch_ended = 0, 0, False, False
+        self.epoch = 0
+        self.updated = False
+        self.epoch_ended = False
         self.grad_norm: float | None = None
-        self._loader, self._position, self._interruptions = loader, Position(), Interruptions()
+        self._progress = Progress()
+        self._loader = loader
+        self._interruptions = Interruptions()
         self._handout: Batch | None = None
         self._leaving: Leaving | None = None
-        self._averages_used = Watcher()  # Since the last `backward`.
         self._trainable_only = trainable_only
         self._awaits_metric = False
-        self._skips, self._is_iterating, self._has_warned, self._observations = 0, False, set[str](), 0
+        self._is_iterating = False
+        self._has_warned: set[str] = set()
 
         def prepare() -> tuple[Mapping[str, Any], setup.Built, Parts]:
             size, mapping = values.whole(1)(accumulate, Place(("accumulate",))), loaded(config)
@@ -126,9 +131,10 @@ class Run:
             )
             self._layers = layers_of(model)
             self._bare_layers = list(map(bare, self._layers))
-            mode = reducers.for_this_mode(built.optimizer)
-            self._accumulator = Accumulator(self._layers, mode, scaler, size)
-            parts = Parts(model, mode.optimizer, loader, scaler, state, trainable_only, allow_changes)
+            reducer = reducers.for_this_mode(built.optimizer)
+            reducer.check_wrappers(self._layers)
+            self._accumulator = Accumulator(self._layers, reducer, scaler, size)
+            parts = Parts(model, reducer.optimizer, loader, scaler, state, trainable_only, allow_changes)
             if output_dir is not None:  # What cannot be saved shows now, and not after an epoch.
                 parts.components()
             return mapping, built, parts
@@ -136,6 +142,9 @@ class Run:
         ranks.require_connection()
         mapping, built, parts = ranks.all_or_none(prepare)
         self.optimizer, self.scheduler = parts.optimizer, built.scheduler
+        self._parameters = built.optimizer.updater.table.parameters
+        # Since the last `backward`. Only saves depend on it.
+        self._averages_used = AveragesUsed(() if output_dir is None else self._parameters)
         holders = [self.optimizer, *(own for own in (state or {}).values() if isinstance(own, EMA))]
         self._averager = next((own for own in holders if averages_any(own, trained_by(self.optimizer))), self.optimizer)
         self._section, self._is_stream = section_record.record_of(built.plan), built.num_iters is None
@@ -156,9 +165,13 @@ class Run:
         self._best = self._past.best_metric(self._best_mode)
         if self._past.path:
             self._continue_from(self._past.record)
-        self._saved_step, self._scheduler_step = self.step, self.scheduler.last_epoch
+        self._progress.scheduler_step = self.scheduler.last_epoch
         self._obey_set_epoch(requested)
         self._reporter.say("\n".join(filter(None, (str(describe(self.optimizer)), self._news()))))
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
 
     def __iter__(self) -> Generator[Any, None, object]:
         if self._is_iterating:
@@ -180,7 +193,7 @@ class Run:
         """
         if (handout := self._handout) is None:
             raise RuntimeError("run.backward() needs a new batch: call it once for each batch of `for batch in run`")
-        require_training_weights(trained_by(self.optimizer) if SWAPPED else (), "call run.backward()")
+        require_training_weights(self._parameters, "call run.backward()")
         count = handout.size if count is None else setup.count_of(count)
         if count and (not paddle.is_tensor(loss) or math.prod(loss.shape) != 1 or loss.stop_gradient):
             raise ValueError(
@@ -189,7 +202,7 @@ class Run:
         if not any(layer.training for layer in self._layers):
             self._warn_once("mode", "the model is in evaluation mode, so dropout is off; call model.train()")
         self._check_scheduler()
-        self._averages_used.seen.clear()
+        self._averages_used.forget()
         self._accumulator.add(loss, count)
         if self._leaving:
             self._leaving.pause()
@@ -199,12 +212,15 @@ class Run:
             outcome = self._accumulator.update()
             if self._trainable_only:
                 mark_as_trained(trained_by(self.optimizer))
-            self.step, self.updated, self.grad_norm = self.step + outcome.is_applied, outcome.is_applied, outcome.norm
-            self._position, self._scheduler_step = handout.position, self.scheduler.last_epoch
-            self._loader.move_to(self._position)
+            self.updated = outcome.is_applied
+            self.grad_norm = outcome.norm
+            self._progress.step += outcome.is_applied
+            self._progress.position = handout.position
+            self._progress.scheduler_step = self.scheduler.last_epoch
+            self._loader.move_to(self._progress.position)
             self.epoch_ended = handout.is_last or self._is_over
             self._awaits_metric = self.epoch_ended and self._needs_metric
-            self._reporter.update(self.step, self._progress, outcome, rates)
+            self._reporter.update(self.step, self._pace.updates_done(self._progress), outcome, rates)
             self._count_skips(outcome)
             if self._leaving:
                 self._leaving.after_update()
@@ -219,14 +235,14 @@ class Run:
             The mean over the ranks.
         """
         mean = ranks.mean(float(metric.item() if hasattr(metric, "item") else metric))
-        self._observations += 1
+        self._progress.observations += 1
         self._awaits_metric = False
         self.scheduler.observe(mean)
         self._reporter.log(self.step, {"eval/metric": mean})
         is_no_better = mean >= self._best if self._best_mode == "min" else mean <= self._best
         if self._history and self._best_mode and not math.isnan(mean) and not is_no_better:
-            self._loader.move_to(self._position)
-            used = [own for own in self._averages_used.seen if averages_any(own, trained_by(self.optimizer))]
+            self._loader.move_to(self._progress.position)
+            used = [own for own in self._averages_used.holders if averages_any(own, trained_by(self.optimizer))]
             with averaged_weights(used[-1]) if used else nullcontext():
                 self._history.save_best({**self._record(), "best": {self._best_mode: mean}}, model_only=bool(used))
             self._best = mean
@@ -251,7 +267,7 @@ class Run:
 
     @property
     def _is_over(self) -> bool:
-        return self._pace.is_over(self.step, self._position)
+        return self._pace.is_over(self._progress)
 
     @property
     def _is_in_evaluation_mode(self) -> bool:
@@ -262,10 +278,6 @@ class Run:
     @property
     def _needs_metric(self) -> bool:
         return bool(self._best_mode) or has_plateau(self.scheduler)
-
-    @property
-    def _progress(self) -> int:
-        return self._pace.progress(self.step, self._position)
 
     def _loop(self) -> Iterator[Any]:
         with ExitStack() as stack:
@@ -279,7 +291,7 @@ class Run:
                 return
             stack.enter_context(self._interruptions.caught())
             stack.enter_context(self._accumulator.active())
-            stack.enter_context(self._reporter.bar(self._progress, self._pace.updates))
+            stack.enter_context(self._reporter.bar(self._pace.updates_done(self._progress), self._pace.updates))
             stack.callback(setattr, self, "_handout", None)
             self._mode_snapshots = list(map(snapshot_modes, self._layers))
             if self._history:
@@ -294,8 +306,8 @@ class Run:
 
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """Give its batches, and say whether the loop goes on."""
-        self.epoch, first_step = self._position.epoch, None if self._position.samples else self.step
-        with closing(self._loader.batches_from(self._position, is_shielded=True)) as handouts:
+        self.epoch, first_step = self._progress.position.epoch, None if self._progress.position.samples else self.step
+        with closing(self._loader.batches_from(self._progress.position, is_shielded=True)) as handouts:
             for handout in handouts:
                 # Each rank may read a stream of its own. The shortest ends the epoch.
                 if self._is_stream and ranks.summed([handout.is_last])[0]:
@@ -307,7 +319,7 @@ class Run:
                 yield handout.data
                 if self._handout is not None:
                     raise RuntimeError("each batch needs one run.backward(loss); to leave one out, pass count=0")
-                if handout.is_last and self.step == first_step and not self._skips and self.grad_norm is None:
+                if handout.is_last and self.step == first_step and not self._progress.skips and self.grad_norm is None:
                     self._warn_once(
                         "idle",
                         f"epoch {self.epoch} made no update, because every count was 0; "
@@ -317,7 +329,9 @@ class Run:
                     return False
                 if handout.is_last:
                     return True
-        self._position = Position(self.epoch + 1)  # Under more ranks, the rest of a saved epoch may make no batch.
+        self._progress.position = Position(
+            self.epoch + 1
+        )  # Under more ranks, the rest of a saved epoch may make no batch.
         return True
 
     def _goes_on(self) -> bool:
@@ -330,28 +344,28 @@ class Run:
             generators.settle()
         is_stopped, signal = self._interruptions.on_any_rank()
         is_ending, news = self._is_over or is_stopped or bool(signal), "there is no output_dir, so nothing was saved"
-        if self._history and (is_ending or self._pace.is_save_due(self.step, self._position, self.updated)):
+        if self._history and (is_ending or self._pace.is_save_due(self._progress, self.updated)):
             news = f"run the same command again to go on from {self._save(self._history)}"
             signal = self._interruptions.on_any_rank()[1]
         if signal:
             self._interruptions.settle()
             self._reporter.say(f"Stopped by {signal.name} after {self.step:,} updates; {news}.")
             raise SystemExit(128 + signal)
-        if self._needs_metric and not self._observations and self._is_over:
+        if self._needs_metric and not self._progress.observations and self._is_over:
             self._warn_once("metric", "`best` and ReduceOnPlateau got no metric; call run.observe(metric) in the loop")
         if self._leaving and not is_ending:
-            self._leaving.before_window(has_averaged=bool(self._averages_used.seen))
+            self._leaving.before_window(has_averaged=bool(self._averages_used.holders))
         return not is_ending
 
     def _save(self, history: History, *, prunes: bool = True) -> Path:
-        self._loader.move_to(self._position)
+        self._loader.move_to(self._progress.position)
         path = history.save(self.step, self._record(), prunes=prunes)
-        self._saved_step = self.step
+        self._progress.saved_step = self.step
         return history.as_given(path)
 
     def _save_on_leaving(self) -> None:
         history, leaving = self._history, self._leaving
-        if not (history and leaving) or self.step == self._saved_step or self._interruptions.is_aborted:
+        if not (history and leaving) or self.step == self._progress.saved_step or self._interruptions.is_aborted:
             return
 
         def write(is_settled: bool) -> Path:
@@ -360,35 +374,35 @@ class Run:
                 generators.settle()
             return self._save(history, prunes=False)
 
-        leaving.save(self.step, write, has_averaged=bool(self._averages_used.seen), lacks_metric=self._awaits_metric)
+        leaving.save(self.step, write, has_averaged=bool(self._averages_used.holders), lacks_metric=self._awaits_metric)
 
     def _obey_set_epoch(self, requested: Position | None) -> None:
         """The same script sets the same position again when it resumes, and by then the run may be past it."""
-        if requested and (not self.step or requested[:2] > self._position[:2]):
-            self._position, self.epoch = requested, requested.epoch
-        self._loader.move_to(self._position)
+        if requested and (not self.step or requested[:2] > self._progress.position[:2]):
+            self._progress.position, self.epoch = requested, requested.epoch
+        self._loader.move_to(self._progress.position)
 
     def _check_scheduler(self) -> None:
-        if self.scheduler.last_epoch != self._scheduler_step:
+        if self.scheduler.last_epoch != self._progress.scheduler_step:
             raise RuntimeError(
-                f"the scheduler was moved from step {self._scheduler_step:,} to {self.scheduler.last_epoch:,}, but Run "
-                "steps and resumes it itself. Remove scheduler.step(); to load only weights, pass optimizer=None to "
-                "load_checkpoint"
+                f"the scheduler was moved from step {self._progress.scheduler_step:,} to "
+                f"{self.scheduler.last_epoch:,}, but Run steps and resumes it itself. Remove scheduler.step(); "
+                "to load only weights, pass optimizer=None to load_checkpoint"
             )
 
     def _count_skips(self, outcome: Outcome) -> None:
         if outcome.is_applied:
-            self._skips = 0
+            self._progress.skips = 0
         if outcome.is_applied or outcome.norm is None:
             return
-        self._skips += not outcome.may_be_overflow
+        self._progress.skips += not outcome.may_be_overflow
         problem = (
             f"after update {self.step:,}, {outcome.culprit} has NaN or infinity, or is too large to square "
             f"(the loss is {outcome.loss:g})"
         )
-        if self._skips >= _MOST_SKIPS:
+        if self._progress.skips >= _MOST_SKIPS:
             raise FloatingPointError(
-                f"{problem}, {self._skips} times in a row; lower the learning rate, or check the data"
+                f"{problem}, {self._progress.skips} times in a row; lower the learning rate, or check the data"
             )
         if self._accumulator.has_scaler:
             self._warn_once(
@@ -407,15 +421,13 @@ class Run:
             warnings.warn(message, stacklevel=3)
 
     def _record(self) -> dict[str, Any]:
-        counts = {"step": self.step, "skips": self._skips, "observations": self._observations}
-        return {**counts, "section": self._section, "earlier_sections": self._past.sections}
+        return {**self._progress.record(), "section": self._section, "earlier_sections": self._past.sections}
 
     def _continue_from(self, record: Mapping[str, Any]) -> None:
-        self.step, self._skips, self._observations = record["step"], record["skips"], record["observations"]
-        self._position = self._loader.position()
+        self._progress = Progress.from_record(record, self._loader.position())
         if self._pace.max_steps:
             self.scheduler.step(epoch=self.scheduler.first_step + self.step)
-        self.epoch = self._position.epoch - (self._is_over and not self._position.samples)
+        self.epoch = self._progress.position.epoch - (self._is_over and not self._progress.position.samples)
 
     def _news(self) -> str | None:
         if self._history is None or self._past.path is None:

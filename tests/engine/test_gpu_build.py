@@ -65,7 +65,7 @@ def test_every_op_of_a_step_has_a_gpu_kernel(case, dtype, masters, monkeypatch):
     parameters = [parameter([1, 2], dtype), *(parameter([[1, 2]], dtype) for _ in range(4))]
     backward(parameters, [[1, 1], *[[[1, 1]]] * 4])
     optimizer = case.built(0.1, parameters, False, multi_precision=masters)
-    optimizer._multi_precision |= optimizer._keeps_average  # That rule needs them.
+    optimizer._multi_precision |= optimizer.updater.first_member.keeps_average  # That rule needs them.
     called = kernels_called(optimizer.step)
     assert {"concat", "sgd", "scale"} <= {name for name, _ in called}
     assert [kernel for kernel in called if not has_gpu_kernel(*kernel)] == []

@@ -25,10 +25,10 @@ LAYOUTS = [
 RULES = {
     "AdamW": adamw.RULE,
     "amsgrad": adamw.AMSGRAD,
-    "Lamb": lamb.Lamb._rule,
-    "Lion": lion.Lion._rule,
-    "LARS": lars.LARS._rule,
-    "ScheduleFreeAdamW": schedule_free.ScheduleFreeAdamW._rule,
+    "Lamb": lamb.LambMember.rule,
+    "Lion": lion.LionMember.rule,
+    "LARS": lars.LarsMember.rule,
+    "ScheduleFreeAdamW": schedule_free.ScheduleFreeMember.rule,
 }
 # The loads and stores are shared, so one rule takes every layout.
 PAIRS = [(name, layout) for name in RULES for layout in (LAYOUTS if name == "LARS" else (LAYOUTS[0], LAYOUTS[-1]))]

@@ -112,7 +112,7 @@ class Alone:
         else:
             self.weight.regularizer = paddle.regularizer.L2Decay(row.weight_decay)
         if "momentum" in row.arguments and self.name == "LARS":
-            self.optimizer._arguments["momentum"] = row.arguments["momentum"]
+            self.optimizer.updater.first_member.arguments["momentum"] = row.arguments["momentum"]
         elif "momentum" in row.arguments:
             self.optimizer._momentum = row.arguments["momentum"]
         (self.weight * gradient).sum().backward()

@@ -21,12 +21,12 @@ def arm(_paddle: ModuleType) -> None:
 
 
 def _require_ours(optimizer: Any) -> None:
-    from ...optim.settings.table import table_of
+    from ...optim.settings.table import is_from_section
     from ...paddle_internals.accumulators import parameters_of
 
     if not BUILT:
         raise RuntimeError(NEVER_BUILT)
-    if optimizer is not None and table_of(optimizer) is None:
+    if optimizer is not None and not is_from_section(optimizer):
         ours = {parameter for own in BUILT for parameter in parameters_of(own.optimizer)}
         if not ours.isdisjoint(parameters_of(optimizer)):
             raise RuntimeError(

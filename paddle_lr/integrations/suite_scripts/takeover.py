@@ -21,9 +21,11 @@ from ...optim import state as named_state
 from ...optim.averaged_weights import averaged_tensors
 from ...optim.settings.description import describe
 from ...optim.settings.names import Model
+from ...optim.settings.table import has_ema
 from ...optim.state import SCHEDULER
+from ...optim.updater import stage_state
 from ...paddle_internals.accumulators import parameters_of
-from ...paddle_internals.optimizers import before_first_update, has_ema, replaced
+from ...paddle_internals.optimizers import before_first_update, replaced
 from ...schedules.adapters import has_plateau
 from .guard import BUILT
 
@@ -115,7 +117,7 @@ class Takeover:
             saved = named_state.by_parameter(state, {name: name for name in named})
             # The trial must not use up the names under which Paddle looks for the state.
             with paddle.utils.unique_name.guard():
-                named_state.staged(self.optimizer, named, saved)
+                stage_state(self.optimizer, named, saved)
         except ValueError as error:
             raise self.section.place.error(
                 f"the checkpoint is not of this optimizer: {error}. Resume with the optimizer that wrote it, or load "

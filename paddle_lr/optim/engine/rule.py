@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..kernels.formula import Formula
+from ..state import Slot, SlotKind
 
 Numbers = tuple[float, ...]
 
@@ -31,3 +32,12 @@ class Rule:
     copies: tuple[str, ...] = ()
     counts_idle_steps: bool = False
     is_paddles: bool = False
+
+    def slots(self, parameter_dtype: str) -> list[Slot]:
+        """Describe the state that the rule keeps for a parameter of this dtype, without its master weight."""
+        real = "float64" if parameter_dtype == "float64" else "float32"
+        number_dtype = real if self.is_paddles else "float64"
+        return [
+            *(Slot(name, SlotKind.ELEMENTS, real) for name in self.formula.states),
+            *(Slot(name, SlotKind.NUMBER, number_dtype) for name in self.numbers),
+        ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ from paddle.optimizer.lr import LRScheduler
 from ...config import values
 from ...config.errors import argument
 from ...config.settings import DECAY
-from ..engine.optimizer import Overrides, RuleOptimizer
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
+from ..members.rule import Overrides, RuleMember, RuleOptimizer
 
 
 class Coefficients(NamedTuple):
@@ -59,6 +59,29 @@ RULE = Rule(FORMULA, advance, ("beta1_pow_acc", "beta2_pow_acc"), is_paddles=Tru
 AMSGRAD = replace(RULE, formula=replace(FORMULA, states=(*FORMULA.states, "moment2_max")))
 
 
+class AdamWMember(RuleMember):
+    rule = RULE
+    group_arguments = ("beta1", "beta2", "epsilon")
+    python_group_arguments = ("lazy_mode",)
+    drops_gradients = False
+
+    def overrides(self, parameter: paddle.Tensor) -> Overrides:
+        ratio_of = self.arguments["lr_ratio"]
+        decays_name = self.arguments["apply_decay_param_fun"]
+        overrides: Overrides = (("rate_factor", float(ratio_of(parameter))),) if ratio_of else ()
+        if decays_name and not decays_name(parameter.name):
+            overrides += ((DECAY, 0.0),)
+        return overrides
+
+    def check_sparse(self, parameter: paddle.Tensor) -> None:
+        if self.argument_of(parameter, "lazy_mode"):
+            raise self.sparse_refusal(parameter, "only Adam without weight decay updates in lazy_mode")
+
+
+class _AmsgradMember(AdamWMember):
+    rule = AMSGRAD
+
+
 class AdamW(RuleOptimizer):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). It loads the state of Paddle's, and the reverse.
 
@@ -93,9 +116,6 @@ class AdamW(RuleOptimizer):
         -0.5
     """
 
-    _group_arguments = ("beta1", "beta2", "epsilon")
-    _drops_gradients = False
-
     def __init__(
         self,
         learning_rate: float | LRScheduler = 0.001,
@@ -117,20 +137,7 @@ class AdamW(RuleOptimizer):
     ) -> None:
         if values.flag(use_lowprecision_moment, place := argument("use_lowprecision_moment")):
             raise place.error("only Paddle's own AdamW has 16-bit moments; remove this argument, or `fused`")
-        self._rule = AMSGRAD if values.flag(amsgrad, argument("amsgrad")) else RULE
+        member_class = _AmsgradMember if values.flag(amsgrad, argument("amsgrad")) else AdamWMember
         arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, DECAY: weight_decay, "lazy_mode": lazy_mode}
         arguments |= {"lr_ratio": lr_ratio, "apply_decay_param_fun": apply_decay_param_fun}  # type: ignore[dict-item]
-        super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
-
-    def _python_group_arguments(self) -> Sequence[str]:
-        return *self._group_arguments, "lazy_mode"
-
-    def _overrides(self, parameter: paddle.Tensor) -> Overrides:
-        ratio, decays = self._arguments["lr_ratio"], self._arguments["apply_decay_param_fun"]
-        own: Overrides = (("rate_factor", float(ratio(parameter))),) if ratio else ()
-        return (*own, (DECAY, 0.0)) if decays and not decays(parameter.name) else own
-
-    def _needs_dense(self, parameter: paddle.Tensor) -> bool:
-        if self._groups[parameter].arguments["lazy_mode"]:
-            raise self._sparse_refusal(parameter, "only Adam without weight decay updates in lazy_mode")
-        return True
+        super().__init__(member_class, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,9 @@ from paddle.optimizer.lr import LRScheduler
 
 from ...config.errors import argument
 from ...config.settings import DECAY
-from ..engine.optimizer import Overrides, RuleOptimizer
 from ..engine.rule import Numbers
 from ..kernels.formula import Value
+from ..members.rule import Overrides, RuleMember, RuleOptimizer
 from . import adamw
 from .adamw import Coefficients
 
@@ -41,6 +41,17 @@ def _advance(numbers: Numbers, **given: Any) -> tuple[Coefficients, Numbers]:
 
 
 FORMULA = replace(adamw.FORMULA, update=_update, measure=lambda *given: _direction(*given)[0], trust=_trust)
+
+
+class LambMember(RuleMember):
+    rule = replace(adamw.RULE, formula=FORMULA, advance=_advance)
+    group_arguments = ("beta1", "beta2", "epsilon")
+    python_group_arguments = ("lamb_weight_decay", _EXCLUDES)
+    drops_gradients = False
+
+    def overrides(self, parameter: paddle.Tensor) -> Overrides:
+        excludes = self.argument_of(parameter, _EXCLUDES)
+        return ((DECAY, 0.0),) if excludes and excludes(parameter) else ()
 
 
 class Lamb(RuleOptimizer):
@@ -76,10 +87,6 @@ class Lamb(RuleOptimizer):
         -0.5
     """
 
-    _rule = replace(adamw.RULE, formula=FORMULA, advance=_advance)
-    _group_arguments = ("beta1", "beta2", "epsilon")
-    _drops_gradients = False
-
     def __init__(
         self,
         learning_rate: float | LRScheduler = 0.001,
@@ -102,11 +109,4 @@ class Lamb(RuleOptimizer):
         arguments: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "always_adapt": always_adapt}
         arguments |= {"lamb_weight_decay": lamb_weight_decay} if weight_decay is None else {DECAY: weight_decay}
         arguments |= {_EXCLUDES: exclude_from_weight_decay_fn}
-        super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
-
-    def _python_group_arguments(self) -> Sequence[str]:
-        return *self._group_arguments, "lamb_weight_decay", _EXCLUDES
-
-    def _overrides(self, parameter: paddle.Tensor) -> Overrides:
-        excludes = self._groups[parameter].arguments[_EXCLUDES]
-        return ((DECAY, 0.0),) if excludes and excludes(parameter) else ()
+        super().__init__(LambMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)

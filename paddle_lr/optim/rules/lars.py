@@ -11,11 +11,11 @@ from paddle.optimizer.lr import LRScheduler
 from ...config import values
 from ...config.errors import Place, argument
 from ...config.settings import DECAY
-from ..engine.groups import read_decay
 from ..engine.in_place import Bound
-from ..engine.optimizer import Overrides, RuleOptimizer
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
+from ..members.rule import Overrides, RuleMember, RuleOptimizer
+from ..settings.arguments import read_decay
 
 
 class Coefficients(NamedTuple):
@@ -49,6 +49,25 @@ def _advance(numbers: Numbers, *, rate: float, momentum: float, **given: Any) ->
 
 
 FORMULA = Formula(Coefficients, ("velocity",), _update, lambda c, w, g, v: g, _trust)
+
+
+class LarsMember(RuleMember):
+    rule = Rule(FORMULA, _advance, ("previous_rate",))
+    group_arguments = ("momentum", "eta", "epsilon", "rescale_grad", "adapt")
+
+    def overrides(self, parameter: paddle.Tensor) -> Overrides:
+        if self.arguments["exclude_1d"] and len(parameter.shape) <= 1:
+            return (DECAY, 0.0), ("adapt", False)
+        regularizer = getattr(parameter, "regularizer", None)
+        if regularizer is None or self.table.exempts(parameter):
+            return ()
+        return ((DECAY, read_decay(regularizer, Place((parameter.name,)))),)
+
+    def adds_regularizer(self, parameter: paddle.Tensor) -> bool:
+        return False
+
+    def check_sparse(self, parameter: paddle.Tensor) -> None:
+        raise self.sparse_refusal(parameter, "LARS cannot take")
 
 
 class LARS(RuleOptimizer):
@@ -89,9 +108,6 @@ class LARS(RuleOptimizer):
         1.5
     """
 
-    _rule = Rule(FORMULA, _advance, ("previous_rate",))
-    _group_arguments = ("momentum", "eta", "epsilon", "rescale_grad", "adapt")
-
     def __init__(
         self,
         learning_rate: float | LRScheduler,
@@ -113,21 +129,7 @@ class LARS(RuleOptimizer):
         arguments = {"momentum": momentum, DECAY: weight_decay, "eta": eta, "epsilon": epsilon, "adapt": True}
         arguments |= {"rescale_grad": rescale_grad, "exclude_1d": exclude_1d, "trust_clip": trust_clip}
         arguments |= {"momentum_correction": momentum_correction}
-        super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
-
-    def _overrides(self, parameter: paddle.Tensor) -> Overrides:
-        if self._arguments["exclude_1d"] and len(parameter.shape) <= 1:
-            return (DECAY, 0.0), ("adapt", False)
-        regularizer, table = getattr(parameter, "regularizer", None), self._parameter_table
-        if regularizer is None or (table and table.exempts(parameter)):
-            return ()
-        return ((DECAY, read_decay(regularizer, Place((parameter.name,)))),)
-
-    def _adds_regularizer(self, parameter: paddle.Tensor) -> bool:
-        return False
-
-    def _needs_dense(self, parameter: paddle.Tensor) -> bool:
-        raise self._sparse_refusal(parameter, "LARS cannot take")
+        super().__init__(LarsMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
 
 
 def multi_lars(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from paddle.optimizer.lr import LRScheduler
 
 from ...config.settings import DECAY
-from ..engine.optimizer import RuleOptimizer
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
+from ..members.rule import RuleMember, RuleOptimizer
 
 
 class Coefficients(NamedTuple):
@@ -30,6 +30,11 @@ def _advance(_: Numbers, **given: Any) -> tuple[Coefficients, Numbers]:
 
 
 FORMULA = Formula(Coefficients, ("moment",), _update)
+
+
+class LionMember(RuleMember):
+    rule = Rule(FORMULA, _advance)
+    group_arguments = ("beta1", "beta2")
 
 
 class Lion(RuleOptimizer):
@@ -59,9 +64,6 @@ class Lion(RuleOptimizer):
         [-0.5, -0.5]
     """
 
-    _rule = Rule(FORMULA, _advance)
-    _group_arguments = ("beta1", "beta2")
-
     def __init__(
         self,
         learning_rate: float | LRScheduler = 1e-4,
@@ -76,4 +78,4 @@ class Lion(RuleOptimizer):
         name: str | None = None,
     ) -> None:
         arguments = {"beta1": beta1, "beta2": beta2, DECAY: weight_decay}
-        super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+        super().__init__(LionMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,18 +11,18 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from ...config import values
-from ...config.errors import argument
 from ...config.settings import DECAY
 from ...paddle_internals import ops
 from ...paddle_internals.sharding import may_be_sliced
-from ..engine import state, tensor_ops
+from ..engine import tensor_ops
 from ..engine.buckets import Bucket, ParameterState
-from ..engine.optimizer import Overrides, RuleOptimizer
 from ..engine.rule import Numbers, Rule
-from ..kernels.arguments import DTYPES
 from ..kernels.formula import Formula, Value
+from ..members.base import Applied, Extras
+from ..members.rule import Overrides, RuleMember, RuleOptimizer, stage_states
 from ..settings.matrices import Role, role_by_name
-from ..settings.table import name_in
+from ..settings.table import Row, Table
+from ..state import MASTER, Commit, TensorState
 from . import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -74,6 +74,99 @@ _MATRICES = Rule(Formula(Coefficients, ("momentum",), _update), _advance)
 _OTHERS = replace(adamw.RULE, advance=_advance_adamw)
 
 
+class MuonMember(RuleMember):
+    rule = _MATRICES
+    group_arguments = ("momentum", "ns_steps", "orthogonalize", "adam_beta1", "adam_beta2", "adam_epsilon")
+    stricter_checks: ClassVar = {"momentum": values.below_one}
+
+    def __init__(self, optimizer: Any, table: Table, arguments: dict[str, Any], is_fused: bool) -> None:
+        super().__init__(optimizer, table, arguments, is_fused)
+        # A builder replaces these by what the model tells.
+        self.roles: dict[paddle.Tensor, Role] = {}
+
+    def rule_for(self, parameter: paddle.Tensor) -> Rule:
+        is_hidden = self._written_choice(parameter)
+        if is_hidden is None:
+            is_hidden = self._role_of(parameter).is_hidden
+        return _MATRICES if is_hidden else _OTHERS
+
+    def _written_choice(self, parameter: paddle.Tensor) -> bool | None:
+        """Return what the parameter's group says. A vector has no choice."""
+        return self.argument_of(parameter, "orthogonalize") if parameter.ndim > 1 else False
+
+    def _role_of(self, parameter: paddle.Tensor) -> Role:
+        if parameter not in self.roles:
+            self.roles[parameter] = role_by_name(parameter)
+        return self.roles[parameter]
+
+    def overrides(self, parameter: paddle.Tensor) -> Overrides:
+        return (("is_stack", parameter.ndim == 3 and self._role_of(parameter).is_stack),)
+
+    def applied_to(self, row: Row) -> Applied:
+        applied = super().applied_to(row)
+        if self.rule_for(row.parameter) is _MATRICES:
+            return applied
+        return applied._replace(rule_name="AdamW", arguments={**applied.arguments, "orthogonalize": False})
+
+    def stage(self, saved: TensorState) -> Commit:
+        """Unless its group says otherwise, a tensor keeps the rule whose state it has."""
+        saved = {self.splits.whole(tensor): slots for tensor, slots in saved.items()}
+        roles = dict(self.roles)
+        states = dict(self.states)
+        for parameter in saved.keys() & states.keys():
+            if self._written_choice(parameter) is None and saved[parameter].keys() - {MASTER}:
+                is_hidden = "momentum" in saved[parameter]
+                role = self._role_of(parameter)
+                roles[parameter] = Role(is_hidden, is_stack=role.is_hidden and role.is_stack)
+                states[parameter] = ParameterState(parameter, _MATRICES if is_hidden else _OTHERS)
+        load = stage_states(saved, states)
+
+        def commit() -> None:
+            self.roles = roles
+            self.states = states
+            load()
+
+        return commit
+
+    def bucket_key(self, state: ParameterState) -> Any:
+        return super().bucket_key(state), state.rule is _MATRICES and tuple(state.whole.shape)
+
+    def run(self, buckets: Sequence[Bucket], extras: Extras) -> None:
+        super().run([bucket for bucket in buckets if bucket.slots[0].rule is not _MATRICES], extras)
+        for bucket in buckets:
+            if bucket.slots[0].rule is not _MATRICES:
+                continue
+            height = max(1, _BATCH_ELEMENTS // bucket.slots[0].size)
+            for first in range(0, len(bucket.slots), height):
+                rows = slice(first, first + height)
+                batch = Bucket(bucket.coefficients, bucket.slots[rows], bucket.gradients[rows])
+                _step_matrices(batch, self._dtype_for(batch.slots[0]))
+
+    def check(self, state: ParameterState, extras: Extras) -> None:
+        super().check(state, extras)
+        dtype = self.arguments["ns_dtype"]
+        if state.parameter.place.is_cpu_place() and dtype in ("float16", "bfloat16"):
+            raise ValueError(f"Paddle cannot multiply {dtype} matrices on the CPU; remove ns_dtype")
+
+    def refuse_splits(self, are_sliced: bool) -> None:
+        for parameter in self.parameters:
+            is_split = getattr(parameter, "is_distributed", False) or (are_sliced and may_be_sliced(parameter))
+            if not is_split or parameter.stop_gradient or self.table.settings_of(parameter).is_frozen:
+                continue
+            if self.rule_for(parameter) is _MATRICES:
+                raise ValueError(
+                    f"Muon needs the whole of {self.table.name_of(parameter)}, but the ranks divide it. Give it a "
+                    "group with `orthogonalize: false`, or shard whole tensors: without split_param, or at the level "
+                    "os_g"
+                )
+
+    def _dtype_for(self, state: ParameterState) -> str:
+        place = state.parameter.place
+        real = state.kind.layout.real
+        is_fast = place.is_gpu_place() and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
+        return self.arguments["ns_dtype"] or ("bfloat16" if is_fast and real == "float32" else real)
+
+
 class Muon(RuleOptimizer):
     """Momentum whose update of each matrix is made orthogonal (Jordan et al., 2024; Liu et al., 2025).
 
@@ -110,10 +203,6 @@ class Muon(RuleOptimizer):
         ['Muon', 'AdamW', 'AdamW', 'AdamW']
     """
 
-    _rule = _MATRICES
-    _group_arguments = ("momentum", "ns_steps", "orthogonalize", "adam_beta1", "adam_beta2", "adam_epsilon")
-    _stricter: ClassVar = {"momentum": values.below_one}
-
     def __init__(
         self,
         learning_rate: float | LRScheduler = 0.001,
@@ -132,84 +221,10 @@ class Muon(RuleOptimizer):
         multi_precision: bool = True,
         name: str | None = None,
     ) -> None:
-        self._ns_dtype = ns_dtype and values.one_of(DTYPES, ns_dtype, argument("ns_dtype"), "dtype")
-        arguments = {"momentum": momentum, DECAY: weight_decay, "nesterov": nesterov, "ns_steps": ns_steps}
+        arguments: dict[str, Any] = {"momentum": momentum, DECAY: weight_decay, "nesterov": nesterov}
+        arguments |= {"ns_steps": ns_steps, "ns_dtype": ns_dtype, "adjust_lr": adjust_lr}
         arguments |= {"adam_beta1": adam_beta1, "adam_beta2": adam_beta2, "adam_epsilon": adam_epsilon}
-        others = {"adjust_lr": adjust_lr}
-        # A builder replaces these by what the model tells.
-        self._roles: dict[paddle.Tensor, Role] = {}
-        super().__init__(learning_rate, parameters, arguments | others, grad_clip, multi_precision, False, name)
-
-    def _rule_for(self, parameter: paddle.Tensor) -> Rule:
-        is_hidden = self._written_choice(parameter)
-        if is_hidden is None:
-            is_hidden = parameter.ndim > 1 and self._role_of(parameter).is_hidden
-        return _MATRICES if is_hidden else _OTHERS
-
-    def _written_choice(self, parameter: paddle.Tensor) -> bool | None:
-        """What the parameter's group says. A vector has no choice."""
-        table = self._parameter_table
-        arguments = {**self._groups[parameter].arguments, **(table.settings_of(parameter).arguments if table else {})}
-        return arguments.get("orthogonalize") if parameter.ndim > 1 else False
-
-    def _role_of(self, parameter: paddle.Tensor) -> Role:
-        if parameter not in self._roles:
-            self._roles[parameter] = role_by_name(parameter)
-        return self._roles[parameter]
-
-    def _overrides(self, parameter: paddle.Tensor) -> Overrides:
-        return (("is_stack", parameter.ndim == 3 and self._role_of(parameter).is_stack),)
-
-    def _described(self, parameter: paddle.Tensor, name: str) -> tuple[str, Mapping[str, Any]]:
-        return (name, {}) if self._rule_for(parameter) is _MATRICES else ("AdamW", {"orthogonalize": False})
-
-    def _staged(self, saved: state.Saved) -> Callable[[], None]:
-        """Unless its group says otherwise, a tensor keeps the rule whose state it has."""
-        saved = {self._splits.whole(tensor): slots for tensor, slots in saved.items()}
-        roles, slots = dict(self._roles), dict(self._slots)
-        for parameter in saved.keys() & slots.keys():
-            if self._written_choice(parameter) is None and saved[parameter].keys() - {"master"}:
-                is_hidden, role = "momentum" in saved[parameter], self._role_of(parameter)
-                roles[parameter] = Role(is_hidden, is_stack=role.is_hidden and role.is_stack)
-                slots[parameter] = ParameterState(parameter, _MATRICES if is_hidden else _OTHERS)
-        load = state.staged(saved, slots.values())
-
-        def commit() -> None:
-            self._roles, self._slots = roles, slots
-            load()
-
-        return commit
-
-    def _bucket_key(self, slot: ParameterState) -> Any:
-        return super()._bucket_key(slot), slot.rule is _MATRICES and tuple(slot.whole.shape)
-
-    def _run(self, buckets: Sequence[Bucket], clip: Any) -> None:
-        super()._run([bucket for bucket in buckets if bucket.slots[0].rule is not _MATRICES], clip)
-        for bucket in (bucket for bucket in buckets if bucket.slots[0].rule is _MATRICES):
-            height = max(1, _BATCH_ELEMENTS // bucket.slots[0].size)
-            for first in range(0, len(bucket.slots), height):
-                slots, gradients = bucket.slots[first : first + height], bucket.gradients[first : first + height]
-                _step_matrices(Bucket(bucket.coefficients, slots, gradients), self._dtype_for(slots[0]))
-
-    def _check(self, slot: ParameterState) -> None:
-        super()._check(slot)
-        if slot.parameter.place.is_cpu_place() and self._ns_dtype in ("float16", "bfloat16"):
-            raise ValueError(f"Paddle cannot multiply {self._ns_dtype} matrices on the CPU; remove ns_dtype")
-
-    def _refuse_splits(self, are_sliced: bool) -> None:
-        for parameter in (own for own in self._groups if self._rule_for(own) is _MATRICES and not own.stop_gradient):
-            if getattr(parameter, "is_distributed", False) or (are_sliced and may_be_sliced(parameter)):
-                table = self._parameter_table
-                if not (table and table.settings_of(parameter).is_frozen):
-                    raise ValueError(
-                        f"Muon needs the whole of {name_in(self, parameter)}, but the ranks divide it. Give it a group "
-                        "with `orthogonalize: false`, or shard whole tensors: without split_param, or at the level os_g"
-                    )
-
-    def _dtype_for(self, slot: ParameterState) -> str:
-        place, real = slot.parameter.place, slot.kind.layout.real
-        is_fast = place.is_gpu_place() and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
-        return self._ns_dtype or ("bfloat16" if is_fast and real == "float32" else real)
+        super().__init__(MuonMember, learning_rate, parameters, arguments, grad_clip, multi_precision, False, name)
 
 
 def _step_matrices(bucket: Bucket, dtype: str) -> None:

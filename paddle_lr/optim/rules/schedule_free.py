@@ -12,13 +12,16 @@ from paddle.optimizer.lr import LRScheduler
 from ...config import values
 from ...config.errors import argument
 from ...config.settings import DECAY
+from ...paddle_internals.optimizers import scheduler_of
 from ...schedules import analysis
 from ...schedules.scheduler import Scheduler
 from ...schedules.section_scheduler import rate_curves
 from ..engine.buckets import ParameterState
-from ..engine.optimizer import RuleOptimizer
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
+from ..members.base import Extras
+from ..members.rule import RuleMember, RuleOptimizer
+from ..settings.table import Table
 
 _DECAYING = "ScheduleFreeAdamW needs no decay of the learning rate, but this one falls; keep only a warm-up"
 
@@ -67,6 +70,50 @@ def averaged(weight: Any, z: Any, beta1: float) -> Any:
 FORMULA = Formula(Coefficients, ("z", "moment2"), _update)
 
 
+class ScheduleFreeMember(RuleMember):
+    rule = Rule(FORMULA, _advance, ("steps", "peak_rate", "total_weight", "beta1"), ("z",), counts_idle_steps=True)
+    group_arguments = ("beta1", "beta2", "epsilon")
+    stricter_checks: ClassVar = {"beta1": values.positive}
+    keeps_average = True
+    is_in_model = False
+
+    def __init__(self, optimizer: Any, table: Table, arguments: dict[str, Any], is_fused: bool) -> None:
+        super().__init__(optimizer, table, arguments, is_fused)
+        # The states are made now, so that they hear of weights that are loaded before a saved state.
+        self.tensors = list(self.states)
+        self._is_on_trial = False
+        scheduler = scheduler_of(optimizer)
+        curves = rate_curves(scheduler).values() if isinstance(scheduler, Scheduler) else ()
+        self._has_warned = any(map(analysis.falls, curves))
+        if self._has_warned:
+            argument("learning_rate").warn(_DECAYING, "other")
+
+    def set_trial(self, is_on_trial: bool) -> None:
+        self._is_on_trial = is_on_trial
+
+    def check(self, state: ParameterState, extras: Extras) -> None:
+        if state.parameter.element_size() == 2 and state.master is None:
+            raise state.refusal("has 16 bits, too few to find the averaged weights from; leave multi_precision on")
+        super().check(state, extras)
+
+    def advanced(self, state: ParameterState, is_idle: bool = False) -> tuple[Any, Numbers]:
+        """Also warn of a decay that shows only here: that of a plateau, of Paddle's schedulers or of `set_lr`."""
+        coefficients, numbers = super().advanced(state, is_idle)
+        if not (self._has_warned or self._is_on_trial) and coefficients.rate < 0.9 * numbers[1]:
+            self._has_warned = True
+            argument("learning_rate").warn(_DECAYING, "other")
+        return coefficients, numbers
+
+    def averages(self, local_part: Callable[[Any], Any]) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
+        """Give each parameter that has moved, with the average of this rank's part of it."""
+        for parameter, state in self.states.items():
+            tensor = local_part(parameter) if state.has_moved else None
+            if tensor is not None:
+                state.parameter = tensor  # A slice is not known after a load, and may be new after each pass.
+                state.take_up_writes()
+                yield parameter, averaged(state.weight(), z=state.states[0], beta1=state.numbers[3])
+
+
 class ScheduleFreeAdamW(RuleOptimizer):
     """AdamW that averages its weights in place of a decay of the learning rate (Defazio et al., 2024).
 
@@ -97,12 +144,6 @@ class ScheduleFreeAdamW(RuleOptimizer):
         -1.5
     """
 
-    _rule = Rule(FORMULA, _advance, ("steps", "peak_rate", "total_weight", "beta1"), ("z",), counts_idle_steps=True)
-    _group_arguments = ("beta1", "beta2", "epsilon")
-    _stricter: ClassVar = {"beta1": values.positive}
-    _keeps_average = True
-    _is_on_trial = False
-
     def __init__(
         self,
         learning_rate: float | LRScheduler = 0.0025,
@@ -118,30 +159,6 @@ class ScheduleFreeAdamW(RuleOptimizer):
         name: str | None = None,
     ) -> None:
         arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, DECAY: weight_decay}
-        super().__init__(learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
-        self._slots = self._slots  # Made now, so that they hear of a load that comes before the state's.
-        curves = rate_curves(learning_rate).values() if isinstance(learning_rate, Scheduler) else ()
-        self._has_warned = any(map(analysis.falls, curves))
-        if self._has_warned:
-            argument("learning_rate").warn(_DECAYING, "other")
-
-    def _check(self, slot: ParameterState) -> None:
-        if slot.parameter.element_size() == 2 and slot.master is None:
-            raise slot.refusal("has 16 bits, too few to find the averaged weights from; leave multi_precision on")
-        super()._check(slot)
-
-    def _advanced(self, slot: ParameterState, is_idle: bool = False) -> tuple[Any, Numbers]:
-        """Of a plateau, of Paddle's schedulers and of `set_lr`, a decay shows only here."""
-        coefficients, numbers = super()._advanced(slot, is_idle)
-        if not (self._has_warned or self._is_on_trial) and coefficients.rate < 0.9 * numbers[1]:
-            self._has_warned = True
-            argument("learning_rate").warn(_DECAYING, "other")
-        return coefficients, numbers
-
-    def _averages(self, tensor_for: Callable[[Any], Any]) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
-        for parameter, slot in self._slots.items():
-            if slot.has_moved and (tensor := tensor_for(parameter)) is not None:
-                slot.parameter = tensor  # A slice is not known after a load, and may be new after each pass.
-                slot.take_up_writes()
-                weight, z = slot.weight(), slot.states[0]
-                yield parameter, averaged(weight, z, beta1=slot.numbers[3])
+        super().__init__(
+            ScheduleFreeMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name
+        )

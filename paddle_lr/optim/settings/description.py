@@ -7,17 +7,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import paddle
 from prettytable import PrettyTable
 
 from ...config.errors import printable
 from ...config.settings import DEFAULT
 from ...paddle_internals import fleet
-from ...paddle_internals.optimizers import innermost, rate_attribute_of, scheduler_of
+from ...paddle_internals.optimizers import coefficient_of, copy_rate, innermost, rate_attribute_of, scheduler_of
 from ...schedules.section_scheduler import SectionScheduler, readings_of
-from .. import adapters
-from ..combined import members_of
-from ..engine.optimizer import RuleOptimizer
-from .table import Row, Table, table_of
+from ..members.base import Member
+from ..members.row_view import section_regularizer
+from ..traits import traits_of
+from .table import Row, updater_of
 
 _MOST_LINES, _LONGEST_NAME = 21, 40
 
@@ -97,15 +98,16 @@ def describe(optimizer: Any) -> Description:
         total                                                  2        10
     """
     inner = innermost(optimizer)
-    if (table := table_of(inner)) is None:
+    updater = updater_of(inner)
+    if updater is None or not updater.table.is_from_section:
         raise TypeError(
             f"describe needs an optimizer from from_config or build_optimizer, and this {type(inner).__name__} is not"
         )
-    if (whole := vars(inner).get("_of_whole_model")) is not None:
-        whole._learning_rate = inner._learning_rate
-        return describe(whole)
-    members = members_of(inner) or {DEFAULT: inner}
-    return Description(_entry(row, table, members[row.settings.owner]) for row in table.rows)
+    if updater.whole_model_optimizer is not None:
+        copy_rate(inner, updater.whole_model_optimizer)
+        return describe(updater.whole_model_optimizer)
+    members = updater.members
+    return Description(_entry(row, members[row.settings.owner]) for row in updater.table.rows)
 
 
 def group_lrs(optimizer: Any) -> dict[str, float]:
@@ -128,26 +130,35 @@ def group_lrs(optimizer: Any) -> dict[str, float]:
     return {DEFAULT: float(inner.get_lr())}
 
 
-def _entry(row: Row, table: Table, optimizer: Any) -> _Entry:
+def _entry(row: Row, member: Member) -> _Entry:
     name, parameter, settings = row
     elements = math.prod(parameter.shape) * (fleet.axis("model").size if fleet.is_tensor_parallel(parameter) else 1)
     if settings.is_frozen or parameter.stop_gradient:
         still = ParameterSettings(settings.group, settings.optimizer, 0.0, 0.0, {})
         return _Entry(name, still, 1.0, "frozen" if settings.is_frozen else "stop_gradient", elements)
-    values, rule = table.values(settings, optimizer), settings.optimizer
-    if isinstance(optimizer, RuleOptimizer):
-        rate, decay = optimizer._rate_and_decay(parameter, values)
-        rule, implied = optimizer._described(parameter, settings.optimizer)
-        values = values._replace(arguments={**values.arguments, **implied})
-    else:
-        rate, decay = adapters.rate_and_decay(optimizer, parameter, values)
-    multiplier = own if isinstance(own := rate_attribute_of(parameter), (int, float)) else 1.0
-    remarks = [
-        f"{key} {value if isinstance(value, bool) else f'{value:.4g}'}" for key, value in values.arguments.items()
-    ]
-    remarks += adapters.decay_remarks(optimizer, parameter, settings)
-    described = ParameterSettings(settings.group, rule, rate, decay, values.arguments)
-    return _Entry(name, described, settings.layer_factor * multiplier, ", ".join(remarks), elements)
+    applied = member.applied_to(row)
+    multiplier = rate_attribute_of(parameter)
+    factor = settings.layer_factor * (multiplier if isinstance(multiplier, (int, float)) else 1.0)
+    remarks = [f"{key} {_number(value)}" for key, value in applied.arguments.items()]
+    remarks += _decay_remarks(member.optimizer, row)
+    described = ParameterSettings(settings.group, applied.rule_name, applied.rate, applied.decay, applied.arguments)
+    return _Entry(name, described, factor, ", ".join(remarks), elements)
+
+
+def _number(value: float) -> str:
+    return str(value) if isinstance(value, bool) else f"{value:.4g}"
+
+
+def _decay_remarks(optimizer: Any, row: Row) -> list[str]:
+    """Return what one number for the decay does not say."""
+    regularizer = getattr(row.parameter, "regularizer", None)
+    if row.settings.is_exempt:
+        return []
+    if regularizer is not None and traits_of(type(optimizer)).is_decoupled:
+        return [f"regularizer {coefficient_of(regularizer):.4g}"]
+    if regularizer is None and row.settings.decay:
+        return ["L1"] if row.settings.decay.is_l1 else []
+    return ["L1"] if isinstance(regularizer or section_regularizer(optimizer), paddle.regularizer.L1Decay) else []
 
 
 def _kind(entry: _Entry) -> tuple[Hashable, ...]:

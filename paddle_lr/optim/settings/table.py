@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import paddle
 
@@ -12,6 +13,9 @@ from ...config.settings import DEFAULT, Decay, Scheduled
 from ...paddle_internals.optimizers import Gradients, innermost, scheduler_of
 from ...paddle_internals.sharding import all_parameters, parameter_name
 from ...schedules.section_scheduler import Readings, readings_of, setting_curves
+
+if TYPE_CHECKING:
+    from ..updater import Updater
 
 _NO_CURVES = Readings(0, None, {}, {})
 
@@ -21,7 +25,8 @@ class Settings:
     """Rows that get the same share one of these.
 
     `decay` and `arguments` are what the row gets in place of its optimizer's own. `owner` is the group that chose the
-    optimizer, or `default` for the section.
+    optimizer, or `default` for the section. A group that is written in Python may have a `clip`, and its multiplier of
+    the rate is the `layer_factor`.
     """
 
     group: str
@@ -31,7 +36,8 @@ class Settings:
     is_exempt: bool = False
     layer_factor: float = 1.0
     decay: Decay | None = None
-    arguments: Mapping[str, float | Scheduled] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    clip: Any = None
 
 
 class Values(NamedTuple):
@@ -54,21 +60,47 @@ class Table:
     Each of `clip_groups` is clipped alone. Without any, all parameters are clipped together.
     """
 
-    def __init__(self, rows: Iterable[Row], timing: Any = None, clip_groups: Sequence[str] = ()) -> None:
-        self.rows, self.timing, self.clip_groups = tuple(rows), timing, clip_groups
+    def __init__(
+        self, rows: Iterable[Row], timing: Any = None, clip_groups: Sequence[str] = (), is_from_section: bool = True
+    ) -> None:
+        self.rows = tuple(rows)
+        self.timing = timing
+        self.clip_groups = clip_groups
+        self.is_from_section = is_from_section
+        self.parameters = tuple(row.parameter for row in self.rows)
         self.settings = tuple(dict.fromkeys(row.settings for row in self.rows))
         self.has_frozen = any(settings.is_frozen for settings in self.settings)
+        self.has_exemptions = any(settings.is_exempt for settings in self.settings)
         self.has_l1 = any(settings.decay and settings.decay.is_l1 for settings in self.settings)
         self.has_arguments = any(settings.arguments for settings in self.settings)
+        self.has_one_norm = not clip_groups and not any(settings.clip for settings in self.settings)
         self._by_identity = {id(row.parameter): row for row in self.rows}
         self._by_generated_name = {row.parameter.name: row for row in self.rows}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies of the parameters have other identities and other generated names.
-        return Table, (self.rows, self.timing, self.clip_groups)
+        return Table, (self.rows, self.timing, self.clip_groups, self.is_from_section)
 
     def only(self, parameters: Collection[paddle.Tensor]) -> Table:
         return Table((row for row in self.rows if row.parameter in parameters), self.timing, self.clip_groups)
+
+    def over(self, python_table: Table) -> Table:
+        """Lay this table over the groups that the constructor of a user's subclass has made."""
+        if all(settings.group == DEFAULT for settings in python_table.settings):
+            return self
+
+        @cache
+        def combined(upper: Settings, lower: Settings) -> Settings:
+            factor = upper.layer_factor * lower.layer_factor
+            return replace(
+                upper, layer_factor=factor, arguments={**lower.arguments, **upper.arguments}, clip=lower.clip
+            )
+
+        rows = list(self.rows)
+        for index, row in enumerate(rows):
+            if python_table.has_row_for(row.parameter):
+                rows[index] = row._replace(settings=combined(row.settings, python_table.settings_of(row.parameter)))
+        return Table(rows, self.timing, self.clip_groups)
 
     def settings_of(self, tensor: paddle.Tensor) -> Settings:
         """Of a parameter, or of a slice or shard, which Paddle names after it."""
@@ -117,17 +149,6 @@ class Table:
     def unfrozen(self, pairs: Gradients) -> Gradients:
         return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen] if self.has_frozen else pairs
 
-    def clipped(self, clip: Callable[[Gradients], Gradients] | None, pairs: Gradients) -> Gradients:
-        """Without the frozen parameters, which take no part in a norm."""
-        pairs = self.unfrozen(pairs)
-        if clip is None or not self.clip_groups:
-            return pairs if clip is None else clip(pairs)
-        # Fleet's clip asks the other ranks, so each rank calls it for every group, even with nothing in it.
-        groups: dict[str, Gradients] = {name: [] for name in self.clip_groups}
-        for pair in pairs:
-            groups[self.settings_of(pair[0]).group].append(pair)
-        return [pair for group in groups.values() for pair in clip(group)]
-
     def _row_named(self, generated_name: str) -> Row | None:
         name = parameter_name(generated_name)
         row = self._by_generated_name.get(name)
@@ -149,9 +170,24 @@ def _now(setting: float | Scheduled, readings: Readings) -> float:
     return readings.settings[setting.name] if isinstance(setting, Scheduled) else setting
 
 
+def updater_of(optimizer: Any) -> Updater | None:
+    """Return the updater inside any wrappers. One of Paddle's optimizers that no builder made has none."""
+    return getattr(innermost(optimizer), "__dict__", {}).get("updater")
+
+
 def table_of(optimizer: Any) -> Table | None:
-    """None for an optimizer that was not built from a section."""
-    return getattr(innermost(optimizer), "_parameter_table", None)
+    updater = updater_of(optimizer)
+    return updater.table if updater else None
+
+
+def is_from_section(optimizer: Any) -> bool:
+    table = table_of(optimizer)
+    return table is not None and table.is_from_section
+
+
+def has_ema(optimizer: Any) -> bool:
+    updater = updater_of(optimizer)
+    return updater is not None and updater.average is not None
 
 
 def name_in(optimizer: Any, parameter: paddle.Tensor) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import paddle
 
-from ..paddle_internals import fleet
-from ..paddle_internals.gradients import has_main_gradient, squared_norm
-from ..paddle_internals.listening import ClearListener
-from ..paddle_internals.optimizers import Gradients
+from ...paddle_internals import fleet
+from ...paddle_internals.gradients import has_main_gradient, squared_norm
+from ...paddle_internals.listening import ClearListener
+from ...paddle_internals.optimizers import Gradients
 
 
 class IdleLayers(ClearListener):
@@ -20,9 +20,11 @@ class IdleLayers(ClearListener):
         # Under sharding, the gradients are parts of buffers, which must stay.
         self.drops = fleet.axis("sharding").size == 1
         self._versions: dict[int, int] = {}
+        self._last_given: Gradients = []
 
     def without_idle(self, pairs: Gradients) -> Gradients:
         """Leave out the gradients that were set to zeros in place, as `main_grad` is, and have stayed so."""
+        self._last_given = pairs
         if self.has_cleared or not self.drops:
             return pairs
         zeroed = [pair for pair in pairs if self._may_be_zeroed(*pair)]
@@ -36,7 +38,9 @@ class IdleLayers(ClearListener):
         # A backward pass counts as a write only in `main_grad`. Elsewhere a second one is a clip's.
         return writes == 1 if has_main_gradient(parameter) else writes > 0
 
-    def saw_update(self, pairs: Gradients) -> None:
+    def saw_update(self) -> None:
+        pairs = self._last_given
+        self._last_given = []
         self._versions = {
             id(parameter): gradient.inplace_version for parameter, gradient in pairs if gradient.is_dense()
         }

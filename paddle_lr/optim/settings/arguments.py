@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -11,17 +11,10 @@ import paddle
 from ...config import values
 from ...config.arguments import check_keys
 from ...config.errors import Place, argument
-from ...config.settings import DECAY
+from ...config.settings import DECAY, DEFAULT
 from ...paddle_internals.optimizers import coefficient_of
-
-
-@dataclass(frozen=True, eq=False)
-class Group:
-    """`arguments` are all those of the optimizer. Without a `grad_clip` of its own, a group shares the optimizer's."""
-
-    arguments: Mapping[str, Any]
-    rate_multiplier: float = 1.0
-    grad_clip: Any = None
+from ..kernels.arguments import DTYPES
+from .table import Row, Settings, Table
 
 
 def read_decay(decay: Any, place: Place) -> float:
@@ -46,6 +39,7 @@ CHECKS: Mapping[str, values.Check] = {
     **dict.fromkeys((DECAY, "lamb_weight_decay"), read_decay),
     "momentum": values.share,
     "rescale_grad": values.positive,
+    "ns_dtype": lambda value, place: value and values.one_of(DTYPES, value, place, "dtype"),
     "ns_steps": values.whole(1),
     "adjust_lr": lambda value, place: values.one_of(("match_rms_adamw", "original"), value, place),
 }
@@ -55,31 +49,36 @@ def checked(arguments: Mapping[str, Any], place: Place) -> dict[str, Any]:
     return {key.removeprefix("lamb_"): CHECKS[key](value, place.at(key)) for key, value in arguments.items()}
 
 
-def read_groups(parameters: Iterable[Any] | None, default: Group, keys: Collection[str]) -> dict[paddle.Tensor, Group]:
-    """`keys` are the arguments that a group may set."""
+def table_for_groups(parameters: Iterable[Any] | None, optimizer_name: str, keys: Collection[str]) -> Table:
+    """Read the argument `parameters` of an optimizer. `keys` are the arguments that a group may set."""
     place = argument("parameters")
     if parameters is None or paddle.is_tensor(parameters) or isinstance(parameters, (Mapping, set)):
         raise place.error("expected a list of tensors, or a list of groups")
-    groups: dict[paddle.Tensor, Group] = {}
+    default = Settings(DEFAULT, optimizer_name)
+    settings_of: dict[paddle.Tensor, Settings] = {}
     for index, entry in enumerate(parameters):
-        group, members = (
-            _read_group(entry, default, keys, place.at(index)) if isinstance(entry, Mapping) else (default, [entry])
-        )
-        for parameter in members:
+        if isinstance(entry, Mapping):
+            settings = _read_group(entry, Settings(str(index), optimizer_name), keys, place.at(index))
+            tensors = [entry["params"]] if paddle.is_tensor(entry["params"]) else entry["params"]
+        else:
+            settings = default
+            tensors = [entry]
+        for parameter in tensors:
             if not paddle.is_tensor(parameter):
                 raise place.at(index).error(f"expected a tensor, got {type(parameter).__name__}")
-            if groups.setdefault(parameter, group) is not group:
+            if settings_of.setdefault(parameter, settings) is not settings:
                 raise place.at(index).error(f"{parameter.name} is in another group too; keep it in one")
-    if not groups:
+    if not settings_of:
         raise place.error("there is nothing to optimize; pass model.parameters()")
-    return groups
+    rows = [Row(parameter.name, parameter, settings) for parameter, settings in settings_of.items()]
+    return Table(rows, is_from_section=False)
 
 
-def _read_group(entry: Mapping[str, Any], default: Group, keys: Collection[str], place: Place) -> tuple[Group, Any]:
+def _read_group(entry: Mapping[str, Any], settings: Settings, keys: Collection[str], place: Place) -> Settings:
     check_keys(entry, ("params", "learning_rate", "grad_clip", *keys), ["params"], place)
-    group = Group(
-        {**default.arguments, **checked({key: entry[key] for key in keys if key in entry}, place)},
-        values.rate(entry.get("learning_rate", 1.0), place.at("learning_rate")),
-        values.function(entry["grad_clip"] or list, place.at("grad_clip")) if "grad_clip" in entry else None,
-    )
-    return group, [entry["params"]] if paddle.is_tensor(entry["params"]) else entry["params"]
+    arguments = checked({key: entry[key] for key in keys if key in entry}, place)
+    multiplier = values.rate(entry.get("learning_rate", 1.0), place.at("learning_rate"))
+    clip = None
+    if "grad_clip" in entry:  # With None there, the group gets a "clip" that changes nothing.
+        clip = values.function(entry["grad_clip"] or list, place.at("grad_clip"))
+    return replace(settings, layer_factor=multiplier, arguments=arguments, clip=clip)

@@ -1,0 +1,1 @@
+"""The members of an `Updater`. Each updates the parameters of one optimizer."""
