@@ -19,9 +19,11 @@ _LABEL_WIDTH = 9
 def chart(
     steps: Sequence[int], rates: Sequence[float], marks: Sequence[int], per_unit: int, unit: str, size: tuple[int, int]
 ) -> list[str]:
-    """`marks` are the steps of boundaries, and `per_unit` steps are one `unit` of the axis."""
-    width, height = size[0] - _LABEL_WIDTH - 2, size[1]
-    count, top = steps[-1] + 1, max(rates)
+    """Draw the rates. `marks` are the steps of boundaries, and `per_unit` steps are one `unit` of the axis."""
+    width = size[0] - _LABEL_WIDTH - 2
+    height = size[1]
+    count = steps[-1] + 1
+    top = max(rates)
     cells = _cells(np.array(steps) / count, np.array(rates) / (top or 1), width, height)
     marked = {min(width - 1, mark * width // count) for mark in marks}
     has_braille = (sys.stdout.encoding or "").lower().startswith("utf")
@@ -42,12 +44,13 @@ def _cell(dots: int, is_marked: bool, has_braille: bool) -> str:
 
 
 def _cells(xs: np.ndarray, ys: np.ndarray, width: int, height: int) -> np.ndarray:
-    """Each column of dots spans all the rates that fall in it, so a quick cycle shows as a band."""
+    """Return each character's dots. A column of dots spans all its rates, so a quick cycle shows as a band."""
     edges = np.searchsorted(xs, np.arange(2 * width + 1) / (2 * width), side="right") - 1
     rows = np.rint((1 - ys) * (4 * height - 1)).astype(int)
     dots = np.zeros((4 * height, 2 * width), bool)
     for column, (first, last) in enumerate(zip(edges, edges[1:])):
-        dots[rows[first : last + 1].min() : rows[first : last + 1].max() + 1, column] = True
+        spanned = rows[first : last + 1]
+        dots[spanned.min() : spanned.max() + 1, column] = True
     return np.einsum("rycx,yx->rc", dots.reshape(height, 4, width, 2).astype(int), _DOTS)
 
 
@@ -56,11 +59,15 @@ def _axis(length: float, unit: str, width: int) -> list[str]:
     spacings = (scale * factor for factor in (0.1, 0.2, 0.5, 1, 2, 5, 10))
     least = max(10, len(f"{length:,.0f}") + 3)
     spacing = next((spacing for spacing in spacings if spacing / length * width >= least), length)
-    spacing = max(spacing, 1) if unit == "step" else spacing
-    rule, labels = ["─"] * width, ""
+    if unit == "step":
+        spacing = max(spacing, 1)
+    rule = ["─"] * width
+    labels = ""
     for tick in np.arange(0, length * (1 + 1e-9), spacing):
-        column, text = min(width - 1, int(tick / length * width + 1e-9)), f"{tick:,.10g}"
+        column = min(width - 1, int(tick / length * width + 1e-9))
+        text = f"{tick:,.10g}"
         start = min(max(0, column - len(text) // 2), width - len(text))
         if not labels or start > len(labels):
-            rule[column], labels = "┬", labels.ljust(start) + text
+            rule[column] = "┬"
+            labels = labels.ljust(start) + text
     return [f"{'':>{_LABEL_WIDTH}} └{''.join(rule)}", f"{unit:>{_LABEL_WIDTH}}  {labels}"]

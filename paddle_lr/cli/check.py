@@ -32,15 +32,17 @@ _ARGUMENTS = "trainers' argument files (--trainer-args reads them)"
 
 def run(args: Namespace) -> int:
     require_files(args.files, or_folders=True)
-    silencer, checked = Silencer(args.ignore), 0
+    silencer = Silencer(args.ignore)
+    checked = 0
     found: dict[Any, Finding] = {}
     skipped: Counter[str] = Counter()
     for file, may_skip in _files(args).items():
-        if isinstance(findings := _findings(file, may_skip, args), str):
+        findings = _findings(file, may_skip, args)
+        if isinstance(findings, str):
             skipped[findings] += 1
             continue
         checked += 1
-        for finding in sorted(silencer.left(findings), key=lambda own: (own.file or "", own.line or 0)):
+        for finding in sorted(silencer.left(findings), key=lambda item: (item.file or "", item.line or 0)):
             if identity(finding) not in found:  # Many files may include the one at fault.
                 found[identity(finding)] = finding
                 if args.format == "text":
@@ -61,14 +63,14 @@ def _as_json(finding: Finding) -> dict[str, Any]:
 def _summary(checked: int, errors: int, warnings: int, skipped: Mapping[str, int], silenced_errors: int) -> str:
     parts = [f"{counted(checked, 'file')} checked: {counted(errors, 'error')}, {counted(warnings, 'warning')}"]
     if not checked:
-        parts = ["Nothing was checked" + ": there is no .yaml, .yml or .json file" * (not skipped)]
+        parts = ["Nothing was checked" if skipped else "Nothing was checked: there is no .yaml, .yml or .json file"]
     if silenced_errors:
         parts.append(f"{counted(silenced_errors, 'silenced error')}, after which the rest was not checked")
     return "; ".join([*parts, *(f"{count:,} skipped, as {reason}" for reason, count in skipped.items())])
 
 
 def _files(args: Namespace) -> dict[str, bool]:
-    """Each file once, and whether it may be skipped."""
+    """Return each file once, and whether it may be skipped."""
     files: dict[str, bool] = {}
     for path in map(os.path.normpath, args.files):
         if os.path.isdir(path):
@@ -89,7 +91,7 @@ def _files_in(folder: str) -> Iterator[str]:
 
 
 def _findings(file: str, may_skip: bool, args: Namespace) -> list[Finding] | str:
-    """For a file that is skipped, the reason."""
+    """Return the file's findings, or the reason why it is skipped."""
     configs = None
     with collected(file) as findings:
         config = read_config(file)
@@ -108,11 +110,12 @@ def _reason_to_skip(file: str, config: Mapping[str, Any], args: Namespace) -> st
         return None if args.trainer_args else _ARGUMENTS
     if is_whole(config):
         return None
-    return f"not supported ({form.name})" if (form := unsupported_form(config)) else _FRAGMENT
+    form = unsupported_form(config)
+    return f"not supported ({form.name})" if form else _FRAGMENT
 
 
 def _is_something_else(file: str, error: Finding) -> bool:
-    """A list, say, or a large file of annotations. Broken YAML may have been anything."""
+    """Return whether the file is no config, but a list, say, or large annotations. Broken YAML may be a config."""
     if not os.access(file, os.R_OK) or (isinstance(error, BrokenFile) and file[-5:] != ".json"):
         return False
     with open(file, "rb") as stream:

@@ -40,7 +40,7 @@ def require_files(paths: Sequence[str], *, or_folders: bool = False) -> None:
 
 
 def chosen(file: str, args: Namespace) -> list[tuple[str, Mapping[str, Any]]]:
-    """A config for each of the file's optimizers, or for the one asked for. Of several, each has a label."""
+    """Return a config for each of the file's optimizers, or for the one asked for. Of several, each has a label."""
     configs = one_by_one(overridden(read_config(file), args.overrides))
     if args.optimizer and args.optimizer > len(configs):
         raise UsageError(f"--optimizer is {args.optimizer}, but {file} has {len(configs)}")
@@ -66,7 +66,8 @@ class Preview(NamedTuple):
     @classmethod
     def of(cls, label: str, plan: Plan, scheduler: Scheduler) -> Preview:
         num_iters = plan.timeline.num_iters
-        if (count := math.ceil(plan.timeline.updates or 0)) > _MOST_UPDATES:
+        count = math.ceil(plan.timeline.updates or 0)
+        if count > _MOST_UPDATES:
             raise plan.section.place.error(f"the run has more than {_MOST_UPDATES:.0e} updates; check its length")
         return cls(label, plan.section, scheduler, num_iters or count, count, num_iters is not None)
 
@@ -89,21 +90,21 @@ class Preview(NamedTuple):
         return has_plateau(self.scheduler)
 
     def sampled(self, curve: Curve, points: int) -> tuple[list[int], list[float]]:
-        """Updates from 0, and their rates."""
+        """Return a sample of the updates, counted from 0, and their rates."""
         steps = analysis.sample_steps(curve, self.first, self.updates, points)
         return [step - self.first for step in steps], list(map(curve.at, steps))
 
     def review(self) -> None:
-        for curve, cfg, place in self._own_schedules():
+        for curve, cfg, place in self._written_schedules():
             # A class from another package is stepped through the whole run.
             replayed = (segment for segment in analysis.segments(curve) if isinstance(segment.shape, Recurrence))
             if all(self.updates / segment.width <= _MOST_REPLAYED for segment in replayed):
-                Review(
-                    curve, cfg, place_of(cfg, place), self.first, self.updates, self.num_iters, self.has_epochs
-                ).warn()
+                place = place_of(cfg, place)
+                Review(curve, cfg, place, self.first, self.updates, self.num_iters, self.has_epochs).warn()
 
-    def _own_schedules(self) -> Iterator[tuple[Curve, Any, Place]]:
-        rate, groups = self.section.learning_rate, self.section.groups
+    def _written_schedules(self) -> Iterator[tuple[Curve, Any, Place]]:
+        rate = self.section.learning_rate
+        groups = self.section.groups
         if rate.value or not groups:  # Beside groups, a default of 0 is a way to train only them.
             yield self.curves[DEFAULT], *rate
         for name, group in groups.items():

@@ -24,7 +24,7 @@ _ANY_NUM_ITERS = 1000
 
 
 class _Dumper(yaml.SafeDumper):
-    """Mappings in blocks and lists of values on one line, as people write them."""
+    """Writes mappings in blocks and lists of values on one line, as people write them."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -67,7 +67,8 @@ def _plan(config: Mapping[str, Any], args: Namespace) -> Plan:
 
 def _document(label: str, plan: Plan, args: Namespace) -> str:
     section, timeline, suite, refusal = plan
-    notes = [f"From {', '.join(filter(None, (args.files[0], label)))}{f' ({suite})' * bool(suite)}."]
+    origin = ", ".join(filter(None, (args.files[0], label)))
+    notes = [f"From {origin} ({suite})." if suite else f"From {origin}."]
     if suite and timeline.num_iters:
         notes.append(f"For {timeline.num_iters} updates an epoch.")
     if refusal:

@@ -22,26 +22,27 @@ _ANY_EPOCHS = Fraction(1000)
 
 
 def findings_of(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
-    findings = _at(args.iters_per_epoch, config, file, args)
-    if not any(isinstance(own, UnknownEpochLength) for own in findings):
+    findings = _findings_at(args.iters_per_epoch, config, file, args)
+    if not any(isinstance(finding, UnknownEpochLength) for finding in findings):
         return findings
-    runs = {_GUESSES[0]: _at(_GUESSES[0], config, file, args)}
+    runs = {_GUESSES[0]: _findings_at(_GUESSES[0], config, file, args)}
     if not runs[_GUESSES[0]]:
         return []
-    runs |= {guess: _at(guess, config, file, args) for guess in _GUESSES[1:]}
-    sensible = {
-        guess: findings
-        for guess, findings in runs.items()
-        if not any(isinstance(own, ConfigError) or own.code == "long-warmup" for own in findings)
-    }
+    runs |= {guess: _findings_at(guess, config, file, args) for guess in _GUESSES[1:]}
+    sensible = {guess: findings for guess, findings in runs.items() if _makes_sense(findings)}
     guess, findings = next(iter((sensible or runs).items()))
     others = [_problems(found) for found in (sensible or runs).values()]
     if sensible:
-        findings = [own for own in findings if all(_kind(own) in problems for problems in others)]
-    for own in findings:
-        if any(own.problem not in problems[_kind(own)] for problems in others if _kind(own) in problems):
-            own.problem += f" (at {guess:,} updates an epoch)"
+        findings = [finding for finding in findings if all(_kind(finding) in problems for problems in others)]
+    for finding in findings:
+        kind = _kind(finding)
+        if any(finding.problem not in problems[kind] for problems in others if kind in problems):
+            finding.problem += f" (at {guess:,} updates an epoch)"
     return findings
+
+
+def _makes_sense(findings: list[Finding]) -> bool:
+    return not any(isinstance(finding, ConfigError) or finding.code == "long-warmup" for finding in findings)
 
 
 def _problems(findings: list[Finding]) -> dict[tuple[Any, ...], set[str]]:
@@ -55,10 +56,11 @@ def _kind(finding: Finding) -> tuple[Any, ...]:
     return type(finding), finding.code, finding.file, finding.line, finding.key_path
 
 
-def _at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
+def _findings_at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
     with collected(file) as findings:
         plan = checked_plan(config, replace(given_run(args), num_iters=num_iters))
-        timeline, place = plan.timeline, plan.section.place
+        timeline = plan.timeline
+        place = plan.section.place
         if timeline.epochs:
             timeline.updates_per_epoch(place)  # The review needs it.
         batch_size = args.global_batch_size or 1  # No finding depends on a common factor.

@@ -35,8 +35,11 @@ class Entry(NamedTuple):
 
 
 def entry_of(name: str, cls: type) -> Entry:
-    parameters = (own for key, own in schema_of(cls).parameters.items() if key not in _COMMON_ARGUMENTS)
-    arguments = [own.name if own.default is own.empty else f"{own.name}={_as_yaml(own.default)}" for own in parameters]
+    arguments = []
+    for key, parameter in schema_of(cls).parameters.items():
+        if key not in _COMMON_ARGUMENTS:
+            is_required = parameter.default is parameter.empty
+            arguments.append(key if is_required else f"{key}={_as_yaml(parameter.default)}")
     return Entry(name, arguments, summary_of(cls), bool(getattr(cls, "iter_step", False)))
 
 
@@ -50,7 +53,8 @@ def families() -> dict[str, list[Entry]]:
     found: dict[str, list[Entry]] = {family: [] for family in (*_FAMILIES.values(), _OTHERS)}
     for name in sorted(SCHEDULERS.names(), key=str.casefold):
         cls = SCHEDULERS.named_in({"name": name}, Place())
-        found[_FAMILIES.get(cls.__module__.removeprefix("paddle_lr.custom_lr."), _OTHERS)].append(entry_of(name, cls))
+        family = _FAMILIES.get(cls.__module__.removeprefix("paddle_lr.custom_lr."), _OTHERS)
+        found[family].append(entry_of(name, cls))
     return {family: entries for family, entries in found.items() if entries}
 
 
@@ -64,9 +68,8 @@ def run(args: Namespace) -> int:
         except ConfigError as error:
             raise UsageError(error.problem) from None
         entry = entry_of(cls.__name__, cls)
-        print(
-            *_lines(entry), f"      By default, a step is an {'update' if entry.counts_updates else 'epoch'}.", sep="\n"
-        )
+        unit = "update" if entry.counts_updates else "epoch"
+        print(*_lines(entry), f"      By default, a step is an {unit}.", sep="\n")
     print("t counts steps: updates with `iter_step: true`, and else epochs. A length may have a unit, as in `10%`.")
     return 0
 

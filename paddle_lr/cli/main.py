@@ -16,7 +16,8 @@ from ..config.codes import CODES
 from ..config.errors import ConfigError, printable, shown, unknown
 from .output import UsageError, report
 
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,8 +49,9 @@ def _override(text: str) -> tuple[str, str]:
 
 def _codes(text: str) -> list[str]:
     codes = text.lower().replace(",", " ").split()
-    for code in set(codes).difference(CODES):
-        raise argparse.ArgumentTypeError(unknown("code", code, CODES))
+    for code in codes:
+        if code not in CODES:
+            raise argparse.ArgumentTypeError(unknown("code", code, CODES))
     return codes
 
 
@@ -77,9 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, *parents: _Parser) -> Any:
-        own = commands.add_parser(name, help=text, description=text, parents=parents, allow_abbrev=False)
-        own.set_defaults(parser=own)
-        return own.add_argument
+        subparser = commands.add_parser(name, help=text, description=text, parents=parents, allow_abbrev=False)
+        subparser.set_defaults(parser=subparser)
+        return subparser.add_argument
 
     choice = _Parser(add_help=False)
     choice.add_argument("--optimizer", type=_count, metavar="N", help="only the Nth of a PaddleClas list, from 1")
@@ -115,15 +117,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _with_one_override_each(words: Sequence[str]) -> list[str]:
-    """The suites take `-o a=1 b=2`. A list in argparse would swallow the files after it too."""
+    """Repeat `-o` in `-o a=1 b=2`, which the suites take. A list in argparse would swallow the files after it."""
     spread: list[str] = []
     for word in words:
         is_another = spread[-2:-1] == ["-o"] and "=" in word and not word.startswith("-")
-        spread += ["-o", word] if is_another else [word]
+        if is_another:
+            spread.append("-o")
+        spread.append(word)
     return spread
 
 
-def _settle_the_run(args: argparse.Namespace) -> None:
+def _derive_iters_per_epoch(args: argparse.Namespace) -> None:
     if getattr(args, "samples", None):
         if args.iters_per_epoch or not args.global_batch_size:
             raise UsageError("--samples goes with --global-batch-size, in place of --iters-per-epoch")
@@ -131,7 +135,7 @@ def _settle_the_run(args: argparse.Namespace) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    _settle_the_run(args)
+    _derive_iters_per_epoch(args)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Paddle warns of its compiler cache as it is imported.
         command = import_module(f".{'listing' if args.command == 'list' else args.command}", __package__)

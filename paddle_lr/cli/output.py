@@ -11,7 +11,11 @@ from typing import TextIO
 
 from ..config.errors import ConfigError, ConfigWarning, Finding, printable
 
-RED, YELLOW, BLUE, BOLD, FAINT = "1;31", "1;33", "34", "1", "2"
+RED = "1;31"
+YELLOW = "1;33"
+BLUE = "34"
+BOLD = "1"
+FAINT = "2"
 
 
 class UsageError(Exception):
@@ -24,7 +28,8 @@ def styled(text: str, style: str, stream: TextIO | None = None) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def severity(finding: Finding) -> str:
@@ -56,10 +61,11 @@ def collected(file: str, verb: str = "read") -> Iterator[list[Finding]]:
             findings.append(ConfigError(f"cannot be {verb}: {error.strerror}"))
         except Exception as error:  # A scheduler from another package may raise anything.
             findings.append(ConfigError(f"{type(error).__name__}: {error}"))
-    said = (warning.message for warning in caught)
-    findings[:0] = [own if isinstance(own, Finding) else ConfigWarning(str(own)) for own in said]
+    messages = (warning.message for warning in caught)
+    findings[:0] = [message if isinstance(message, Finding) else ConfigWarning(str(message)) for message in messages]
     for finding in findings:
-        finding.file, finding.line = finding.file or file, finding.line or 1
+        finding.file = finding.file or file
+        finding.line = finding.line or 1
 
 
 def identity(finding: Finding) -> tuple[str | None, int | None, str, str]:

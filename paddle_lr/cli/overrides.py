@@ -16,20 +16,22 @@ from ..suites.hosted import replaced_keys
 
 def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> dict[Any, Any]:
     for path, text in overrides:
-        suite, words = suite_of(config), path.split(".")
-        container, place = config, place_of(config, Place())
+        suite = suite_of(config)
+        words = path.split(".")
+        container = config
+        place = place_of(config, Place())
         if words[0] in replaced_keys(config):
             raise place.at(words[0]).error(
                 f"-o {shown(path)} would have no effect, as OPTIMIZER replaces this key; change the key in OPTIMIZER"
             )
         for depth, word in enumerate(words, 1):
             key = _key_in(container, word, place, path)
-            is_new, place = isinstance(container, dict) and key not in container, place.at(key)
+            is_new = isinstance(container, dict) and key not in container
+            place = place.at(key)
             # A new key in an optimizer's section is checked with the rest of it.
             if is_new and (words[0] not in SECTIONS or depth == 1) and path not in RUN_KEYS[suite]:
-                hint = nearest(
-                    path, [*RUN_KEYS[suite], *(".".join([*words[: depth - 1], str(k)]) for k in container)], 0.6
-                )
+                siblings = [".".join([*words[: depth - 1], str(sibling)]) for sibling in container]
+                hint = nearest(path, [*RUN_KEYS[suite], *siblings], cutoff=0.6)
                 raise place.error(f"-o {shown(path)} would have no effect, as the file has no such key{hint}")
             if depth == len(words):
                 _assign(container, key, text, Place(place.path, "<command line>"), suite)

@@ -37,7 +37,10 @@ def _labels(files: Sequence[str]) -> dict[str, str]:
 
 def figure_of(by_label: Mapping[str, Sequence[Preview]]) -> Any:
     has_epochs = all(preview.has_epochs for found in by_label.values() for preview in found)
-    lines = [line for label, found in by_label.items() for own in found for line in _lines(label, own, has_epochs)]
+    lines: list[plots.Line] = []
+    for label, found in by_label.items():
+        for preview in found:
+            lines += _lines(label, preview, has_epochs)
     return plots.rates_figure(lines, "Epoch" if has_epochs else "Update")
 
 
@@ -47,7 +50,7 @@ def _lines(label: str, preview: Preview, has_epochs: bool) -> Iterator[plots.Lin
     drawn += [(owner, key.replace("_", " ").capitalize(), curve) for (owner, key), curve in preview.settings.items()]
     for group, quantity, curve in drawn:
         steps, rates = preview.sampled(curve, _POINTS)
-        name = ": ".join(filter(None, (label, preview.label, group * has_groups)))
+        name = ": ".join(filter(None, (label, preview.label, group if has_groups else "")))
         # The last rate holds to the end of the run.
         xs = [step / (preview.num_iters if has_epochs else 1) for step in (*steps, preview.updates)]
         yield plots.Line(printable(name), xs, [*rates, rates[-1]], quantity)

@@ -17,7 +17,8 @@ from .output import report
 def run(args: Namespace, arguments: Sequence[str]) -> int:
     if not os.path.isfile(args.script) or args.script.lower().endswith((".json", ".yml", ".yaml")):
         args.parser.error(f"there is no script {args.script}; write `paddle-lr run tools/train.py -c config.yml`")
-    sys.argv, sys.path[0] = [args.script, *arguments], os.path.dirname(os.path.realpath(args.script))
+    sys.argv = [args.script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(args.script))
     configure_suite()
     try:
         runpy.run_path(os.path.abspath(args.script), run_name="__main__")

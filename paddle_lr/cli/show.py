@@ -16,7 +16,8 @@ from .chart import chart
 from .configs import Preview, previews, require_files, setting_label
 from .output import BOLD, counted, styled
 
-_POINTS, _FEWER_POINTS = 10_000, 200
+_POINTS = 10_000
+_FEWER_POINTS = 200
 _MOST_CHARTS = _MOST_BOUNDARIES = 8
 
 
@@ -26,7 +27,8 @@ def run(args: Namespace) -> int:
     if args.format == "chart":
         print("\n\n".join("\n".join(_page(args.files[0], preview)) for preview in found))
     else:
-        (_write_csv if args.format == "csv" else _write_json)(_columns(found), _rows(found))
+        write = _write_csv if args.format == "csv" else _write_json
+        write(_columns(found), _rows(found))
     return 0
 
 
@@ -43,8 +45,8 @@ def _page(file: str, preview: Preview) -> Iterator[str]:
         is_charted &= not charted or not isinstance(curve, curves.Constant)
         yield ""
         if len(preview.curves) > 1 or preview.settings:
-            likeness = f", in proportion to {charted[shape]}" if shape in charted else ""
-            yield styled(printable(name), BOLD) + likeness
+            proportion = f", in proportion to {charted[shape]}" if shape in charted else ""
+            yield styled(printable(name), BOLD) + proportion
         if is_charted:
             charted[shape] = printable(name)
         yield from _group(preview, curve, is_charted)
@@ -59,13 +61,10 @@ def _group(preview: Preview, curve: curves.Curve, is_charted: bool) -> Iterator[
     steps, rates = preview.sampled(curve, _POINTS if is_charted else _FEWER_POINTS)
     marks = [step - preview.first for step in analysis.boundaries(curve) if 0 < step - preview.first < preview.updates]
     if is_charted:
-        size = (
-            max(40, min(120, shutil.get_terminal_size().columns)),
-            13 if len(preview.curves) == 1 and not preview.settings else 7,
-        )
-        yield from chart(
-            steps, rates, marks, *((preview.num_iters, "epoch") if preview.has_epochs else (1, "step")), size
-        )
+        width = max(40, min(120, shutil.get_terminal_size().columns))
+        height = 13 if len(preview.curves) == 1 and not preview.settings else 7
+        per_unit, unit = (preview.num_iters, "epoch") if preview.has_epochs else (1, "step")
+        yield from chart(steps, rates, marks, per_unit, unit, (width, height))
         yield ""
 
     def fact(label: str, step: int) -> str:
@@ -92,7 +91,10 @@ def _columns(found: Sequence[Preview]) -> list[str]:
 
 
 def _rows(found: Sequence[Preview]) -> Iterator[list[float]]:
-    readers = [(curve.at, own.first) for own in found for curve in (*own.curves.values(), *own.settings.values())]
+    readers = []
+    for preview in found:
+        for curve in (*preview.curves.values(), *preview.settings.values()):
+            readers.append((curve.at, preview.first))
     for step in range(found[0].updates):
         yield [step, step // found[0].num_iters, *(rate_at(first + step) for rate_at, first in readers)]
 
@@ -100,7 +102,8 @@ def _rows(found: Sequence[Preview]) -> Iterator[list[float]]:
 def _write_csv(columns: list[str], rows: Iterator[list[float]]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     # A spreadsheet would run a name that starts like a formula.
-    writer.writerow("'" * name.lstrip().startswith(tuple("=+-@")) + name for name in map(printable, columns))
+    names = map(printable, columns)
+    writer.writerow(f"'{name}" if name.lstrip().startswith(tuple("=+-@")) else name for name in names)
     writer.writerows(rows)
 
 

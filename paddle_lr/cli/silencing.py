@@ -22,7 +22,8 @@ _COMMENT = re.compile(
 
 class Silencer:
     def __init__(self, ignored: Collection[str]) -> None:
-        self._ignored, self._errors = ignored, set[object]()
+        self._ignored = ignored
+        self._errors: set[object] = set()
         self._comments = cache(_comments)
 
     @property
@@ -30,7 +31,7 @@ class Silencer:
         return len(self._errors)
 
     def left(self, findings: Iterable[Finding]) -> Iterator[Finding]:
-        """Those that are not silenced, and a warning for each unknown code on their lines."""
+        """Yield the findings that are not silenced, and a warning for each unknown code on their lines."""
         for finding in findings:
             codes = self._comments(finding.file or "").get(finding.line or 0, ())
             if finding.code not in (*self._ignored, *codes):
@@ -42,9 +43,12 @@ class Silencer:
 
 
 def _comments(file: str) -> dict[int, Collection[str]]:
-    """The codes that each line silences. A bare `# noqa` silences all."""
+    """Return the codes that each line silences. A bare `# noqa` silences all."""
     with suppress(OSError, yaml.YAMLError), open(file, "rb") as stream:
         reader = yaml.reader.Reader(stream.read(MAX_BYTES))  # It decodes the bytes as the parser does.
-        matches = enumerate(map(_COMMENT.search, reader.buffer.splitlines()), 1)
-        return {line: re.findall(r"[\w-]+", own[1].lower()) if own[1] else CODES for line, own in matches if own}
+        codes: dict[int, Collection[str]] = {}
+        for line, text in enumerate(reader.buffer.splitlines(), 1):
+            if match := _COMMENT.search(text):
+                codes[line] = re.findall(r"[\w-]+", match[1].lower()) if match[1] else CODES
+        return codes
     return {}

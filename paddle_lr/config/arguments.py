@@ -27,14 +27,15 @@ def check_keys(given: Collection[Any], valid: Collection[str], required: Iterabl
 
 
 def require_key(given: Collection[Any], key: str, place: Place, others: Sequence[str] = ()) -> None:
-    """`others` are keys that would do as well."""
+    """Raise an error if `key` is missing. `others` are keys that would do as well."""
     if key in given:
         return
     for written in given:
         if hint := nearest(written, [key, *others]):
             problem = "unknown key" if others else f"the key {key!r} is missing, and {shown(written)} looks like it"
             raise place.at(written).error(problem + hint)
-    raise place.at(key).error("this key is missing" + f"; write it, or {' or '.join(others)}" * bool(others))
+    remedy = f"; write it, or {' or '.join(others)}" if others else ""
+    raise place.at(key).error(f"this key is missing{remedy}")
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,11 @@ class Schema:
         return parameter is not None and (isinstance(parameter.default, str) or parameter.annotation in (str, "str"))
 
     def check_for(self, key: str) -> values.Check | DurationCheck | None:
-        """The check that the argument's annotation names."""
+        """Return the check that the argument's annotation names."""
         return _annotated_check(self.parameters[key].annotation) if key in self.parameters else None
 
     def checked(self, key: str, value: Any, place: Place, timeline: Timeline = _NO_RUN) -> Any:
-        """`value` as the argument wants it, by its annotation or else by the type of its default."""
+        """Return `value` as the argument wants it, by its annotation or else by the type of its default."""
         parameter = self.parameters.get(key, Parameter("unnamed", Parameter.KEYWORD_ONLY))
         default = parameter.default
         if value is None and default is None:
@@ -88,7 +89,8 @@ class Schema:
 
 
 def _annotated_check(annotation: Any) -> values.Check | DurationCheck | None:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Union and arguments[1:] == (type(None),):
         return _annotated_check(arguments[0])
     if origin is Literal and all(isinstance(choice, str) for choice in arguments):
@@ -108,10 +110,12 @@ def schema_of(cls: type) -> Schema:
             signatures.append(list(inspect.signature(getattr(init, "_with_checks", init)).parameters.values())[1:])
             if not _has_kwargs(signatures[-1]):
                 break
-    own = signatures[0]
-    parameters = {p.name: p for signature in reversed(signatures) for p in signature if _is_keyword(p)}
-    required = tuple(p.name for p in own if _is_keyword(p) and p.default is p.empty)
-    return Schema(parameters, required, _has_kwargs(own))
+    parameters: dict[str, Parameter] = {}
+    for signature in reversed(signatures):
+        parameters.update({parameter.name: parameter for parameter in signature if _is_keyword(parameter)})
+    keywords = filter(_is_keyword, signatures[0])
+    required = tuple(parameter.name for parameter in keywords if parameter.default is parameter.empty)
+    return Schema(parameters, required, _has_kwargs(signatures[0]))
 
 
 def _has_kwargs(signature: list[Parameter]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def summary_of(cls: type) -> str:
-    """The text before the first heading, on one line."""
+    """Return the text before the first heading, on one line."""
     return " ".join(re.split(r"(?m)^(?:Args|Attributes|Examples?):$", _text_of(cls))[0].split())
 
 

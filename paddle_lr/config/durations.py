@@ -35,7 +35,8 @@ def has_unit(value: Any) -> bool:
 
 
 def _read(value: Any, place: Place) -> _Duration:
-    if (parts := _split(value)) is None:
+    parts = _split(value)
+    if parts is None:
         if isinstance(values.with_numbers(value), str):
             raise place.error(f"expected a number or a duration such as {_EXAMPLES}, got {shown(value)}")
         return _Duration(values.exact(values.non_negative(value, place)), None)
@@ -60,7 +61,7 @@ def _ticks(duration: _Duration, place: Place, timeline: Timeline) -> Fraction:
 
 
 def whole_epochs(value: Any, place: Place) -> int:
-    """How many epochs `value` says, or 0 if it says something else."""
+    """Return how many epochs `value` says, or 0 if it says something else."""
     amount, unit = _read(value, place)
     return int(amount) if unit == "epochs" and amount.denominator == 1 else 0
 
@@ -80,7 +81,7 @@ class DurationCheck(ABC):
 
 
 class _Span(DurationCheck):
-    """Ticks, not yet rounded, so that they can be added up."""
+    """Gives ticks that are not yet rounded, so that they can be added up."""
 
     def __call__(self, value: Any, place: Place, timeline: Timeline) -> Fraction:
         duration = _read(value, place)
@@ -91,7 +92,7 @@ class _Span(DurationCheck):
 
 @dataclass(frozen=True)
 class Measure(DurationCheck):
-    """For an argument that counts ticks, or epochs. A bare number, or one in that unit, stays as it is."""
+    """Checks an argument that counts ticks, or epochs. A bare number, or one in that unit, stays as it is."""
 
     counts_epochs: bool
     may_be_zero: bool = True
@@ -101,27 +102,27 @@ class Measure(DurationCheck):
         if duration.unit is None:
             return (values.non_negative if self.may_be_zero else values.positive)(value, place)
         amount = self._exact(duration, place, timeline)
-        if not self._is_in_own_unit(duration, timeline):
+        if not self._needs_no_conversion(duration, timeline):
             ticks = timeline.whole_ticks(_ticks(duration, place, timeline), place)
             amount = Fraction(ticks, self._ticks_per_unit(place, timeline))
         if not amount and not self.may_be_zero:
             raise place.error(f"must be greater than 0, but {shown(value)} rounds to 0 in this run; make it longer")
         return int(amount) if amount.denominator == 1 else amount
 
-    def _is_in_own_unit(self, duration: _Duration, timeline: Timeline) -> bool:
+    def _needs_no_conversion(self, duration: _Duration, timeline: Timeline) -> bool:
         return duration.unit is None or (duration.unit == "epochs" and (self.counts_epochs or not timeline.iter_step))
 
     def _ticks_per_unit(self, place: Place, timeline: Timeline) -> int:
         return timeline.ticks_per_epoch(place) if self.counts_epochs else 1
 
     def _exact(self, duration: _Duration, place: Place, timeline: Timeline) -> Fraction:
-        if self._is_in_own_unit(duration, timeline):
+        if self._needs_no_conversion(duration, timeline):
             return duration.amount
         return _ticks(duration, place, timeline) / self._ticks_per_unit(place, timeline)
 
 
 class _Points(Measure):
-    """Boundaries. In a short run, two may round to one tick."""
+    """Checks a list of boundaries. In a short run, two may round to one tick."""
 
     def __call__(self, value: Any, place: Place, timeline: Timeline) -> list[Any]:
         items = values.list_of(Located)(value, place)
@@ -132,7 +133,8 @@ class _Points(Measure):
         return sorted(Measure.__call__(self, item, at, timeline) for item, at in items)
 
 
-TICKS, EPOCHS = Measure(counts_epochs=False), Measure(counts_epochs=True)
+TICKS = Measure(counts_epochs=False)
+EPOCHS = Measure(counts_epochs=True)
 
 # A caller may pass text such as "10%", but the constructor's body gets the number. Only Any lets a checker accept both.
 if TYPE_CHECKING:

@@ -29,27 +29,28 @@ _shortener.maxlevel = 2
 
 
 def shown(value: object) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """Format a user's value for a message: short, and with control characters escaped."""
     return _shortener.repr(dict(value) if isinstance(value, Mapping) else value)
 
 
 def nearest(name: object, valid: Iterable[object], cutoff: float = 0.75) -> str:
-    """A hint to append to a message, naming the valid name most like `name`, if one is close."""
+    """Return a hint for a message, naming the valid name most like `name`, if one is close."""
     by_folded = {str(candidate).casefold(): candidate for candidate in valid}
     matches = difflib.get_close_matches(str(name)[:_LONGEST_SHOWN].casefold(), by_folded, n=1, cutoff=cutoff)
     return f" (did you mean {shown(by_folded[matches[0]])}?)" if matches else ""
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that a terminal shows them and does not obey them."""
+    """Escape control characters, so that a terminal shows them and does not obey them."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     names = sorted(valid, key=str.casefold)
     text = str(name).casefold()
-    longer = [own for own in names if len(text) >= 3 and own.casefold().startswith(text)]
-    meant = next((own for own in (*_SYNONYMS.get(text, ()), *sorted(longer, key=len)) if own in names), name)
+    longer = [candidate for candidate in names if len(text) >= 3 and candidate.casefold().startswith(text)]
+    guesses = (*_SYNONYMS.get(text, ()), *sorted(longer, key=len))
+    meant = next((guess for guess in guesses if guess in names), name)
     return f"unknown {kind} {shown(name)}{nearest(meant, names)}. Valid: {', '.join(names)}"
 
 
@@ -175,7 +176,7 @@ _current_place: ContextVar[Place | None] = ContextVar("current_place", default=N
 
 
 def argument(*keys: Hashable) -> Place:
-    """The place of an argument of the object under construction; just its name outside `constructing`."""
+    """Return the place of an argument of the object under construction, or just its name outside `constructing`."""
     return (_current_place.get() or Place()).at(*keys)
 
 

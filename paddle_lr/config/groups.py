@@ -70,7 +70,7 @@ def read_groups(cfg: Any, place: Place) -> Mapping[str, Group]:
 
 
 def in_dependency_order(groups: Mapping[str, Group]) -> list[Group]:
-    """Each group comes after the one that its rate follows."""
+    """Order the groups so that each comes after the one that its rate follows."""
     referred = {
         name: [group.learning_rate.target] if isinstance(group.learning_rate, Ref) else []
         for name, group in groups.items()
@@ -101,20 +101,21 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
         raise place.at("regex").error('expected regular expressions in quotes, such as ["norm|bias"]')
     is_frozen = values.flag(cfg.get("frozen", False), place.at("frozen"))
     statistics = cfg.get("freeze_statistics")
+    patterns = [regex] if isinstance(regex, str) else regex
     group = Group(
-        name,
-        place,
-        _texts(cfg, "params", place, 'globs in quotes, such as ["encoder.*"]'),
-        tuple(values.list_of(values.regex)([regex] if isinstance(regex, str) else regex, place.at("regex"))),
-        _texts(cfg, "types", place, "class names of layers, such as [LayerNorm, Embedding]"),
-        _read_rate(cfg.get("learning_rate"), place.at("learning_rate")),
-        read_decay(cfg.get(DECAY), name, place.at(DECAY)),
-        _read_layer_decay(cfg.get("layer_decay"), place.at("layer_decay")),
-        _read_optimizer(cfg.get("optimizer"), name, place.at("optimizer")),
-        read_arguments(cfg, GROUP_KEYS, name, place),
-        is_frozen,
-        "frozen" in cfg and not is_frozen,
-        None if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
+        name=name,
+        place=place,
+        globs=_texts(cfg, "params", place, 'globs in quotes, such as ["encoder.*"]'),
+        patterns=tuple(values.list_of(values.regex)(patterns, place.at("regex"))),
+        types=_texts(cfg, "types", place, "class names of layers, such as [LayerNorm, Embedding]"),
+        learning_rate=_read_rate(cfg.get("learning_rate"), place.at("learning_rate")),
+        decay=read_decay(cfg.get(DECAY), name, place.at(DECAY)),
+        layer_decay=_read_layer_decay(cfg.get("layer_decay"), place.at("layer_decay")),
+        optimizer=_read_optimizer(cfg.get("optimizer"), name, place.at("optimizer")),
+        arguments=read_arguments(cfg, GROUP_KEYS, name, place),
+        is_frozen=is_frozen,
+        must_train="frozen" in cfg and not is_frozen,
+        freeze_statistics=None if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
     )
     for key in _TRAINING_KEYS:
         if group.is_frozen and cfg.get(key) is not None:
@@ -144,7 +145,8 @@ def _read_rate(cfg: Any, place: Place) -> Located | Ref | None:
 
 
 def _check_target(name: str, ref: Ref, groups: Mapping[str, Group]) -> None:
-    target, place = ref.target, ref.place.at("ref")
+    target = ref.target
+    place = ref.place.at("ref")
     if target != DEFAULT and target not in groups:
         names = [DEFAULT, *(other for other in groups if other != name)]
         raise place.error(f"unknown group {shown(target)}{nearest(target, names)}; there are {shown(names)}")

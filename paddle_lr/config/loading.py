@@ -15,7 +15,9 @@ from .reader import read_file
 MAX_CHAIN = 16
 MAX_FILES = 100
 INHERITED = "_inherited_"
-_DETECTION, _SEG = INCLUDE_KEYS = ("_BASE_", "_base_")
+_DETECTION = "_BASE_"
+_SEG = "_base_"
+INCLUDE_KEYS = (_DETECTION, _SEG)
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
@@ -41,9 +43,9 @@ def load_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """`load_config`, for a mapping that no user gets."""
+    """Read a file as `load_config` does, for a mapping that no user gets."""
     includer = _Includer()
-    config = includer.whole(os.fspath(path), ())
+    config = includer.read(os.fspath(path), ())
     if includer.files > 1:
         _drop_marks(config)
     return config
@@ -54,9 +56,10 @@ class _Includer:
         self.files = 0
         self._nodes = 0
 
-    def whole(self, name: str, chain: tuple[str, ...]) -> PlacedDict:
+    def read(self, name: str, chain: tuple[str, ...]) -> PlacedDict:
         config, nodes = read_file(name)
-        self.files, self._nodes = self.files + 1, self._nodes + nodes
+        self.files += 1
+        self._nodes += nodes
         if self._nodes > MAX_NODES:
             raise Place(file=chain[0]).error(
                 f"with its includes, the file has more than {MAX_NODES:,} nodes; move data out of the config", 1
@@ -65,7 +68,8 @@ class _Includer:
         if len(keys) > 1:
             raise config.place.at(_SEG).error(f"merges in another order than {_DETECTION}; keep one of them")
         for key in keys:
-            listed, place = config.pop(key), config.place.at(key)
+            listed = config.pop(key)
+            place = config.place.at(key)
             names = values.list_of(Located)([listed] if isinstance(listed, str) else listed or [], place)
             bases = [self._base(written, at, (*chain, name)) for written, at in names]
             if key == _SEG:
@@ -82,7 +86,8 @@ class _Includer:
         if not os.path.isfile(name):
             raise place.error(f"there is no file {shown(written)}; the path is relative to this file's folder")
         # The shorter name is for messages. After a link, `..` may lead elsewhere.
-        if os.path.realpath(short := os.path.normpath(name)) == os.path.realpath(name):
+        short = os.path.normpath(name)
+        if os.path.realpath(short) == os.path.realpath(name):
             name = short
         if any(os.path.samefile(name, other) for other in chain):
             raise place.error(f"the includes form a cycle: {' -> '.join((*chain, name))}; remove one of them")
@@ -91,18 +96,18 @@ class _Includer:
         if self.files >= MAX_FILES:
             raise place.error(f"with its includes, the config has more than {MAX_FILES} files; merge some of them")
         try:
-            return self.whole(name, chain)
+            return self.read(name, chain)
         except OSError as error:
             raise place.error(f"{shown(written)} cannot be read: {error.strerror}") from error
 
 
 def can_merge(under: Any, over: Any) -> bool:
-    """To PaddleDetection, a tagged mapping is an object."""
+    """Return whether both are untagged mappings. To PaddleDetection, a tagged mapping is an object."""
     return all(isinstance(side, PlacedDict) and not side.is_tagged for side in (under, over))
 
 
 def merged(under: PlacedDict, over: PlacedDict) -> PlacedDict:
-    """Mappings merge, and anything else is replaced."""
+    """Return `under` updated with `over`. Mappings merge, and anything else is replaced."""
     if not values.flag(over.get(INHERITED, True), over.place.at(INHERITED)):
         del over[INHERITED]
         return over
@@ -110,13 +115,14 @@ def merged(under: PlacedDict, over: PlacedDict) -> PlacedDict:
     for key, value in over.items():
         is_merged = can_merge(under.get(key), value)
         entries[key] = Located(merged(under[key], value) if is_merged else value, over.place.at(key))
-    whole = assembled(over.place, entries)
-    whole.shadowed = {**{key: line for key, line in under.shadowed.items() if key not in over}, **over.shadowed}
-    return whole
+    result = assembled(over.place, entries)
+    still_shadowed = {key: line for key, line in under.shadowed.items() if key not in over}
+    result.shadowed = {**still_shadowed, **over.shadowed}
+    return result
 
 
 def _drop_marks(mapping: dict[Any, Any]) -> None:
-    """Those that met nothing to stop."""
+    """Remove the `_inherited_` keys that are left because they had no merge to prevent."""
     mapping.pop(INHERITED, None)
     for value in mapping.values():
         if isinstance(value, dict):

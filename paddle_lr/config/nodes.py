@@ -54,7 +54,7 @@ def _line(event: Any) -> int:
 
 
 def parse(data: bytes, file: Place) -> Node:
-    """The root of the file's one document."""
+    """Return the root of the file's one document."""
     if len(data) > MAX_BYTES:
         raise file.error("the file is larger than the limit of 1 MiB; move data out of the config")
     try:
@@ -68,7 +68,8 @@ def parse(data: bytes, file: Place) -> Node:
 
 
 def _syntax_error(error: Any, data: bytes, file: Place) -> Exception:
-    problem, line = f"broken YAML: {error.problem}", error.problem_mark.line
+    problem = f"broken YAML: {error.problem}"
+    line = error.problem_mark.line
     before = data[: error.problem_mark.index]
     # libyaml looks ahead, and may meet its own limit of depth before we meet ours.
     if sum(map(before.count, b"[{")) - sum(map(before.count, b"]}")) > MAX_LEVELS:
@@ -76,7 +77,9 @@ def _syntax_error(error: Any, data: bytes, file: Place) -> Exception:
     if error.context_mark:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     suspect = b"".join(data.splitlines()[max(0, line - 1) : line + 1])
-    problem += "".join(f"; {remedy}" for character, remedy in _LOOKALIKES.items() if character.encode() in suspect)
+    for character, remedy in _LOOKALIKES.items():
+        if character.encode() in suspect:
+            problem += f"; {remedy}"
     return file.error(problem, line + 1, kind=BrokenFile)
 
 
@@ -96,7 +99,8 @@ class _Composer:
         root = next(filled, None)
         if root is None:
             raise self._file.error("the file is empty; write an OPTIMIZER section in it", 1)
-        if (second := next(filled, None)) is not None:
+        second = next(filled, None)
+        if second is not None:
             raise self._file.error(
                 "a second YAML document starts here; a config is one document, so remove the `---`", second.line
             )

@@ -15,7 +15,7 @@ SECTION = "OPTIMIZER"
 
 
 class PlacedDict(dict[Any, Any]):
-    """`shadowed` has the first line of each key that was written twice."""
+    """A mapping that knows its place. `shadowed` has the first line of each key that was written twice."""
 
     place = Place()
     is_tagged = False
@@ -29,7 +29,7 @@ class PlacedDict(dict[Any, Any]):
 
 @cache
 def allow_dumping() -> None:
-    """Users write the result of `load_config` back with PyYAML, which refuses an unknown subclass of `dict`."""
+    """Let PyYAML write the result of `load_config`, as users do. It refuses an unknown subclass of `dict`."""
     for dumper in (yaml.SafeDumper, yaml.Dumper):
         dumper.add_representer(PlacedDict, dumper.represent_dict)
 
@@ -48,7 +48,7 @@ def place_of(value: object, default: Place) -> Place:
 
 
 def assembled(place: Place, entries: Mapping[Any, Any]) -> PlacedDict:
-    """A mapping at `place` whose values may come from elsewhere. Those that do are `Located`, or know their place."""
+    """Return a mapping at `place`. Values that come from elsewhere are `Located`, or know their place."""
     located = {key: item if isinstance(item, Located) else Located(item, place) for key, item in entries.items()}
     mapping = PlacedDict({key: item.value for key, item in located.items()})
     mapping.place = replace(place, children={key: place_of(*item) for key, item in located.items()})

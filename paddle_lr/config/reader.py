@@ -17,7 +17,7 @@ _JSON_ESCAPE = re.compile(rb"\\\\|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})", 
 
 
 def read_file(name: str) -> tuple[PlacedDict, int]:
-    """The file's mapping and its number of nodes. No code runs, and only `OPTIMIZER` is held to unique keys."""
+    """Return the file's mapping and its number of nodes. No code runs, and only `OPTIMIZER` must have unique keys."""
     with open(name, "rb") as stream:
         data = stream.read(MAX_BYTES + 1)
     if name.lower().endswith(".json") and len(data) <= MAX_BYTES:
@@ -29,7 +29,7 @@ def read_file(name: str) -> tuple[PlacedDict, int]:
 
 
 def read_value(text: str, place: Place) -> Any:
-    """A value for the key at `place`, as the file would give it."""
+    """Parse a value for the key at `place`, as the file would give it."""
     if not text.strip():
         return None
     root = parse(text.encode(errors="replace"), place)
@@ -37,7 +37,7 @@ def read_value(text: str, place: Place) -> Any:
 
 
 def _join_surrogates(escape: re.Match[bytes]) -> bytes:
-    """JSON writes an emoji as two escapes, which YAML refuses."""
+    """Join a surrogate pair. JSON writes an emoji as two escapes, which YAML refuses."""
     return json.loads(b'"%s"' % escape[1]).encode() if escape[1] else escape[0]
 
 
@@ -61,10 +61,12 @@ class _Reader:
             return [self.value(item, (*path, index), item.line) for index, item in enumerate(node.children)]
         if not node.is_mapping:
             return self._scalar(node, _is_ours(path))
-        mapping, shadowed = PlacedDict(), dict[Hashable, int]()
+        mapping = PlacedDict()
+        shadowed: dict[Hashable, int] = {}
         mapping.place = self._file.at(*path)
         if tag := _LOCAL_TAG.fullmatch(node.event.tag or ""):
-            mapping["name"], mapping.is_tagged = tag[1], True
+            mapping["name"] = tag[1]
+            mapping.is_tagged = True
         for key, (key_line, child) in self._entries(node, path, shadowed).items():
             mapping[key] = self.value(child, (*path, key), key_line)
         if shadowed:
@@ -80,7 +82,7 @@ class _Reader:
         return tuple(map(self._key, node.children)) if node.levels else self._scalar(node)
 
     def _entries(self, mapping: Node, path: KeyPath, shadowed: dict[Hashable, int]) -> dict[Hashable, tuple[int, Node]]:
-        """Each key's line and value. Written keys outrank merged ones, and an earlier merge a later one."""
+        """Return each key's line and value. Written keys outrank merged ones, and an earlier merge a later one."""
         merged: dict[Hashable, tuple[int, Node]] = {}
         written: dict[Hashable, tuple[int, Node]] = {}
         first_lines: dict[Hashable, int] = {}

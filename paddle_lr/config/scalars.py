@@ -18,7 +18,7 @@ _yaml = yaml.SafeLoader("")
 
 
 def number_in(text: str) -> int | float | None:
-    """The decimal number that `text` spells, if any. YAML 1.1 would take `2e-5` for text."""
+    """Return the decimal number that `text` spells, if any. YAML 1.1 would take `2e-5` for text."""
     if _WHOLE.fullmatch(text):
         return int(text.replace("_", ""))
     return float(text.replace("_", "")) if _DECIMAL.fullmatch(text) else None
@@ -30,11 +30,11 @@ def has_foreign_tag(event: Any) -> bool:
 
 
 def scalar_value(event: Any, *, decimal_only: bool) -> object:
-    """The value of a scalar. What has none, such as the date `2024-13-45`, stays text.
+    """Return the value of a scalar. What has none, such as the date `2024-13-45`, stays text.
 
     With `decimal_only`, `010` is 10 and `1:30` is text, where YAML 1.1 has 8 and 90.
     """
-    read = _value_of if len(event.value) > _LONGEST_VALUE else _remembered_value_of
+    read = _value_of if len(event.value) > _LONGEST_VALUE else _cached_value_of
     return read(event.value, event.tag, tuple(event.implicit), decimal_only)
 
 
@@ -55,4 +55,4 @@ def _value_of(text: str, tag: str | None, implicit: tuple[bool, bool], decimal_o
 
 
 # A folder of configs says the same few words again and again.
-_remembered_value_of = lru_cache(maxsize=4096)(_value_of)
+_cached_value_of = lru_cache(maxsize=4096)(_value_of)

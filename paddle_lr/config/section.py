@@ -15,7 +15,8 @@ from .groups import Group, Ref, read_groups
 from .placed import Implied, Located
 from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, Scheduled, is_scheduled, read_arguments, read_decay
 
-_BY_NAME, _BY_RANK = "no_weight_decay_name", "one_dim_param_no_weight_decay"
+_BY_NAME = "no_weight_decay_name"
+_BY_RANK = "one_dim_param_no_weight_decay"
 SECTION_KEYS = ("name", "learning_rate", DECAY, "grad_clip", "groups", "scale_lr", _BY_NAME, _BY_RANK)
 # It is the section's, unless the optimizer's constructor has an argument of this name.
 EMA = "ema"
@@ -73,9 +74,8 @@ class Section:
 
     @classmethod
     def read(cls, cfg: Any, place: Place) -> Section:
-        optimizer = OptimizerChoice(
-            cfg, read_arguments(values.mapping(cfg, place), SECTION_KEYS, DEFAULT, place), place
-        )
+        arguments = read_arguments(values.mapping(cfg, place), SECTION_KEYS, DEFAULT, place)
+        optimizer = OptimizerChoice(cfg, arguments, place)
         groups = read_groups(cfg.get("groups") or {}, place.at("groups"))
         return cls(cfg, place, optimizer, groups, _read_scaling(cfg.get("scale_lr"), place.at("scale_lr")))
 
@@ -93,16 +93,21 @@ class Section:
 
     @cached_property
     def exemptions(self) -> Exemptions:
-        cfg, place = self.written.get(_BY_NAME), self.place.at(_BY_NAME)
-        texts = [] if cfg is None else cfg if isinstance(cfg, (list, tuple)) else [cfg]
+        cfg = self.written.get(_BY_NAME)
+        place = self.place.at(_BY_NAME)
+        if cfg is None:
+            cfg = []
+        texts = cfg if isinstance(cfg, (list, tuple)) else [cfg]
         if not all(isinstance(text, str) for text in texts):
             raise place.error(f"expected parts of names, separated by spaces; got {shown(cfg)}")
         one_dim = values.flag(self.written.get(_BY_RANK, False), self.place.at(_BY_RANK))
-        return Exemptions(tuple(" ".join(texts).replace(",", " ").split()), one_dim, place, isinstance(cfg, Implied))
+        name_parts = tuple(" ".join(texts).replace(",", " ").split())
+        return Exemptions(name_parts, one_dim, place, are_implied=isinstance(cfg, Implied))
 
     @cached_property
     def clip(self) -> Clip | None:
-        cfg, place = self.written.get("grad_clip"), self.place.at("grad_clip")
+        cfg = self.written.get("grad_clip")
+        place = self.place.at("grad_clip")
         if cfg is None:
             return None
         if not isinstance(cfg, Mapping):
@@ -118,12 +123,15 @@ class Section:
 
     @cached_property
     def ema(self) -> Ema | None:
-        cfg, place = self.written.get(EMA), self.place.at(EMA)
+        cfg = self.written.get(EMA)
+        place = self.place.at(EMA)
         if cfg is None or cfg is False:
             return None
-        if cfg is not True and not isinstance(cfg, Mapping):
+        if cfg is True:
+            cfg = {}
+        if not isinstance(cfg, Mapping):
             raise place.error(f"expected a mapping such as {{decay: 0.9998}}, got {shown(cfg)}")
-        check_keys(cfg := {} if cfg is True else cfg, ("decay", "warmup"), (), place)
+        check_keys(cfg, ("decay", "warmup"), (), place)
         decay = values.below_one(cfg.get("decay", 0.9999), place.at("decay"))
         return Ema(decay, values.flag(cfg.get("warmup", True), place.at("warmup")))
 
@@ -148,7 +156,7 @@ class Section:
 
     @cached_property
     def timing(self) -> Any:
-        """Equal for two sections whose schedulers can stand in for each other."""
+        """A value that is equal for two sections whose schedulers can stand in for each other."""
         rates = {name: [group.is_frozen, _as_written(group.learning_rate)] for name, group in self.groups.items()}
         settings = {setting.name: setting.written for setting in self.scheduled}
         return _snapshot([self.learning_rate.value, self.written.get("scale_lr"), rates, settings])
@@ -164,11 +172,13 @@ def _read_scaling(cfg: Any, place: Place) -> BatchScaling | None:
 
 
 def _as_written(rate: Located | Ref | None) -> Any:
-    return [rate.target, rate.scale, rate.delay] if isinstance(rate, Ref) else rate and rate.value
+    if isinstance(rate, Ref):
+        return [rate.target, rate.scale, rate.delay]
+    return None if rate is None else rate.value
 
 
 def _snapshot(value: Any, depth: int = 0) -> Any:
-    """A copy of the containers. Functions are kept, as a copy of one need not equal it."""
+    """Copy the containers. Functions are kept, as a copy of one need not equal it."""
     if depth > 100 or isinstance(value, str) or not isinstance(value, Iterable):
         return value
     if isinstance(value, Mapping):

@@ -58,19 +58,24 @@ def read_decay(cfg: Any, owner: str, place: Place) -> Decay | None:
         return None
     if isinstance(cfg, list):
         raise place.error("expected a number, or `{phases: [...]}` for a schedule; got a list")
-    is_l1, strength_place = False, place
+    is_l1 = False
+    strength_place = place
     if isinstance(cfg, Mapping) and not is_scheduled(cfg):
         check_keys(cfg, ("name", "value", "phases"), ("name", "value"), place)
         kind = values.one_of(DECAY_KINDS, cfg["name"], place.at("name"), "weight decay")
-        is_l1, cfg, strength_place = kind.startswith("L1"), cfg["value"], place.at("value")
+        is_l1 = kind.startswith("L1")
+        cfg = cfg["value"]
+        strength_place = place.at("value")
     if is_scheduled(cfg):
         return Decay(_scheduled(cfg, SettingName(owner, DECAY), strength_place), is_l1, place)
     return Decay(values.rate(cfg, strength_place), is_l1, place)
 
 
-def read_arguments(cfg: Mapping[str, Any], own_keys: Collection[str], owner: str, place: Place) -> Mapping[str, Any]:
-    """The keys of `cfg` that are for the optimizer."""
-    arguments = {key: value for key, value in cfg.items() if key not in own_keys}
+def read_arguments(
+    cfg: Mapping[str, Any], reserved_keys: Collection[str], owner: str, place: Place
+) -> Mapping[str, Any]:
+    """Return the keys of `cfg` that are for the optimizer."""
+    arguments = {key: value for key, value in cfg.items() if key not in reserved_keys}
     for key in SCHEDULABLE_ARGUMENTS:
         if is_scheduled(arguments.get(key)):
             arguments[key] = _scheduled(arguments[key], SettingName(owner, key), place.at(key))

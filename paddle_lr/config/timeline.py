@@ -39,7 +39,7 @@ class Timeline:
 
     @classmethod
     def given(cls, num_iters: Any = None, epochs: Any = None, max_steps: Any = None) -> Timeline:
-        """From a builder's arguments."""
+        """Check and convert a builder's arguments."""
         if epochs is not None and max_steps is not None:
             raise Place(("max_steps",)).error("gives the length of the run, and so does epochs; pass only one of them")
         return cls(
@@ -54,7 +54,7 @@ class Timeline:
 
     @property
     def updates(self) -> Fraction | None:
-        """Of the whole run."""
+        """The number of updates in the whole run, if it is known."""
         if self.max_steps:
             return Fraction(self.max_steps)
         return self.epochs * self.num_iters if self.epochs and self.num_iters else None
@@ -73,14 +73,14 @@ class Timeline:
         return None if end is None else max(Fraction(0), end - self.start) / self.updates_per_tick(place)
 
     def part(self, place: Place, first: float, length: float | None = None) -> Timeline:
-        """For a schedule that starts at the tick `first` and lasts for `length`, or to the end."""
+        """Return the timeline of a schedule that starts at the tick `first` and lasts for `length`, or to the end."""
         scale = self.updates_per_tick(place)
         if length is None:
             return replace(self, start=self.start + values.exact(first) * scale)
         return replace(self, start=Fraction(0), room=values.exact(length) * scale)
 
     def whole_ticks(self, ticks: Fraction, place: Place) -> int:
-        """Half a step is nothing, but half an epoch deserves a word."""
+        """Round `ticks`. Half a step does not matter, but half an epoch gets a warning."""
         if ticks.denominator != 1 and not self.iter_step:
             place.warn(
                 f"this schedule counts whole epochs, so {float(ticks):g} becomes {round(ticks)}; set iter_step: true",

@@ -1,4 +1,4 @@
-"""The keys that stand beside `OPTIMIZER`: the length of the run, and keys that have slipped out of the section."""
+"""The keys beside `OPTIMIZER`: the length of the run, and keys that have slipped out of the section."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _COMMON_KEYS = ("name", "parameters", "params", "optimizer", "max_steps", "num_i
 
 
 def with_written_length(timeline: Timeline, config: Mapping[str, Any], root: Place) -> Timeline:
-    """The file's length holds only where the caller gave none."""
+    """Return `timeline` with the file's length, if the caller gave none."""
     if timeline.has_length:
         return timeline
     epochs = read_epochs(config.get("epochs"), root.at("epochs"))
@@ -41,7 +41,7 @@ def _read_max_steps(value: Any, place: Place) -> int | None:
 
 
 def warn_of_false_indents(config: Mapping[str, Any], root: Place) -> None:
-    """To YAML, any space but the plain one is a part of the key."""
+    """Warn of keys that only look indented. To YAML, any space but the plain one is a part of the key."""
     for key in config:
         if isinstance(key, str) and key[:1].isspace() and key[0] != " ":
             root.at(key).warn(
@@ -54,7 +54,10 @@ def warn_of_false_indents(config: Mapping[str, Any], root: Place) -> None:
 def warn_of_unindented(
     config: Mapping[str, Any], root: Place, missing_keys: Collection[str], inner_keys: Collection[str]
 ) -> None:
-    """`inner_keys`, of a schedule or a group, are common words. One counts only directly below the section."""
+    """Warn of top-level keys that belong in the section.
+
+    `inner_keys`, of a schedule or a group, are common words. One counts only directly below the section.
+    """
     for before, key in zip((None, *config), config):
         has_other_use = key in _COMMON_KEYS or (key == "groups" and not isinstance(config[key], Mapping))
         if not has_other_use and (key in missing_keys or (key in inner_keys and before == SECTION)):
@@ -64,6 +67,6 @@ def warn_of_unindented(
 
 
 def keys_beside(section: Place) -> dict[Any, Any]:
-    """The top level of the section's file, from its lines. A value tells only whether it is a mapping."""
+    """Rebuild the top level of the section's file, from its lines. A value tells only whether it is a mapping."""
     mappings = {path[0] for path in section.lines if len(path) == 2 and isinstance(path[1], str)}
     return {path[0]: {} if path[0] in mappings else None for path in section.lines if len(path) == 1}

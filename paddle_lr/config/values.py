@@ -16,14 +16,14 @@ _LARGEST_WHOLE = 2**63
 
 
 def exact(value: Union[float, Fraction]) -> Fraction:
-    """The fraction that a user meant by a float, so that 0.29 of 100 is 29 and a third of 300 is 100."""
+    """Return the fraction that a user meant by a float, so that 0.29 of 100 is 29 and a third of 300 is 100."""
     if isinstance(value, Fraction):
         return value
     return Fraction(value).limit_denominator(10**9) or Fraction(value)
 
 
 def with_numbers(value: Any) -> Any:
-    """`value`, or the number that it spells. Other YAML readers hand over `1e-3` as text."""
+    """Return `value`, or the number that it spells. Other YAML readers hand over `1e-3` as text."""
     spelled = number_in(value.strip()) if isinstance(value, str) else None
     return value if spelled is None else spelled
 
@@ -42,7 +42,8 @@ def number(value: Any, place: Place) -> float:
 
 
 def non_negative(value: Any, place: Place) -> float:
-    if (value := number(value, place)) < 0:
+    value = number(value, place)
+    if value < 0:
         raise place.error(f"must not be negative, got {value}")
     return value
 
@@ -52,26 +53,30 @@ def rate(value: Any, place: Place) -> float:
 
 
 def positive(value: Any, place: Place) -> float:
-    if (value := number(value, place)) <= 0:
+    value = number(value, place)
+    if value <= 0:
         raise place.error(f"must be greater than 0, got {value}")
     return value
 
 
 def share(value: Any, place: Place) -> float:
-    if not 0 <= (value := number(value, place)) <= 1:
+    value = number(value, place)
+    if not 0 <= value <= 1:
         raise place.error(f"must be between 0 and 1, got {value}")
     return float(value)
 
 
 def below_one(value: Any, place: Place) -> float:
-    if (value := share(value, place)) == 1:
+    value = share(value, place)
+    if value == 1:
         raise place.error("must be below 1")
     return value
 
 
 def whole(minimum: int) -> Check:
     def check(value: Any, place: Place) -> int:
-        if (value := number(value, place)) < minimum or value != int(value):
+        value = number(value, place)
+        if value < minimum or value != int(value):
             raise place.error(f"must be a whole number of at least {minimum}, got {value}")
         return int(value)
 
@@ -105,7 +110,7 @@ def regex(value: Any, place: Place) -> re.Pattern[str]:
 
 
 def one_of(names: Iterable[str], value: Any, place: Place, kind: str = "value") -> str:
-    """The name that `value` spells, in any letter case unless that leaves two."""
+    """Return the name that `value` spells, in any letter case unless that leaves two."""
     names = list(names)
     if isinstance(value, str):
         matches = [value] if value in names else [name for name in names if name.lower() == value.strip().lower()]
@@ -123,7 +128,7 @@ def mapping(value: Any, place: Place) -> Mapping[Any, Any]:
 
 
 def setting(config: Mapping[str, Any], path: str) -> Any:
-    """The value at a path such as `Global.epochs`, or None."""
+    """Return the value at a path such as `Global.epochs`, or None."""
     value: Any = config
     for key in path.split("."):
         value = value.get(key) if isinstance(value, Mapping) else None

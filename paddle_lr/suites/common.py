@@ -36,8 +36,9 @@ class EpochUnits:
         return plain_number(epochs) if self.by_epoch else in_epochs(epochs)
 
     def period(self, source: Source, key: str) -> Located:
-        """The suites round a period down."""
-        epochs, place = source.get(key, values.positive), source.place.at(key)
+        """Return the period at `key`, rounded down as the suites do."""
+        epochs = source.get(key, values.positive)
+        place = source.place.at(key)
         if self.by_epoch or epochs == int(epochs):
             return Located(self.length(epochs), place)
         return Located(f"{int(epochs * required_iters(self.num_iters, place))} steps", place)
@@ -46,22 +47,23 @@ class EpochUnits:
         return Located(source.get(key, values.list_of(self._boundary), *default), source.place.at(key))
 
     def _boundary(self, value: Any, place: Place) -> Any:
-        """The first step at or past it."""
+        """Return the first step at or past the epoch `value`."""
         epochs = values.non_negative(value, place)
         if self.by_epoch or epochs == int(epochs):
             return self.length(epochs)
         return f"{math.ceil(epochs * required_iters(self.num_iters, place))} steps"
 
     def check_injected(self, lr: Source) -> None:
-        """The suite writes the run's own over these keys."""
-        for key, own in (("epochs", self.epochs), ("step_each_epoch", self.num_iters)):
-            if lr.located(key, None).value != own:
+        """Warn of keys that the suite overwrites with the run's values."""
+        for key, actual in (("epochs", self.epochs), ("step_each_epoch", self.num_iters)):
+            if lr.located(key, None).value != actual:
                 lr.ignore(key, "and takes the run's own value")
 
 
 def piecewise(boundaries: Located, rates: Located) -> Entries:
-    """Of too many rates, Paddle takes the first ones and the last."""
-    listed, count = values.list_of(values.rate)(*rates), len(boundaries.value)
+    """Return a `PiecewiseDecay`. Of too many rates, Paddle takes the first ones and the last."""
+    listed = values.list_of(values.rate)(*rates)
+    count = len(boundaries.value)
     if len(listed) > count + 1:
         rates.place.warn(
             f"gives {len(listed)} rates for {count} boundaries, so Paddle skips some; give {count + 1}", "extra-values"
@@ -71,7 +73,7 @@ def piecewise(boundaries: Located, rates: Located) -> Entries:
 
 
 def levels(lr: Source, units: EpochUnits) -> tuple[Entries, Located]:
-    """The `Piecewise` of PaddleClas and PaddleOCR, and its first rate."""
+    """Translate the `Piecewise` of PaddleClas and PaddleOCR, and its first rate."""
     decay = piecewise(units.boundaries(lr, "decay_epochs"), lr.located("values"))
     return decay, Located(next(iter(decay["values"].value), 0.0), decay["values"].place)
 
@@ -90,7 +92,7 @@ def decay_of(name: str, lr: Source) -> Entries:
 
 
 def warmed(lr: Source, decay: Any, length: Located, start: Any, peak: Any) -> Entries:
-    """A linear warm-up, after which the clock of `decay` starts."""
+    """Return a linear warm-up, after which the clock of `decay` starts."""
     rest = assembled(lr.place, decay) if isinstance(decay, dict) else decay
     return {"name": "LinearWarmup", "warmup_steps": length, "start_lr": start, "end_lr": peak, "learning_rate": rest}
 
@@ -121,32 +123,39 @@ def clip(name: str, value: Located) -> Entries:
 
 
 def group(patterns: Located, factor: float, weight_decay: float | None) -> Entries:
-    rate = {} if factor == 1 else {"learning_rate": {"ref": "default", "scale": factor}}
-    return {"regex": patterns, **rate, **({} if weight_decay is None else {"weight_decay": weight_decay})}
+    entries: Entries = {"regex": patterns}
+    if factor != 1:
+        entries["learning_rate"] = {"ref": "default", "scale": factor}
+    if weight_decay is not None:
+        entries["weight_decay"] = weight_decay
+    return entries
 
 
 def layer_decayed(rate: Located, numbered: list[str], embeddings: str, count: Located | None = None) -> Entries:
-    """The groups of `AdamWDL`. `embeddings` matches what counts as before the first layer; the rest keeps its rate."""
-    decay = assembled(rate.place, {"rate": rate, "numbered": numbered, **({"count": count} if count else {})})
+    """Return the groups of `AdamWDL`. `embeddings` matches what precedes the first layer; the rest keeps its rate."""
+    decay: Entries = {"rate": rate, "numbered": numbered}
+    if count:
+        decay["count"] = count
     pattern = rf"({'|'.join(numbered)})\.[0-9]+\.|{embeddings}"
-    return {
-        "groups": assembled(rate.place, {"layers": assembled(rate.place, {"regex": pattern, "layer_decay": decay})})
-    }
+    layers = assembled(rate.place, {"regex": pattern, "layer_decay": assembled(rate.place, decay)})
+    return {"groups": assembled(rate.place, {"layers": layers})}
 
 
 def without_decay(*name_parts: str) -> Entries:
-    """What `AdamWDL` exempts."""
+    """Return the keys that exempt from weight decay what `AdamWDL` does."""
     return {"one_dim_param_no_weight_decay": True, "no_weight_decay_name": Implied(" ".join((".bias", *name_parts)))}
 
 
 def with_groups(entries: Entries, groups: list[PlacedDict], place: Place) -> Entries:
-    """The suites use Paddle's parameter groups, and those are clipped one by one."""
+    """Add `groups` to `entries`. The suites use Paddle's parameter groups, and those are clipped one by one."""
     if not groups:
         return entries
     named: Entries = {}
-    for number, own in enumerate(groups, 1):
-        word = own["regex"][0].strip("^\\.") if len(own["regex"]) == 1 else ""
-        named[word if word.isidentifier() and word not in (*named, "default") else f"group {number}"] = own
+    for number, settings in enumerate(groups, 1):
+        patterns = settings["regex"]
+        word = patterns[0].strip("^\\.") if len(patterns) == 1 else ""
+        is_usable = word.isidentifier() and word not in (*named, "default")
+        named[word if is_usable else f"group {number}"] = settings
     if entries.get("grad_clip", {}).get("name") == "ClipGradByGlobalNorm":
         entries["grad_clip"]["per_group"] = True
     return {**entries, "groups": assembled(place, named)}

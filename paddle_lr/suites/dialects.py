@@ -1,4 +1,4 @@
-"""Whose file a config is."""
+"""Telling which suite a config belongs to."""
 
 from __future__ import annotations
 
@@ -31,16 +31,18 @@ _PARTS = {"PaddleDetection": ("LearningRate", "epoch"), "PaddleSeg": ("lr_schedu
 
 
 def suite_of(config: Mapping[str, Any]) -> str | None:
-    """None for our own section, which is PaddleVideo's too, and for a file without an optimizer."""
+    """Return the suite's name. It is None for our section, also PaddleVideo's, and for a file without an optimizer."""
     if SECTION in config:
         return None
     if is_trainer_arguments(config):
         return TRAINER
-    found = [suite for suite, (schedule, _) in _PARTS.items() if schedule in config] + _with_global(config)
+    found = [suite for suite, (schedule, _) in _PARTS.items() if schedule in config] + _clas_or_ocr(config)
     if len(found) > 1:
         raise place_of(config, Place()).error(f"has the keys of both {' and '.join(found)}; remove those of one")
     # Without its schedule, a file is still known by the rest, so that the error is in its suite's words.
-    found += [suite for suite, (schedule, length) in _PARTS.items() if length in config and _has_own(config, schedule)]
+    for suite, (schedule, length) in _PARTS.items():
+        if length in config and _has_section(config, schedule):
+            found.append(suite)
     if found:
         return found[0]
     if "OptimizerBuilder" in config:
@@ -48,9 +50,10 @@ def suite_of(config: Mapping[str, Any]) -> str | None:
     return "PaddleSeg" if {"optimizer", "iters"} <= config.keys() else None
 
 
-def _with_global(config: Mapping[str, Any]) -> list[str]:
-    """PaddleClas and PaddleOCR share their sections' names."""
-    optimizer, settings = config.get("Optimizer"), config.get("Global")
+def _clas_or_ocr(config: Mapping[str, Any]) -> list[str]:
+    """Return which of PaddleClas and PaddleOCR the file fits. They share their sections' names."""
+    optimizer = config.get("Optimizer")
+    settings = config.get("Global")
     has_lr = isinstance(optimizer, Mapping) and isinstance(optimizer.get("lr"), Mapping)
     if not has_lr and not {"Optimizer", "Global"} <= config.keys():
         return []
@@ -60,20 +63,23 @@ def _with_global(config: Mapping[str, Any]) -> list[str]:
     return ["PaddleClas"]
 
 
-def _has_own(config: Mapping[str, Any], section: str) -> bool:
-    """Under a misspelt name. Other tools' files have a plain `learning_rate` beside an `epoch`."""
-    return _has_about({key: value for key, value in config.items() if isinstance(value, Mapping)}, [section])
+def _has_section(config: Mapping[str, Any], section: str) -> bool:
+    """Return whether a mapping has this name, or a misspelling of it.
+
+    Only mappings count, as other tools' files have a plain `learning_rate` beside an `epoch`.
+    """
+    return _has_roughly({key: value for key, value in config.items() if isinstance(value, Mapping)}, [section])
 
 
-def _has_about(config: Mapping[str, Any], keys: Iterable[str]) -> bool:
-    """A typo counts, so that it is reported."""
+def _has_roughly(config: Mapping[str, Any], keys: Iterable[str]) -> bool:
+    """Return whether all `keys` are there. A typo counts, so that it is reported."""
     return all(key in config or nearest(key, config, cutoff=0.85) for key in keys)
 
 
 def is_whole(config: Mapping[str, Any]) -> bool:
-    """Whether it has an optimizer, and is not just a part that a suite's other files include."""
+    """Return whether it has an optimizer, and is not just a part that a suite's other files include."""
     if suite := suite_of(config):
-        return _has_about(config, _PARTS.get(suite, ()))
+        return _has_roughly(config, _PARTS.get(suite, ()))
     return SECTION in config or bool(misspelt_sections(config))
 
 
@@ -83,9 +89,13 @@ def misspelt_sections(config: Mapping[str, Any]) -> list[str]:
 
 
 def is_trainer_arguments(config: Mapping[str, Any]) -> bool:
-    """Such a file is flat where the optimizer is concerned. A `name` shows a section that has lost its header."""
+    """Return whether this is a Trainer's argument file, which is flat where the optimizer is concerned.
+
+    A `name` shows a section that has lost its header.
+    """
     is_nested = any(isinstance(config.get(key), (Mapping, list)) for key in (*SECTIONS, "learning_rate"))
     if is_nested or SECTION in config or "OptimizerBuilder" in config or misspelt_sections(config):
         return False
     has_rate = "learning_rate" in config and config.keys().isdisjoint(("name", *trainer_arguments.OTHER_TOOLS_KEYS))
-    return any(key in config for key in (*_TRAINER_MARKS, *_MARKS_BESIDE_A_RATE * has_rate))
+    marks = (*_TRAINER_MARKS, *_MARKS_BESIDE_A_RATE) if has_rate else _TRAINER_MARKS
+    return any(key in config for key in marks)

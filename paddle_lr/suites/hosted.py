@@ -46,19 +46,20 @@ def replaced_keys(config: Mapping[str, Any]) -> list[str]:
 
 
 def hosted_run(config: Mapping[str, Any], root: Place, given: Timeline) -> Timeline:
-    """The caller's length comes first, then an `epochs` or `max_steps` beside the section, then the suite's."""
+    """Return the run. The caller's length comes first, then one written beside the section, then the suite's."""
     timeline = with_written_length(given, config, root)
-    if (host := _host_of(config)) is None:
+    host = _host_of(config)
+    if host is None:
         return timeline
     if replaced := replaced_keys(config):
         problem = f"replaces {host.suite}'s {' and '.join(replaced)}, but only under `paddle-lr run` or our builders"
         root.at(SECTION).warn(problem, "replaced")
     # The section is whole without the suite's keys, so a fault there is the suite's to find.
     with suppress(ConfigError):
-        suites = _suites_run(host, Source(config, root, host.suite), given)
+        suite_timeline = _suites_run(host, Source(config, root, host.suite), given)
         if not timeline.has_length:
-            return suites
-        if (timeline.epochs, timeline.max_steps) != (suites.epochs, suites.max_steps):
+            return suite_timeline
+        if (timeline.epochs, timeline.max_steps) != (suite_timeline.epochs, suite_timeline.max_steps):
             problem = f"differs from {host.length}, which {host.suite}'s script follows; remove it"
             root.at("epochs" if timeline.epochs else "max_steps").warn(problem, "suite-differs")
     return timeline

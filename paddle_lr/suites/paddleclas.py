@@ -40,13 +40,15 @@ _PLATEAU_KEYS = ("factor", "patience", "threshold", "threshold_mode", "cooldown"
 
 
 def one_by_one(config: Mapping[str, Any]) -> list[PlacedDict]:
-    """For each optimizer in the list, a config that has that one alone."""
+    """Return, for each optimizer in the list, a config that has that one alone."""
     root = place_of(config, Place())
-    entries, place = {key: Located(value, root.at(key)) for key, value in config.items()}, root.at("Optimizer")
-    return [
-        assembled(root, {**entries, "Optimizer": Located([item], replace(place, children={0: place.at(index)}))})
-        for index, item in enumerate(config["Optimizer"])
-    ]
+    entries = {key: Located(value, root.at(key)) for key, value in config.items()}
+    place = root.at("Optimizer")
+    configs = []
+    for index, item in enumerate(config["Optimizer"]):
+        alone = Located([item], replace(place, children={0: place.at(index)}))
+        configs.append(assembled(root, {**entries, "Optimizer": alone}))
+    return configs
 
 
 def translate(config: Source, given: Timeline) -> Translation:
@@ -63,7 +65,8 @@ def run_of(settings: Source, given: Timeline) -> Timeline:
 
 
 def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:
-    if not (batches := settings.get("iter_per_epoch", values.whole(0), None)):
+    batches = settings.get("iter_per_epoch", values.whole(0), None)
+    if not batches:
         return num_iters
     updates = batches // settings.get("update_freq", values.whole(1), 1) or batches
     if num_iters not in (None, updates):
@@ -73,7 +76,7 @@ def _updates_per_epoch(settings: Source, num_iters: int | None) -> int | None:
 
 
 def _the_optimizer(config: Source) -> tuple[Source, Located | None]:
-    """In a list, an optimizer's name is the key above it."""
+    """Return the optimizer's keys and, if it is in a list, its name, which is the key above them."""
     if not isinstance(config.located("Optimizer").value, list):
         optimizer = config.child("Optimizer")
         if optimizer.located("scope", "all").value != "all":
@@ -86,7 +89,8 @@ def _the_optimizer(config: Source) -> tuple[Source, Located | None]:
             f"has {len(items)} optimizers, and building needs a list of one: "
             "keep one, and pass the model that its scope names"
         )
-    if len(names := items[0].unread()) != 1:
+    names = items[0].unread()
+    if len(names) != 1:
         raise items[0].place.error("expected one optimizer's name, with its keys indented below it")
     optimizer = items[0].child(names[0])
     optimizer.given("scope")
@@ -111,7 +115,8 @@ def _schedule(lr: Source, units: EpochUnits) -> Any:
 
 def _warmed(name: str, lr: Source, units: EpochUnits) -> Any:
     warmup = min(values.exact(lr.get("warmup_epoch", values.non_negative, 0)), units.epochs)
-    start, place = lr.located("warmup_start_lr", 0.0), lr.place.at("warmup_epoch")
+    start = lr.located("warmup_start_lr", 0.0)
+    place = lr.place.at("warmup_epoch")
     decay, peak = _decay(name, lr, units, units.epochs - warmup)
     verbose = optional(lr.given("verbose")) if name in _WITHOUT_KWARGS else {}
     if not warmup:
@@ -124,7 +129,7 @@ def _warmed(name: str, lr: Source, units: EpochUnits) -> Any:
 
 
 def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]:
-    """What follows the warm-up, and the rate that the warm-up climbs to."""
+    """Return what follows the warm-up, and the rate that the warm-up climbs to."""
     if name == "Piecewise":
         return _piecewise(lr, units, span)
     if name == "Cyclic":
@@ -132,10 +137,12 @@ def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[An
         others = lr.given("step_size_down", "mode", "exp_gamma", "scale_fn", "scale_mode")
         return {"name": "CyclicLR", **required, **others}, required["base_learning_rate"]
     if name == "OneCycleLR":
-        peak, end = lr.located("max_learning_rate"), lr.located("end_learning_rate", 1e-10)
+        peak = lr.located("max_learning_rate")
+        end = lr.located("end_learning_rate", 1e-10)
         ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": _all_updates(lr, units)}
         return {"name": name, **ends, **lr.given("divide_factor", "phase_pct", "anneal_strategy", "three_phase")}, peak
-    decay: Any = (peak := lr.located("learning_rate"))
+    peak = lr.located("learning_rate")
+    decay: Any = peak
     if name == "Cosine":
         decay = {**common.decay_of("CosineAnnealingDecay", lr), "T_max": units.length(span), **lr.given("eta_min")}
     elif name == "Linear":
@@ -147,14 +154,17 @@ def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[An
         decay = common.multi_step(lr, units, 0.1)
     elif name == "ReduceOnPlateau":
         decay = {**common.decay_of(name, lr), "mode": lr.located("mode", "min"), **lr.given(*_PLATEAU_KEYS)}
-    return decay if span or name not in ("Cosine", "Linear") else peak, peak
+    if not span and name in ("Cosine", "Linear"):
+        return peak, peak
+    return decay, peak
 
 
 def _piecewise(lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]:
     if not lr.get("learning_rate", values.rate, None):
         return common.levels(lr, units)
     peak = lr.located("learning_rate")
-    if (ignored := lr.given("decay_epochs", "values")) and not _is_a_tenth_every_30_epochs(lr, span):
+    ignored = lr.given("decay_epochs", "values")
+    if ignored and not _is_a_tenth_every_30_epochs(lr, span):
         peak.place.warn(
             f"with this key, PaddleClas ignores {' and '.join(ignored)}, and divides the learning rate by 10 every 30 "
             "epochs; "
@@ -166,16 +176,21 @@ def _piecewise(lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]
 
 
 def _is_a_tenth_every_30_epochs(lr: Source, span: Fraction) -> bool:
-    """Whether `decay_epochs` and `values` say so too, for the `span` that the warm-up leaves of the run."""
+    """Return whether `decay_epochs` and `values` say so too, for the `span` that the warm-up leaves of the run."""
     try:
         boundaries, rates = (lr.get(key, values.list_of(values.rate)) for key in ("decay_epochs", "values"))
     except ConfigError:
         return False
-    peak, tenths = lr.get("learning_rate", values.rate), range(0, min(math.ceil(span), 30 * len(rates) + 1), 30)
-    return len(rates) > len(boundaries) and all(
-        math.isclose(rates[sum(epoch >= own for own in boundaries)], peak * 0.1 ** (epoch // 30))
-        for epoch in (*tenths, *(own for own in boundaries if own < span))
-    )
+    peak = lr.get("learning_rate", values.rate)
+    if len(rates) <= len(boundaries):
+        return False
+    epochs: list[float] = list(range(0, min(math.ceil(span), 30 * len(rates) + 1), 30))
+    epochs += [boundary for boundary in boundaries if boundary < span]
+    for epoch in epochs:
+        passed = sum(epoch >= boundary for boundary in boundaries)
+        if not math.isclose(rates[passed], peak * 0.1 ** (epoch // 30)):
+            return False
+    return True
 
 
 def _fixmatch(lr: Source, units: EpochUnits) -> Entries:
@@ -184,7 +199,7 @@ def _fixmatch(lr: Source, units: EpochUnits) -> Entries:
 
 
 def _all_updates(lr: Source, units: EpochUnits) -> Any:
-    """As ticks, even where a tick is an epoch."""
+    """Return the run's updates as ticks, even where a tick is an epoch."""
     if units.by_epoch:
         return plain_number(units.epochs * required_iters(units.num_iters, lr.place.at("by_epoch")))
     return units.length(units.epochs)

@@ -22,7 +22,8 @@ _YOLO_MOMENTUM = {"shape": "linear", "from": 0.8, "to": 0.937, "length": "3 epoc
 
 
 def translate(config: Source, given: Timeline) -> Translation:
-    timeline, lr = with_length(config, "epoch", given), config.child("LearningRate")
+    timeline = with_length(config, "epoch", given)
+    lr = config.child("LearningRate")
     units = EpochUnits.of(timeline, lr.place)
     base = lr.get("base_lr", values.rate, 0.01)
     schedule = _schedule(lr, base, units)
@@ -33,14 +34,15 @@ def _schedule(lr: Source, base: float, units: EpochUnits) -> PlacedDict:
     schedulers = lr.children("schedulers", _SCHEDULERS)
     lr.close(ignores_others=False)
     warms_up = bool(schedulers) and schedulers[0].get("use_warmup", values.flag, True)
-    if len(schedulers) < 1 + warms_up:
+    used = 2 if warms_up else 1
+    if len(schedulers) < used:
         problem = "expected a decay and then a warm-up, or a decay with `use_warmup: false`"
         raise lr.place.at("schedulers").error(problem)
     decay = schedulers[0]
     name = decay.choice("name", _DECAYS, "decay")
     ramp = _ramp(schedulers[1], units) if warms_up else {}
     reason = "after the warm-up" if warms_up else "because the decay has `use_warmup: false`"
-    for unused in schedulers[1 + warms_up :]:
+    for unused in schedulers[used:]:
         unused.place.warn(f"PaddleDetection ignores this entry {reason}; remove it", "ignored-key")
     schedule = _DECAYS[name](decay, base, ramp, units)
     decay.close(ignores_others=False)
@@ -55,7 +57,8 @@ def _ramp(warmup: Source, units: EpochUnits) -> Entries:
         problem = "lasts for 1000 steps, but in release 2.4 of PaddleDetection for 5; write `steps` to settle it"
         warmup.place.warn(problem, "old-release")
     is_linear = name == "LinearWarmup"
-    steps, epochs = warmup.get("steps", values.whole(0), 500 if is_linear else 1000), None
+    steps = warmup.get("steps", values.whole(0), 500 if is_linear else 1000)
+    epochs = None
     if not is_linear or warmup.get("epochs_first", values.flag, True):
         epochs = warmup.get("epochs", values.non_negative, None)
     else:
@@ -72,14 +75,16 @@ def _ramp(warmup: Source, units: EpochUnits) -> Entries:
 
 
 def _burn_in(warmup: Source, units: EpochUnits) -> Entries:
-    """Of releases 2.3 and 2.4. It ends with the first epoch at the latest."""
-    steps, place = warmup.get("steps", values.whole(1), 1000), warmup.place.at("steps")
+    """Translate the `BurninWarmup` of releases 2.3 and 2.4. It ends with the first epoch at the latest."""
+    steps = warmup.get("steps", values.whole(1), 1000)
+    place = warmup.place.at("steps")
     warmup.close(ignores_others=False)
     return {"warmup_steps": Located(f"{min(steps, required_iters(units.num_iters, place))} steps", place), "power": 4}
 
 
 def _piecewise(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
-    milestones, rates = units.boundaries(decay, "milestones", [8, 11]), decay.located("values", None)
+    milestones = units.boundaries(decay, "milestones", [8, 11])
+    rates = decay.located("values", None)
     if rates.value is not None:
         if ramp:
             raise rates.place.error("PaddleDetection cannot combine values with a warm-up; give factors in gamma")
@@ -90,17 +95,18 @@ def _piecewise(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> 
         factors = values.list_of(values.rate)(*gamma)
     else:
         factors = [values.rate(*gamma) * 0.1**index for index in range(len(milestones.value))]
-    if len(factors) < (count := len(milestones.value)):
+    count = len(milestones.value)
+    if len(factors) < count:
         raise gamma.place.error(f"needs a factor for each of the {count} milestones")
     if len(factors) > count:
         gamma.place.warn(f"is {factors}, so Paddle skips some factors and takes the last; give {count}", "extra-values")
         factors = [*factors[: max(0, count - 1)], factors[-1]]
     rates = Located([base, *(product(base, factor) for factor in factors)][-count - 1 :], gamma.place)
     levels = common.piecewise(milestones, rates)
+    if not ramp:
+        return levels
     peak = {"peak": base} if in_epochs(0) in milestones.value else {}
-    return (
-        {"name": "WarmupOverlay", **ramp, **peak, "learning_rate": assembled(decay.place, levels)} if ramp else levels
-    )
+    return {"name": "WarmupOverlay", **ramp, **peak, "learning_rate": assembled(decay.place, levels)}
 
 
 def _cosine(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
@@ -109,10 +115,9 @@ def _cosine(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Ent
     plateau = decay.get("last_plateau_epochs", values.non_negative, 0)
     if not ramp and not plateau:
         return {"name": "CosineAnnealingDecay", "learning_rate": base, "T_max": total, "eta_min": floor}
-    end = {
-        "min_lr": floor,
-        **({"plateau_steps": Located(in_epochs(plateau), decay.place.at("last_plateau_epochs"))} if plateau else {}),
-    }
+    end = {"min_lr": floor}
+    if plateau:
+        end["plateau_steps"] = Located(in_epochs(plateau), decay.place.at("last_plateau_epochs"))
     return {"name": "WarmupCosinePlateau", "learning_rate": base, **ramp, "total_steps": total, **end}
 
 
@@ -143,7 +148,8 @@ def _optimizer(config: Source, base: float, schedule: str) -> PlacedDict:
 
 
 def _layer_decayed(builder: Source, optimizer: Source) -> Entries:
-    betas, place = optimizer.get("betas", values.list_of(Located), [0.9, 0.999]), optimizer.place.at("betas")
+    betas = optimizer.get("betas", values.list_of(Located), [0.9, 0.999])
+    place = optimizer.place.at("betas")
     if len(betas) != 2:
         raise place.error("expected two numbers, such as [0.9, 0.999]")
     optimizer.choice("set_param_lr_func", ["layerwise_lr_decay"], "function", "layerwise_lr_decay")
@@ -157,13 +163,14 @@ def _layer_decayed(builder: Source, optimizer: Source) -> Entries:
         entries |= common.without_decay(*optimizer.get("skip_decay_names", values.list_of(values.text), None) or [])
     else:
         optimizer.ignore("skip_decay_names", "because filter_bias_and_bn is false")
-    rate, count = optimizer.located("layer_decay", 0.65), optimizer.located("num_layers")
+    rate = optimizer.located("layer_decay", 0.65)
+    count = optimizer.located("num_layers")
     optimizer.close(ignores_others=False)
     return entries | common.layer_decayed(rate, ["blocks", "layers"], "cls_token|patch_embed|pos_embed", count)
 
 
 def _exempt_by_name(optimizer: Source, schedule: str) -> list[PlacedDict]:
-    """Of release 2.3."""
+    """Translate the `without_weight_decay_params` of release 2.3."""
     parts = optimizer.get("without_weight_decay_params", values.list_of(values.text), None)
     patterns = Located(list(map(re.escape, parts or ())), optimizer.place.at("without_weight_decay_params"))
     if parts and schedule == "WarmupCosinePlateau":
@@ -197,7 +204,8 @@ def _decay(builder: Source, optimizer: Source, name: Any) -> Entries:
 
 
 def _clip(builder: Source) -> Entries:
-    by_norm, by_value = builder.located("clip_grad_by_norm", None), builder.located("clip_grad_by_value", None)
+    by_norm = builder.located("clip_grad_by_norm", None)
+    by_value = builder.located("clip_grad_by_value", None)
     if by_norm.value is not None:
         if by_value.value is not None:
             builder.ignore("clip_grad_by_value", "beside clip_grad_by_norm")
@@ -218,8 +226,7 @@ def _group(group: Source, base: float) -> PlacedDict:
             "units",
         )
     entries = common.group(patterns, factor, group.get("weight_decay", values.rate, None))
-    for key in group.unread():
-        raise group.refusal(
-            key, "a group has its own learning rate and weight decay, and no other setting; write an OPTIMIZER section"
-        )
+    if unread := group.unread():
+        reason = "a group has its own learning rate and weight decay, and no other setting; write an OPTIMIZER section"
+        raise group.refusal(unread[0], reason)
     return assembled(group.place, entries)

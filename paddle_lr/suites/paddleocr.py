@@ -30,13 +30,15 @@ _FIRST_COSINE = "200 epochs"
 
 
 def translate(config: Source, given: Timeline) -> Translation:
-    timeline, optimizer = with_length(config.child("Global"), "epoch_num", given), config.child("Optimizer")
+    timeline = with_length(config.child("Global"), "epoch_num", given)
+    optimizer = config.child("Optimizer")
     units = EpochUnits.of(timeline, optimizer.place)
     return Translation(_schedule(optimizer.child("lr"), units), partial(_optimizer, optimizer), timeline)
 
 
 def _schedule(lr: Source, units: EpochUnits) -> Any:
-    name, whole_run = lr.choice("name", _SCHEDULES, "schedule", "Const"), in_epochs(units.epochs)
+    name = lr.choice("name", _SCHEDULES, "schedule", "Const")
+    whole_run = in_epochs(units.epochs)
     units.check_injected(lr)
     start = None if name == "DecayLearningRate" else lr.located("last_epoch", -1)
     if name == "DecayLearningRate":
@@ -47,8 +49,9 @@ def _schedule(lr: Source, units: EpochUnits) -> Any:
             "T_max": whole_run,
             "eta_min": lr.located("min_lr", 1e-8),
         }
-        ends = lr.located("start_lr", 1e-5), lr.located("learning_rate")
-        schedule = common.warmed(lr, decay, lr.located("warmup_steps", 5000), *ends)
+        first_rate = lr.located("start_lr", 1e-5)
+        peak = lr.located("learning_rate")
+        schedule = common.warmed(lr, decay, lr.located("warmup_steps", 5000), first_rate, peak)
     else:
         warmup = lr.get("warmup_epoch", values.non_negative, 0)
         schedule, peak = _decay(name, lr, units, warms_up=bool(warmup))
@@ -59,15 +62,17 @@ def _schedule(lr: Source, units: EpochUnits) -> Any:
 
 
 def _decay(name: str, lr: Source, units: EpochUnits, warms_up: bool) -> tuple[Any, Any]:
-    """What follows the warm-up, and the rate that the warm-up climbs to."""
+    """Return what follows the warm-up, and the rate that the warm-up climbs to."""
     whole_run = in_epochs(units.epochs)
     if name == "Piecewise":
         return common.levels(lr, units)
     if name == "OneCycle":
-        peak, end = lr.located("max_lr"), product(lr.get("max_lr", values.rate), 1 / 250_000)
+        peak = lr.located("max_lr")
+        end = product(lr.get("max_lr", values.rate), 1 / 250_000)
         ends = {"max_learning_rate": peak, "end_learning_rate": end, "total_steps": whole_run}
         return {"name": "OneCycleLR", **ends, **lr.given("anneal_strategy", "three_phase")}, peak
-    decay: Any = (peak := lr.located("learning_rate"))
+    peak = lr.located("learning_rate")
+    decay: Any = peak
     if name == "Cosine":
         decay = {**common.decay_of("CosineAnnealingDecay", lr), "T_max": whole_run}
     elif name == "Linear":
@@ -93,11 +98,13 @@ def _polynomial(lr: Source, length: str, end: Any, power: Located) -> Entries:
 def _regularizer(source: Source) -> Any:
     if not source.choice("name", _REGULARIZERS, "regularizer").startswith("Cosine"):
         return common.regularizer(source, "name", "factor")
-    start, warmup = source.located("factor", 5e-5), source.get("warmup_epoch", values.non_negative, 0)
-    held = {"shape": "constant", "from": start, "length": Located(in_epochs(warmup), source.place.at("warmup_epoch"))}
+    start = source.located("factor", 5e-5)
+    warmup = source.get("warmup_epoch", values.non_negative, 0)
+    hold = {"shape": "constant", "from": start, "length": Located(in_epochs(warmup), source.place.at("warmup_epoch"))}
     fall = {"shape": "cosine", "from": start, "to": source.located("end_factor", 0.0)}
     source.close(ignores_others=False)
-    return assembled(source.place, {"phases": [assembled(source.place, own) for own in [held] * bool(warmup) + [fall]]})
+    phases = [hold, fall] if warmup else [fall]
+    return assembled(source.place, {"phases": [assembled(source.place, phase) for phase in phases]})
 
 
 def _optimizer(source: Source) -> PlacedDict:

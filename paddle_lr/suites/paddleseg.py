@@ -38,21 +38,23 @@ def translate(config: Source, given: Timeline) -> Translation:
 
 
 def run_of(config: Source, given: Timeline) -> Timeline:
-    """PaddleSeg has no epochs: its `iters` is our `max_steps`."""
+    """Return the run. PaddleSeg has no epochs: its `iters` is our `max_steps`."""
     return given if given.has_length else replace(given, max_steps=config.get("iters", values.whole(1)))
 
 
 def _is_up_to_2_7(optimizer: Any) -> bool | None:
-    """None if the file has no key that tells."""
+    """Return whether the file is for release 2.7 or earlier, or None if no key tells."""
     keys = optimizer if isinstance(optimizer, Mapping) else {}
     if "custom_cfg" in keys or "grad_clip_cfg" in keys or keys.get("type") == "AdamWDL_CAE":
         return False
-    return "backbone_lr_mult" in keys or None
+    return True if "backbone_lr_mult" in keys else None
 
 
 def _schedule(lr: Source, iters: int, is_old: bool | None) -> PlacedDict:
     lr.given(INHERITED)
-    name, warmup, start = lr.located("type"), lr.get("warmup_iters", values.whole(0), None), lr.given("last_epoch")
+    name = lr.located("type")
+    warmup = lr.get("warmup_iters", values.whole(0), None)
+    start = lr.given("last_epoch")
     if warmup is None and "warmup_start_lr" in lr:
         raise lr.place.at("warmup_start_lr").error("needs warmup_iters beside it")
     first_rate = None if warmup is None else lr.located("warmup_start_lr")
@@ -71,8 +73,8 @@ def _schedule(lr: Source, iters: int, is_old: bool | None) -> PlacedDict:
     if end_key := _END_KEYS.get(str(name.value).lower()):
         schedule.setdefault(end_key, _PADDLES_END_RATE)  # PaddleSeg takes it even if it is above the start.
     if warmup is not None:
-        for key in start:
-            raise lr.refusal(key, "it would move the decay and not the warm-up; remove one of them")
+        if start:
+            raise lr.refusal("last_epoch", "it would move the decay and not the warm-up; remove one of them")
         length = Located(warmup, lr.place.at("warmup_iters"))
         schedule = common.warmed(lr, schedule, length, first_rate, lr.located("learning_rate"))
     return common.outermost(lr, {**schedule, **start})
@@ -84,12 +86,16 @@ def _optimizer(config: Source, is_old: bool | None) -> PlacedDict:
     require_optimizer(source, "type")
     if source.located("type").value == "AdamWDL":
         raise source.refusal("type", "PaddleSeg itself cannot train with it; write AdamWDL_CAE")
-    name, momentum = source.choice("type", _ARGUMENTS, "optimizer"), _old_momentum(source, is_old)
-    name = "Momentum" if name == "SGD" and ("momentum" in source or momentum) else name
+    name = source.choice("type", _ARGUMENTS, "optimizer")
+    momentum = _old_momentum(source, is_old)
+    if name == "SGD" and ("momentum" in source or momentum):
+        name = "Momentum"
     decay = source.get("weight_decay", values.rate, None)
-    decay = 0.01 if decay is None and name.startswith("AdamW") else decay
+    if decay is None and name.startswith("AdamW"):
+        decay = 0.01
     entries = {"name": name, **momentum, **source.given(*_ARGUMENTS[name])}
-    entries |= {} if decay is None else {"weight_decay": decay}
+    if decay is not None:
+        entries["weight_decay"] = decay
     if source.located("grad_clip_cfg", None).value is not None:
         entries |= _clip(source.child("grad_clip_cfg"))
     groups = [_group(group, decay) for group in source.children("custom_cfg", None) or []]
@@ -99,9 +105,8 @@ def _optimizer(config: Source, is_old: bool | None) -> PlacedDict:
         entries |= _layer_decayed(source, decay)
     elif "backbone_lr_mult" in source:
         backbone = Located([r"^backbone\."], source.place.at("backbone_lr_mult"))
-        groups.append(
-            assembled(backbone.place, common.group(backbone, source.get("backbone_lr_mult", values.rate), None))
-        )
+        factor = source.get("backbone_lr_mult", values.rate)
+        groups.append(assembled(backbone.place, common.group(backbone, factor, None)))
     source.close(ignores_others=False)
     return assembled(source.place, common.with_groups(entries, groups, source.place.at("custom_cfg")))
 
@@ -143,9 +148,10 @@ def _clip(source: Source) -> Entries:
 
 def _group(group: Source, decay: float | None) -> PlacedDict:
     patterns = Located([re.escape(group.get("name", values.text))], group.place)
-    factor, share = group.get("lr_mult", values.rate, 1.0), group.get("weight_decay_mult", values.rate, None)
+    factor = group.get("lr_mult", values.rate, 1.0)
+    share = group.get("weight_decay_mult", values.rate, None)
     if decay is None:
         group.ignore("weight_decay_mult", "without weight_decay")
     group.close(ignores_others=True)
-    own_decay = None if decay is None or share is None else product(decay, share)
-    return assembled(group.place, common.group(patterns, factor, own_decay))
+    group_decay = None if decay is None or share is None else product(decay, share)
+    return assembled(group.place, common.group(patterns, factor, group_decay))

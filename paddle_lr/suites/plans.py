@@ -42,29 +42,31 @@ class Plan(NamedTuple):
 
 
 def one_by_one(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A config for each optimizer. Only PaddleClas has several."""
+    """Return a config for each optimizer. Only PaddleClas has several."""
     is_list = suite_of(config) == "PaddleClas" and isinstance(config["Optimizer"], list) and config["Optimizer"]
     return list(paddleclas.one_by_one(config)) if is_list else [config]
 
 
 def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
-    """`given` is what the caller says of the run. It outranks the file."""
+    """Read or translate `config`. `given` is what the caller says of the run, and it outranks the file."""
     root = place_of(config, Place())
     refuse_unsupported(config, root)
     suite = suite_of(config)
-    for key in set(INCLUDE_KEYS).intersection(config):
-        raise root.at(key).error("includes are relative to a file; pass its path, or the result of load_config")
+    if includes := [key for key in INCLUDE_KEYS if key in config]:
+        raise root.at(includes[0]).error("includes are relative to a file; pass its path, or the result of load_config")
     if suite is None:
         require_key(config, SECTION, root)
         warn_of_false_indents(config, root)
         section = Section.read(config[SECTION], place_of(config[SECTION], root.at(SECTION)))
         return Plan(section, hosted_run(config, root, given))
-    source, refusal = Source(config, root, suite), None
+    source = Source(config, root, suite)
+    refusal = None
     translation = _TRANSLATORS[suite](source, given)
     try:
         optimizer = translation.optimizer()
     except ConfigError as error:
-        optimizer, refusal = assembled(root, {}), error
+        optimizer = assembled(root, {})
+        refusal = error
     for key in set(misspelt_sections(config)).intersection(source.unread()):
         root.at(key).warn(f"has no effect, so {suite}'s own keys apply (did you mean {SECTION!r}?)", "misspelt-key")
     entries = {key: Located(value, optimizer.place.at(key)) for key, value in optimizer.items()}

@@ -30,7 +30,8 @@ class Source:
     """Remembers which keys were asked for, so that none of the others goes unreported."""
 
     def __init__(self, mapping: Any, place: Place, suite: str) -> None:
-        self.place, self.suite = place_of(mapping, place), suite
+        self.place = place_of(mapping, place)
+        self.suite = suite
         self._mapping = values.mapping(mapping, place)
         self._asked: set[str] = set()
 
@@ -42,14 +43,11 @@ class Source:
         return value if value is None and default is None else check(value, place)
 
     def located(self, key: str, default: Any = _REQUIRED) -> Located:
-        """The value unchecked, for a key that our section has too."""
+        """Return the value unchecked, for a key that our section has too."""
         if default is _REQUIRED:
             require_key([other for other in self._mapping if other == key or other not in self._asked], key, self.place)
-        if (
-            key not in self._asked
-            and isinstance(self._mapping, PlacedDict)
-            and (line := self._mapping.shadowed.get(key))
-        ):
+        line = self._mapping.shadowed.get(key) if isinstance(self._mapping, PlacedDict) else None
+        if line and key not in self._asked:
             self.place.at(key).warn(
                 f"duplicate key: {self.suite} ignores the one on line {line}; remove one of them", "duplicate-key"
             )
@@ -57,8 +55,9 @@ class Source:
         return Located(values.with_numbers(self._mapping.get(key, default)), self.place.at(key))
 
     def given(self, *keys: str) -> Entries:
-        """Those of `keys` that are there, and mean the same in our section."""
-        return {key: located for key in keys if (located := self.located(key, None)) and key in self}
+        """Return those of `keys` that are there, and mean the same in our section."""
+        entries = {key: self.located(key, None) for key in keys}
+        return {key: located for key, located in entries.items() if key in self}
 
     def child(self, key: str, default: Any = _REQUIRED) -> Source:
         return Source(*self.located(key, default), self.suite)
@@ -73,9 +72,9 @@ class Source:
         return [key for key in self._mapping if key not in self._asked]
 
     def passed_on(self, ours: Iterable[str]) -> Entries:
-        """The other keys, for a class of Paddle's to check. It would not know those that only our section has."""
-        for key in set(ours).intersection(self.unread()):
-            raise self.place.at(key).error(f"{self.suite} has no such key here; remove it")
+        """Return the unread keys, for a class of Paddle's to check. It would not know those that only we have."""
+        if foreign := set(ours).intersection(self.unread()):
+            raise self.place.at(foreign.pop()).error(f"{self.suite} has no such key here; remove it")
         return self.given(*self.unread())
 
     def ignore(self, key: str, reason: str) -> None:
@@ -88,9 +87,8 @@ class Source:
             if not ignores_others:
                 raise self.place.at(key).error(unknown("key", key, self._asked))
             hint = nearest(key, self._asked.difference(self._mapping), cutoff=0.7)
-            self.place.at(key).warn(
-                f"{self.suite} ignores this key here{hint}; {'correct or ' * bool(hint)}remove it", "ignored-key"
-            )
+            remedy = "correct or remove it" if hint else "remove it"
+            self.place.at(key).warn(f"{self.suite} ignores this key here{hint}; {remedy}", "ignored-key")
 
     def refusal(self, key: str, reason: str) -> ConfigError:
         return self.place.at(key).error(
@@ -99,10 +97,10 @@ class Source:
 
 
 def _as_written(item: Any) -> Any:
-    """PaddleDetection makes an object of a tagged mapping, with its constructor's defaults filled in."""
+    """Return the mapping from which PaddleDetection made an object, without the defaults that it filled in."""
     if isinstance(item, Mapping) or not hasattr(item, "__dict__"):
         return item
-    defaults = {key: own.default for key, own in inspect.signature(type(item)).parameters.items()}
+    defaults = {key: parameter.default for key, parameter in inspect.signature(type(item)).parameters.items()}
     written = {key: value for key, value in vars(item).items() if key in defaults and value != defaults[key]}
     return {"name": type(item).__name__, **written}
 
@@ -117,12 +115,13 @@ def require_optimizer(source: Source, name_key: str) -> None:
 
 
 def with_length(source: Source, key: str, given: Timeline) -> Timeline:
-    """The caller's length outranks the file's epochs."""
+    """Return the run. The caller's length outranks the file's epochs."""
     return given if given.has_length else replace(given, epochs=values.exact(source.get(key, values.positive)))
 
 
 def in_epochs(amount: float | Fraction) -> str:
-    return f"{plain_number(amount)} epoch{'s' * (amount != 1)}"
+    unit = "epoch" if amount == 1 else "epochs"
+    return f"{plain_number(amount)} {unit}"
 
 
 def plain_number(amount: float | Fraction) -> float:
@@ -130,10 +129,10 @@ def plain_number(amount: float | Fraction) -> float:
 
 
 def product(left: float, right: float) -> float:
-    """Without the last bit's noise, which a converted file would show."""
+    """Multiply without the last bit's noise, which a converted file would show."""
     return float(f"{left * right:.15g}")
 
 
 def optional(mapping: Mapping[str, Any]) -> Entries:
-    """The entries that say something."""
+    """Return the entries whose values are not empty, zero or None."""
     return {key: item for key, item in mapping.items() if (item.value if isinstance(item, Located) else item)}

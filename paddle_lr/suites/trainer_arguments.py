@@ -43,7 +43,8 @@ class _Arguments:
     """A file may list every argument, so only one that is not at its default counts as set."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.place = source, source.place
+        self.source = source
+        self.place = source.place
 
     def __getitem__(self, key: str) -> Located:
         value, place = self.source.located(key, None)
@@ -72,7 +73,7 @@ def translate(config: Source, given: Timeline) -> Translation:
 
 
 def _warn_of_unread(config: Source) -> None:
-    """The file's other keys are for the model and the data, so only one that looks like ours can be reported."""
+    """Warn of unread keys that look like ours. The file's other keys are for the model and the data."""
     absent = [key for key in DEFAULTS if key not in config]
     for key in config.unread():
         if key in (*SCRIPTS_KEYS, *OTHER_TOOLS_KEYS):
@@ -102,13 +103,16 @@ def run_of(config: Source, given: Timeline) -> Timeline:
 
 def _schedule(arguments: _Arguments, timeline: Timeline) -> Any:
     kind = values.one_of(_SCHEDULES, *arguments["lr_scheduler_type"], kind="lr_scheduler_type")
-    (name, keys), rate = _SCHEDULES[kind], arguments["learning_rate"]
+    name, keys = _SCHEDULES[kind]
+    rate = arguments["learning_rate"]
     arguments.ignore([key for key in _SHAPES if key not in keys], f"with the lr_scheduler_type {kind}")
     shape = {key: arguments[key] for key in keys if key != "min_lr" or arguments[key].value}
     length = arguments["decay_steps"] if arguments.get("decay_steps", values.number) > 0 else None
     if arguments.trains_prompt_only:
         arguments.ignore([*keys, "decay_steps", "learning_rate"], "with freeze_plm")
-        rate, shape, length = arguments["ppt_learning_rate"], {key: DEFAULTS[key] for key in shape}, None
+        rate = arguments["ppt_learning_rate"]
+        shape = {key: DEFAULTS[key] for key in shape}
+        length = None
     if "min_lr" in shape and not arguments.trains_prompt_only:
         problem = "only PaddleFormers has this argument; remove it to decay to 0, as PaddleNLP does"
         arguments["min_lr"].place.warn(problem, "old-release")
@@ -119,9 +123,8 @@ def _schedule(arguments: _Arguments, timeline: Timeline) -> Any:
         arguments.ignore(["warmup_steps", "warmup_ratio"], "with the lr_scheduler_type constant")
         return rate
     warmup = _warmup(arguments, timeline, may_be_share=length is None)
-    total = (
-        {} if kind == "constant_with_warmup" and isinstance(warmup.value, int) else {"total_steps": length or "100%"}
-    )
+    needs_total = kind != "constant_with_warmup" or not isinstance(warmup.value, int)
+    total = {"total_steps": length or "100%"} if needs_total else {}
     return assembled(arguments.place, {"name": name, "learning_rate": rate, **total, "warmup": warmup, **shape})
 
 
@@ -129,16 +132,17 @@ def _warmup(arguments: _Arguments, timeline: Timeline, may_be_share: bool) -> Lo
     if arguments.get("warmup_steps", values.number) > 0:
         arguments.ignore(["warmup_ratio"], "beside warmup_steps")
         return Located(arguments.get("warmup_steps", values.whole(1)), arguments["warmup_steps"].place)
-    ratio, place = arguments.get("warmup_ratio", values.share), arguments["warmup_ratio"].place
+    ratio = arguments.get("warmup_ratio", values.share)
+    place = arguments["warmup_ratio"].place
     if not ratio or (may_be_share and timeline.updates is None):
         return Located(ratio or 0, place)
     if timeline.updates is None:
         raise timeline.missing_length("beside decay_steps, this", place)
     # The trainer multiplies floats, so to it 0.29 of 100 is 28.
     steps = int(ratio * int(timeline.updates))
-    return Located(
-        ratio if may_be_share and steps == math.floor(values.exact(ratio) * timeline.updates) else steps, place
-    )
+    if may_be_share and steps == math.floor(values.exact(ratio) * timeline.updates):
+        return Located(ratio, place)
+    return Located(steps, place)
 
 
 def _optimizer(arguments: _Arguments) -> PlacedDict:
@@ -169,5 +173,9 @@ def _prompt_group(arguments: _Arguments) -> PlacedDict:
         arguments.get("ppt_learning_rate", values.rate), 1 / arguments.get("learning_rate", values.positive)
     )
     rate = {"learning_rate": {"ref": "default", "scale": scale}, "weight_decay": arguments["ppt_weight_decay"]}
-    adam = {key: own for key in _ADAM if (own := arguments[f"ppt_adam_{key}"]).value != arguments[f"adam_{key}"].value}
+    adam = {}
+    for key in _ADAM:
+        setting = arguments[f"ppt_adam_{key}"]
+        if setting.value != arguments[f"adam_{key}"].value:
+            adam[key] = setting
     return assembled(arguments["ppt_learning_rate"].place, {"regex": _PROMPT_PARAMETERS, **rate, **adam})

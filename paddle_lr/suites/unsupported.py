@@ -31,7 +31,7 @@ class Form(NamedTuple):
 
 
 def _is_paddle3d(keys: _Keys) -> bool:
-    """It took its layout from PaddleSeg, whose files have a `loss` and count no epochs."""
+    """Tell Paddle3D from PaddleSeg, whose layout it took. PaddleSeg's files have a `loss` and count no epochs."""
     is_3d = keys.has("epochs") or bool(_3D_DATASETS.search(str(keys.get("train_dataset.type"))))
     return is_3d and keys.has("model", "train_dataset", "optimizer.type") and not keys.has("loss")
 
@@ -59,9 +59,10 @@ _FORMS = (
 
 
 def unsupported_form(config: Mapping[str, Any]) -> Form | None:
-    """A file with our section is ours, whatever else it has."""
+    """Return the unsupported form that fits, if any. A file with our section is ours, whatever else it has."""
     keys = _Keys(config)
-    return next((form for form in ([_OLD_PADDLECLAS] if SECTION in config else _FORMS) if form.fits(keys)), None)
+    forms = (_OLD_PADDLECLAS,) if SECTION in config else _FORMS
+    return next((form for form in forms if form.fits(keys)), None)
 
 
 def refuse_unsupported(config: Mapping[str, Any], root: Place) -> None:
