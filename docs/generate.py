@@ -1,6 +1,7 @@
 """Writes the catalogue from the schedulers' code, and draws the manual's pictures."""
 
 import importlib
+import math
 import re
 import sys
 from argparse import Namespace
@@ -15,7 +16,10 @@ from paddle_lr.schedules import plots
 
 DOCS = Path(__file__).parent
 RUN = Namespace(iters_per_epoch=100, global_batch_size=4096, epochs=None, max_steps=None, optimizer=None, overrides=[])
-NUM_ITERS, STEPS, COLUMNS = 5, 41, 3
+NUM_ITERS = 5
+STEPS = 41
+COLUMNS = 3
+PICTURED_CONFIG = re.compile(r"```yaml\n([^`]*)```\n\n(?:```python\n[^`]*```\n\n)?!\[.*?\]\((.*?)\)")
 PREFACE = """# Catalogue
 
 These are all named schedulers. `paddle-lr list` prints the same. `t` is the number of steps so far, which are
@@ -45,7 +49,8 @@ def catalogue() -> str:
 def example_rates(name: str) -> list[float]:
     from tests.custom_lr.catalogue import config_of
 
-    scheduler, rates = build_lr(config_of(name), NUM_ITERS), []
+    scheduler = build_lr(config_of(name), NUM_ITERS)
+    rates = []
     for _ in range(STEPS):
         rates.append(scheduler())
         scheduler.step()
@@ -54,7 +59,7 @@ def example_rates(name: str) -> list[float]:
 
 
 def draw_family(family: str, entries: list[Entry]) -> None:
-    rows = -(-len(entries) // COLUMNS)
+    rows = math.ceil(len(entries) / COLUMNS)
     figure = plots.new_figure(9.6, 1.6 * rows)
     for index, entry in enumerate(entries):
         axes = figure.add_subplot(rows, COLUMNS, index + 1)
@@ -66,20 +71,25 @@ def draw_family(family: str, entries: list[Entry]) -> None:
 
 
 def draw_sections(page: Path) -> None:
-    """Those that have a picture right below them, or below their loop."""
-    for text, image in re.findall(
-        r"```yaml\n([^`]*)```\n\n(?:```python\n[^`]*```\n\n)?!\[.*?\]\((.*?)\)", page.read_text(encoding="utf-8")
-    ):
+    """Draw the configs of a page that have a picture right below them, or below their loop."""
+    for text, image in PICTURED_CONFIG.findall(page.read_text(encoding="utf-8")):
         with TemporaryDirectory() as folder:
-            (file := Path(folder, "config.yaml")).write_text(text, encoding="utf-8")
+            file = Path(folder, "config.yaml")
+            file.write_text(text, encoding="utf-8")
             plots.save(figure_of({"": previews(str(file), RUN)}), page.parent / image)
+
+
+def write_parallel_table() -> None:
+    page = DOCS / "reference/parallel.md"
+    table = importlib.import_module("tests.parallel.features").table()
+    text = re.sub(r"(?m)^\|  \| V1 .*\n(\|.*\n)+", lambda _: table, page.read_text(encoding="utf-8"))
+    page.write_text(text, encoding="utf-8")
 
 
 def main() -> None:
     sys.path.insert(0, str(DOCS.parent))
     (DOCS / "reference/catalogue.md").write_text(catalogue(), encoding="utf-8")
-    page, table = DOCS / "reference/parallel.md", importlib.import_module("tests.parallel.features").table()
-    page.write_text(re.sub(r"(?m)^\|  \| V1 .*\n(\|.*\n)+", lambda _: table, page.read_text(encoding="utf-8")), "utf-8")
+    write_parallel_table()
     for family, entries in families().items():
         draw_family(family, entries)
     for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):

@@ -9,23 +9,22 @@ import griffe
 
 class AsInHelp(griffe.Extension):
     def on_instance(self, *, obj: Any, **_: Any) -> None:
-        """Only under the heading `Examples` is `>>>` shown as code."""
+        """Rename the heading `Example` to `Examples`, the only one under which `>>>` is shown as code."""
         if obj.docstring:
             obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
 
     def on_class_members(self, *, cls: Any, **_: Any) -> None:
-        """A scheduler's source has internal aliases for its types, and may inherit its constructor."""
+        """Give a scheduler its run-time signature. Its source has internal type aliases, or inherits `__init__`."""
         if cls.path.startswith("paddle_lr.custom_lr.") and not cls.name.startswith("_"):
             parameters = inspect.signature(griffe.dynamic_import(cls.path).__init__).parameters.values()
-            cls.set_member(
-                "__init__", griffe.Function("__init__", parameters=griffe.Parameters(*map(_plain, parameters)))
-            )
+            plain = griffe.Parameters(*map(_plain, parameters))
+            cls.set_member("__init__", griffe.Function("__init__", parameters=plain))
 
 
-def _plain(own: inspect.Parameter) -> Any:
+def _plain(parameter: inspect.Parameter) -> Any:
     return griffe.Parameter(
-        own.name,
-        annotation=re.sub(r"\b(\w+\.)+", "", inspect.formatannotation(own.annotation)),
-        kind=griffe.ParameterKind[own.kind.name.lower()],
-        default=None if own.default is own.empty else repr(own.default),
+        parameter.name,
+        annotation=re.sub(r"\b(\w+\.)+", "", inspect.formatannotation(parameter.annotation)),
+        kind=griffe.ParameterKind[parameter.kind.name.lower()],
+        default=None if parameter.default is parameter.empty else repr(parameter.default),
     )

@@ -23,20 +23,29 @@ from .registry import OPTIMIZERS, SCHEDULERS, Registry
 Json = dict[str, Any]
 
 _DIGITS = r"\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
-_FLAG, _TEXT, _NULL = {"type": "boolean"}, {"type": "string"}, {"type": "null"}
+_FLAG = {"type": "boolean"}
+_TEXT = {"type": "string"}
+_NULL = {"type": "null"}
 _TEXTS = {"type": ["string", "array"], "items": _TEXT}
-_NUMBER, _DURATION, _SCHEDULE, _PHASES, _REPEAT, _SETTING, _WEIGHT_DECAY, _OWN_OPTIMIZER = (
-    {"$ref": f"#/definitions/{name}"}
-    for name in ("number", "duration", "schedule", "phases", "repeat", "setting", "weight_decay", "own_optimizer")
-)
+_NUMBER = {"$ref": "#/definitions/number"}
+_DURATION = {"$ref": "#/definitions/duration"}
+_SCHEDULE = {"$ref": "#/definitions/schedule"}
+_PHASES = {"$ref": "#/definitions/phases"}
+_REPEAT = {"$ref": "#/definitions/repeat"}
+_SETTING = {"$ref": "#/definitions/setting"}
+_WEIGHT_DECAY = {"$ref": "#/definitions/weight_decay"}
+_GROUP_OPTIMIZER = {"$ref": "#/definitions/own_optimizer"}
 _OF_GROUPS = {**dict.fromkeys(SCHEDULABLE_ARGUMENTS, _SETTING), "adapt": _FLAG, "orthogonalize": _FLAG}
 _STRUCTURED = {"phases": _PHASES, "repeat": _REPEAT}
 
 
 def json_schema() -> Json:
-    """For a whole file. Only `OPTIMIZER` and the length of the run are checked, as a file has other keys too."""
-    schedulers, optimizers = _classes_in(SCHEDULERS), _classes_in(OPTIMIZERS)
+    """Return the schema of a whole file. It has other keys too, so only `OPTIMIZER` and the run's length count."""
+    schedulers = _classes_in(SCHEDULERS)
+    optimizers = _classes_in(OPTIMIZERS)
     section = _by_name({name: _section(cls) for name, cls in optimizers.items()}, required=False)
+    schedule = _by_name({name: _scheduler(cls) for name, cls in schedulers.items()})
+    group_optimizer = _by_name({name: _keys(_optimizer_keys(cls), cls=cls) for name, cls in optimizers.items()})
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A config of paddle_lr",
@@ -50,11 +59,8 @@ def json_schema() -> Json:
             # Some YAML readers take 1e-3 for text.
             "number": {"type": ["number", "string"], "pattern": f"^{_DIGITS}$"},
             "duration": {"type": ["number", "string"], "pattern": rf"^{_DIGITS}({_any_of(UNITS)}[sS]?)?\s*$"},
-            "schedule": _mapping_or(_by_name({name: _scheduler(cls) for name, cls in schedulers.items()}), _NUMBER),
-            "own_optimizer": _mapping_or(
-                _by_name({name: _keys(_optimizer_keys(cls), cls=cls) for name, cls in optimizers.items()}),
-                _choice(optimizers),
-            ),
+            "schedule": _mapping_or(schedule, _NUMBER),
+            "own_optimizer": _mapping_or(group_optimizer, _choice(optimizers)),
             **_shared_parts(),
         },
     }
@@ -113,7 +119,7 @@ def _group(arguments: Iterable[str]) -> Json:
             "learning_rate": _noted("A number, a schedule, or `{ref: GROUP, scale: ...}`.", _or_null(rate)),
             DECAY: _noted("In place of the section's.", _or_null(_WEIGHT_DECAY)),
             "layer_decay": _noted("A lower learning rate for earlier layers.", _or_null(_mapping_or(layers, _NUMBER))),
-            "optimizer": _noted("Another optimizer for this group.", _or_null(_OWN_OPTIMIZER)),
+            "optimizer": _noted("Another optimizer for this group.", _or_null(_GROUP_OPTIMIZER)),
             "frozen": _noted("Do not update these parameters.", _FLAG),
             "freeze_statistics": _noted("With `false`, their BatchNorm statistics still change.", _or_null(_FLAG)),
             **{key: _OF_GROUPS.get(key, _NUMBER) for key in arguments},
@@ -130,11 +136,14 @@ def _scheduler(cls: type) -> Json:
 def _optimizer_keys(cls: type) -> Json:
     keys = _arguments_of(cls) | _arguments_of(FUSED.get(cls, cls))
     keys[MASTERS_KEY] = _noted("With `false`, 16-bit weights get no float32 master weights.", _FLAG)
-    return {key: own for key, own in keys.items() if key not in ("learning_rate", "parameters", DECAY, "grad_clip")}
+    left_out = ("learning_rate", "parameters", DECAY, "grad_clip")
+    return {key: schema for key, schema in keys.items() if key not in left_out}
 
 
 def _arguments_of(cls: type) -> Json:
-    notes, plain, found = argument_notes(cls), inspect.signature(cls.__init__).parameters, {}  # type: ignore[misc]
+    notes = argument_notes(cls)
+    plain = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+    found = {}
     for key, parameter in schema_of(cls).parameters.items():
         if schema_of(cls).check_for(key):
             value = _of_type(plain.get(key, parameter).annotation, key)
@@ -142,9 +151,10 @@ def _arguments_of(cls: type) -> Json:
             value = _SCHEDULE
         elif key in SCHEDULABLE_ARGUMENTS and not issubclass(cls, LRScheduler):
             value = _SETTING
+        elif isinstance(parameter.default, bool):
+            value = _FLAG
         elif isinstance(parameter.default, (int, float)):
-            number = _DURATION if issubclass(cls, LRScheduler) else _NUMBER
-            value = _FLAG if isinstance(parameter.default, bool) else number
+            value = _DURATION if issubclass(cls, LRScheduler) else _NUMBER
         else:
             value = {}
         found[key] = _noted(notes[key], value) if key in notes else value
@@ -152,7 +162,8 @@ def _arguments_of(cls: type) -> Json:
 
 
 def _of_type(annotation: Any, key: str) -> Json:
-    origin, inner = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    inner = get_args(annotation)
     if origin is Union and type(None) in inner:
         return _or_null(_of_type(Union[inner[:-1]], key))
     if origin is Union:
@@ -169,7 +180,7 @@ def _classes_in(registry: Registry) -> dict[str, type]:
 
 
 def _by_name(cases: Mapping[str, Json], required: bool = True) -> Json:
-    """The key `name` chooses the other keys."""
+    """Return the schema of a mapping whose key `name` chooses the other keys."""
 
     def is_named(name: str) -> Json:
         has_twin = sum(other.lower() == name.lower() for other in cases) > 1
@@ -177,7 +188,7 @@ def _by_name(cases: Mapping[str, Json], required: bool = True) -> Json:
 
     return {
         "type": "object",
-        "required": ["name"] * required,
+        "required": ["name"] if required else [],
         "properties": {"name": _choice(cases)},
         "allOf": [{"if": is_named(name), "then": keys} for name, keys in cases.items()],
     }
@@ -189,7 +200,7 @@ def _keys(properties: Json, required: Collection[str] = (), cls: type | None = N
 
 
 def _choice(names: Iterable[str]) -> Json:
-    """An editor completes from `enum`."""
+    """Accept the names in any letter case. The `enum` is there for an editor to complete from."""
     return {"anyOf": [{"enum": [*names]}, _any_case(names)]}
 
 
@@ -198,8 +209,9 @@ def _any_case(names: Iterable[str]) -> Json:
 
 
 def _any_of(names: Iterable[str]) -> str:
-    """The patterns of JSON Schema have no flag for letter case."""
-    return re.sub("[A-Za-z]", lambda own: f"[{own[0]}{own[0].swapcase()}]", f"({'|'.join(map(re.escape, names))})")
+    """Return a pattern for the names in any letter case, for which JSON Schema has no flag."""
+    alternatives = "|".join(map(re.escape, names))
+    return re.sub("[A-Za-z]", lambda letter: f"[{letter[0]}{letter[0].swapcase()}]", f"({alternatives})")
 
 
 def _mapping_or(mapping: Json, other: Json) -> Json:
@@ -211,5 +223,5 @@ def _or_null(value: Json) -> Json:
 
 
 def _noted(description: str, value: Json) -> Json:
-    """Draft 7 ignores the keys beside `$ref`."""
+    """Add a description. It needs `allOf`, as draft 7 ignores the keys beside `$ref`."""
     return {"description": description, "allOf": [value]}

@@ -18,9 +18,8 @@ from ..config.placed import SECTION, place_of
 from ..config.timeline import Timeline, required_iters
 from ..custom_lr import ReduceOnPlateau
 from ..schedules.adapters import PerEpoch, as_scheduler, has_plateau
-from ..schedules.construction import Construction, during
 from ..schedules.phases import MAX_PHASES
-from ..schedules.scheduler import Scheduler
+from ..schedules.scheduler import Construction, Scheduler, during
 from .registry import SCHEDULERS
 
 _OUR_KEYS = ("name", "iter_step")
@@ -58,8 +57,10 @@ def build_lr(
         raise place.error(
             f"build_lr takes the learning_rate of an {SECTION} section; schedule_from_config takes a file"
         )
-    num_iters = None if num_iters is None else values.whole(1)(num_iters, place.at("num_iters"))
-    scheduler = build_schedule(cfg, place, timeline := Timeline.given(num_iters, epochs, max_steps))
+    if num_iters is not None:
+        num_iters = values.whole(1)(num_iters, place.at("num_iters"))
+    timeline = Timeline.given(num_iters, epochs, max_steps)
+    scheduler = build_schedule(cfg, place, timeline)
     scheduler.set_run(timeline, [scheduler.curve])
     return scheduler
 
@@ -110,9 +111,11 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timelin
             f"{cls.__name__} is not from custom_lr, so metrics would not reach the ReduceOnPlateau inside it; "
             "nest it in Phases or LinearWarmup"
         )
-    with during(Construction(timeline, partial(_build_node, inner))), constructing(cls.__name__, place):
+    construction = Construction(timeline, build_nested=partial(_build_node, inner))
+    with during(construction), constructing(cls.__name__, place):
         scheduler = as_scheduler(_construct(cls, arguments), place)
-    scheduler.iter_step, scheduler.num_iters = iter_step, timeline.num_iters
+    scheduler.iter_step = iter_step
+    scheduler.num_iters = timeline.num_iters
     if outer.depth and arguments.get("verbose"):
         place.at("verbose").warn("has no effect in a nested schedule; set it on the outermost one", "no-effect")
     is_in_epochs = outer.depth and iter_step and not outer.iter_step
@@ -120,7 +123,7 @@ def _build_node(outer: _Enclosure, cfg: Mapping[Any, Any], place: Place, timelin
 
 
 def _refuse_lengths_in_updates(cls: type, given: Mapping[Any, Any], place: Place, timeline: Timeline) -> None:
-    """For a schedule that counts epochs only because `iter_step` is not written."""
+    """Refuse lengths that look like updates, where a schedule counts epochs only because `iter_step` is not written."""
     if timeline.updates is None or timeline.num_iters is None:
         return
     epochs = timeline.updates / timeline.num_iters
@@ -148,7 +151,7 @@ def _construct(cls: type, arguments: dict[str, Any]) -> Any:
 
 
 def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _Enclosure) -> bool | None:
-    """Whether the node counts updates; None if it counts epochs only because nothing says otherwise."""
+    """Return whether the node counts updates, or None if it counts epochs only because nothing says otherwise."""
     if "iter_step" in cfg:
         written = values.flag(cfg["iter_step"], place.at("iter_step"))
         if outer.iter_step and not written:
@@ -168,10 +171,11 @@ def _settled_iter_step(cls: type, cfg: Mapping[Any, Any], place: Place, outer: _
 
 
 def _inject_num_iters(given: dict[Any, Any], schema: Schema, place: Place, timeline: Timeline) -> None:
-    """As in PaddleVideo, the run's number replaces a written one only under `iter_step`."""
+    """Add the run's `num_iters` to `given`. As in PaddleVideo, it replaces a written one only under `iter_step`."""
     if not schema.takes("num_iters"):
         return
-    written, num_iters = given.get("num_iters"), timeline.num_iters
+    written = given.get("num_iters")
+    num_iters = timeline.num_iters
     if not timeline.iter_step:
         if "num_iters" not in given and "num_iters" in schema.required:
             raise place.at("num_iters").error(
@@ -194,16 +198,19 @@ def _argument(key: str, value: Any, schema: Schema, place: Place, inner: _Enclos
         return _build_node(inner, value, place, timeline)
     if key == "learning_rate" and isinstance(value, (str, int, float)):
         return values.rate(value, place)
-    return schema.checked(key, value if schema.takes_text(key) else _without_units(key, value, place, timeline), place)
+    if not schema.takes_text(key):
+        value = _without_units(key, value, place, timeline)
+    return schema.checked(key, value, place)
 
 
 def _without_units(key: str, value: Any, place: Place, timeline: Timeline) -> Any:
-    """For a user's own class, the argument's name is all that tells what it counts."""
+    """Convert durations to numbers for a user's class. Only the argument's name tells what it counts."""
     if isinstance(value, (list, tuple)):
         return [_without_units(key, item, place.at(index), timeline) for index, item in enumerate(value)]
     if not durations.has_unit(value):
         return value
     if _NOT_A_LENGTH.search(key):
         raise place.error(f"{shown(value)} is a duration, which this argument does not seem to take; write a number")
-    amount = (durations.EPOCHS if "epoch" in key.lower() else durations.TICKS)(value, place, timeline)
+    measure = durations.EPOCHS if "epoch" in key.lower() else durations.TICKS
+    amount = measure(value, place, timeline)
     return amount if isinstance(amount, int) else float(amount)

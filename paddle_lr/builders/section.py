@@ -93,8 +93,9 @@ def from_config(
 def loaded(config: Config) -> Mapping[str, Any]:
     if isinstance(config, (str, os.PathLike)):
         return read_config(config)
-    is_paddlesegs = not isinstance(config, Mapping) and hasattr(config, "dic")
-    return values.mapping(vars(config)["dic"] if is_paddlesegs else config, Place(("config",)))
+    if not isinstance(config, Mapping) and hasattr(config, "dic"):  # PaddleSeg's config object.
+        config = vars(config)["dic"]
+    return values.mapping(config, Place(("config",)))
 
 
 def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:

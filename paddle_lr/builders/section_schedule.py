@@ -30,7 +30,8 @@ def section_schedule(section: Section, timeline: Timeline, global_batch_size: in
 
 
 def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline, factor: float) -> Scheduler:
-    rates, plateaus = {DEFAULT: curves.scaled(default.curve, factor)}, {}
+    rates = {DEFAULT: curves.scaled(default.curve, factor)}
+    plateaus = {}
     for group in in_dependency_order(section.groups):
         rate = group.learning_rate
         if group.is_frozen:
@@ -40,11 +41,14 @@ def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline,
         elif isinstance(rate, Ref):
             rates[group.name] = _following(rates[rate.target], rate, timeline)
         else:
-            own = _per_update(rate, timeline)
-            check_start(own, default.first_step, rate.place)
-            rates[group.name], plateaus[group.name] = curves.scaled(own.curve, factor), own.plateaus
+            scheduler = _per_update(rate, timeline)
+            check_start(scheduler, default.first_step, rate.place)
+            rates[group.name] = curves.scaled(scheduler.curve, factor)
+            plateaus[group.name] = scheduler.plateaus
     # A saved state lists the plateaus in this order, which rearranging the groups does not change.
-    listeners = [*default.plateaus, *(listener for name in sorted(plateaus) for listener in plateaus[name])]
+    listeners = list(default.plateaus)
+    for name in sorted(plateaus):
+        listeners += plateaus[name]
     settings = {setting.name: _setting_curve(setting, timeline) for setting in section.scheduled}
     in_order = {name: rates[name] for name in (DEFAULT, *section.groups)}
     return SectionScheduler(default, in_order, settings, listeners, section.timing)
@@ -58,7 +62,8 @@ def _per_update(rate: Located, timeline: Timeline) -> Scheduler:
 def _following(curve: curves.Curve, ref: Ref, timeline: Timeline) -> curves.Curve:
     place = ref.place.at("delay")
     delay = round(durations.span_with_unit(ref.delay, place, timeline))
-    if delay and (length := timeline.updates) is not None and delay >= length:
+    length = timeline.updates
+    if delay and length is not None and delay >= length:
         place.warn(
             f"takes {delay} steps and the run has {round(length)}, so the group never moves; shorten the delay",
             "zero-rate",
@@ -72,10 +77,12 @@ def _following(curve: curves.Curve, ref: Ref, timeline: Timeline) -> curves.Curv
 
 
 def _setting_curve(setting: Scheduled, timeline: Timeline) -> curves.Curve:
-    """Under a base of 1, the fractions of `Phases` are absolute values."""
-    place, key = setting.place, setting.name.key
-    base = {"learning_rate": 1.0} if any("schedule" not in phase for phase in setting.written["phases"]) else {}
-    entries = {own: Located(value, place.at(own)) for own, value in setting.written.items()}
+    """Build a scheduled setting as `Phases` with a base of 1, under which its fractions are absolute values."""
+    place = setting.place
+    key = setting.name.key
+    has_shapes = any("schedule" not in phase for phase in setting.written["phases"])
+    base = {"learning_rate": 1.0} if has_shapes else {}
+    entries = {name: Located(value, place.at(name)) for name, value in setting.written.items()}
     phases = build_schedule(assembled(place, {"name": "Phases", **base, **entries}), place, timeline)
     if has_plateau(phases):
         raise place.error(f"{key} cannot follow ReduceOnPlateau; only a learning rate can. Use shapes in its phases")

@@ -21,11 +21,13 @@ class _CountsUpdates(Scheduler):
 def _base_rate(lr: Optional[float], eta: Optional[float]) -> float:
     if lr is not None and eta not in (None, lr):
         argument("eta").warn("has no effect beside lr; keep one of them", "no-effect")
-    return next(rate for rate in (lr, eta, 1.0) if rate is not None)
+    if lr is not None:
+        return lr
+    return 1.0 if eta is None else eta
 
 
 def _steps_after(boundaries: Sequence[float]) -> list[int]:
-    """In mead a boundary step keeps the old rate."""
+    """Return the first step after each boundary. In mead a boundary step keeps the old rate."""
     return [math.floor(boundary) + 1 for boundary in boundaries]
 
 

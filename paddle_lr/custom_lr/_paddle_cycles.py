@@ -106,10 +106,10 @@ class OneCycleLR(Scheduler, lr.OneCycleLR):
         if three_phase:
             corners.insert(2, (2 * peak, initial))
         shape = curves.Cosine if anneal_strategy == "cos" else curves.Linear
-        rise, *falls = [
-            curves.Piece(math.floor(first) + 1, shape(start, end, last - first), first)
-            for (first, start), (last, end) in zip(corners, corners[1:])
-        ]
+        pieces = []
+        for (first, start), (last, end) in zip(corners, corners[1:]):
+            pieces.append(curves.Piece(math.floor(first) + 1, shape(start, end, last - first), first))
+        rise, *falls = pieces
         super().__init__(curves.chain(rise.curve, *falls), initial, last_epoch, verbose)
 
 
@@ -154,8 +154,10 @@ class CyclicLR(Scheduler, lr.CyclicLR):
             height = user_curves.FromFunction(scale_fn)
         elif mode == "triangular2":
             height = curves.Staircase(curves.Exponential(1.0, 0.5), step_size_up + down)
+        elif mode == "exp_range":
+            height = curves.Exponential(1.0, exp_gamma)
         else:
-            height = curves.Exponential(1.0, exp_gamma) if mode == "exp_range" else curves.Constant(1.0)
+            height = curves.Constant(1.0)
         if scale_fn is not None and mode != "triangular":
             argument("mode").warn("has no effect beside scale_fn; keep one of them", "no-effect")
         if scale_fn is None and scale_mode == "iterations" and mode != "exp_range":

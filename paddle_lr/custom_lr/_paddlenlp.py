@@ -25,7 +25,7 @@ def _warn_of_odd_warmup(key: str, steps: float, total_steps: Optional[float]) ->
 
 
 def _warmup_steps(warmup: float, total_steps: Optional[float]) -> int:
-    """An int counts steps, and a float is a share of `total_steps`."""
+    """Return the warm-up in steps. An int counts steps, and a float is a share of `total_steps`."""
     if not isinstance(warmup, float):
         steps: int = warmup
     elif warmup > 1:

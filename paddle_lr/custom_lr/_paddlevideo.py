@@ -12,14 +12,15 @@ from ._paddle import PiecewiseDecay, piecewise_curve
 
 class _CountsEpochs(Scheduler):
     def _set_clock(self, num_iters: Optional[int]) -> None:
-        self.num_iters, self.iter_step = num_iters, num_iters is not None
+        self.num_iters = num_iters
+        self.iter_step = num_iters is not None
 
     def _ticks(self, epochs: float) -> float:
         return float(exact(epochs) * (self.num_iters or 1))
 
 
 def _ramp_onto(curve: curves.Curve, start: float, length: float) -> curves.Curve:
-    """A line from `start` that meets `curve` at `length`. The curve's clock runs during the ramp."""
+    """Return a line from `start` that meets `curve` at `length`. The curve's clock runs during the ramp."""
     return curves.chain(curves.Linear(start, curve.at(length), length), curves.Piece(length, curve, 0))
 
 
@@ -106,7 +107,9 @@ class CustomWarmupPiecewiseDecay(_CountsEpochs):
                 "late-boundary",
             )
         self._set_clock(num_iters)
-        decay = curves.Piecewise(tuple(map(self._ticks, steps[1:])), tuple(step_base_lr * factor for factor in lrs))
+        boundaries = tuple(map(self._ticks, steps[1:]))
+        rates = tuple(step_base_lr * factor for factor in lrs)
+        decay = curves.Piecewise(boundaries, rates)
         # PaddleVideo's first tick is at warmup_start_lr even without a warm-up.
         curve = _ramp_onto(decay, warmup_start_lr, self._ticks(warmup_epochs) or 1)
         super().__init__(curve, step_base_lr, last_epoch, verbose)
@@ -208,6 +211,7 @@ class CustomWarmupAdjustDecay(_CountsEpochs):
         self._set_clock(num_iters)
         curve = curves.step_decay(step_base_lr, lr_decay_rate, [self._ticks(epoch) for epoch in boundaries])
         if warmup_epochs:
-            first, length = step_base_lr / warmup_epochs, self._ticks(warmup_epochs)
+            first = step_base_lr / warmup_epochs
+            length = self._ticks(warmup_epochs)
             curve = curves.chain(curves.Linear(first, step_base_lr + first, length), curves.Piece(length, curve, 0))
         super().__init__(curve, step_base_lr, last_epoch, verbose)

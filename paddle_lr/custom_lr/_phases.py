@@ -12,11 +12,10 @@ from ..config.errors import Place, argument
 from ..config.timeline import Timeline
 from ..config.values import LastEpoch, Rate
 from ..schedules.adapters import nested
-from ..schedules.construction import current_construction
 from ..schedules.curves import Curve
 from ..schedules.phases import MAX_PHASES, ONCE, SHAPES, Phase, Shape, Turn, lay_out
 from ..schedules.plateau import Listener
-from ..schedules.scheduler import Scheduler, checked_arguments
+from ..schedules.scheduler import Scheduler, checked_arguments, current_construction
 
 _COMMON_KEYS = ("length", "repeat")
 _SHAPE_KEYS = {"polynomial": ("power",), "inverse_sqrt": ("timescale",)}
@@ -77,7 +76,8 @@ class Phases(_Phased):
             argument("learning_rate").warn(
                 "has no effect: every phase is a schedule, with learning rates of its own. Remove it", "no-effect"
             )
-        base, timeline = learning_rate or 0.0, current_construction().timeline
+        base = learning_rate or 0.0
+        timeline = current_construction().timeline
         read = [_phase(phase, base, last_epoch, place.at(index), timeline) for index, phase in enumerate(phases)]
         self._lay_out(base, read, last_epoch, verbose, cycles=_turns(repeat, argument("repeat")), place=place)
 
@@ -88,9 +88,9 @@ def _phase(cfg: Mapping[str, Any], base: float, last_epoch: int, place: Place, t
         body: Any = partial(_schedule, cfg["schedule"], place, last_epoch)
     else:
         body = _shape(cfg, base, place, timeline)
-    length = (
-        None if cfg.get("length") is None else durations.span_with_unit(cfg["length"], place.at("length"), timeline)
-    )
+    length = None
+    if cfg.get("length") is not None:
+        length = durations.span_with_unit(cfg["length"], place.at("length"), timeline)
     return Phase(body, length, place, _turns(cfg.get("repeat"), place.at("repeat")))
 
 
@@ -106,8 +106,10 @@ def _shape(cfg: Mapping[str, Any], base: float, place: Place, timeline: Timeline
     if "shape" not in cfg:
         check_keys(cfg, (*keys, "power", "timescale"), ["shape"], place)
     name = values.one_of(SHAPES, cfg["shape"], place.at("shape"), "shape")
-    check_keys(cfg, (*keys, *_SHAPE_KEYS.get(name, ())), ["to"] if name == "exponential" else [], place)
-    start, end = (base * values.rate(cfg[key], place.at(key)) if key in cfg else None for key in ("from", "to"))
+    required = ["to"] if name == "exponential" else []
+    check_keys(cfg, (*keys, *_SHAPE_KEYS.get(name, ())), required, place)
+    start = base * values.rate(cfg["from"], place.at("from")) if "from" in cfg else None
+    end = base * values.rate(cfg["to"], place.at("to")) if "to" in cfg else None
     if name == "constant":
         if end not in (None, start):
             raise place.at("to").error("a constant phase stays where it starts; give its level as `from`")
@@ -234,8 +236,9 @@ class WarmupStableDecay(_Preset):
         self._check_end_rate(learning_rate, min_lr, "min_lr")
         if shape == "exponential" and not min_lr:
             raise argument("min_lr").error("must be above 0 for an exponential decay")
-        rest = [Phase(Shape("constant"), None, argument()), Phase(Shape(shape, end=min_lr), decay, argument("decay"))]
-        self._warm_up_then(learning_rate, warmup, rest, total, last_epoch, verbose)
+        stable = Phase(Shape("constant"), None, argument())
+        fall = Phase(Shape(shape, end=min_lr), decay, argument("decay"))
+        self._warm_up_then(learning_rate, warmup, [stable, fall], total, last_epoch, verbose)
 
 
 @checked_arguments

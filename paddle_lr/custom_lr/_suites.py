@@ -126,7 +126,9 @@ class YOLOv5LRDecay(Scheduler):
         last_epoch: LastEpoch = -1,
         verbose: bool = False,
     ) -> None:
-        self.num_iters, floor, epochs = num_iters, learning_rate * min_lr_ratio, float(max_epochs)
+        self.num_iters = num_iters
+        floor = learning_rate * min_lr_ratio
+        epochs = float(max_epochs)
         line = curves.Linear(learning_rate + (learning_rate - floor) / epochs, floor, epochs + 1)
         levels = [curves.Piece(3, curves.Constant(line.at(4)), 0), curves.Piece(4, line, 0)]
         last = curves.Constant(curves.chain(line, *levels).at(math.ceil(epochs) - 1))

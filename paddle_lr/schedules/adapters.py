@@ -10,9 +10,8 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.errors import Place, argument
 from . import curves, user_curves
-from .construction import current_construction
 from .plateau import moved
-from .scheduler import Scheduler
+from .scheduler import Scheduler, current_construction
 
 
 class ConstantRate(Scheduler):
@@ -33,7 +32,8 @@ class Replayed(Scheduler):
         if hasattr(plain, "warmup_steps"):
             self.warmup_steps = plain.warmup_steps  # `composite` asks for it.
         self.label = type(plain).__name__
-        super().__init__(curve, getattr(plain, "base_lr", curve.at(0)), start - 1, getattr(plain, "verbose", False))
+        base_lr = getattr(plain, "base_lr", curve.at(0))
+        super().__init__(curve, base_lr, start - 1, getattr(plain, "verbose", False))
 
 
 class _Player:
@@ -45,9 +45,11 @@ class _Player:
         self._step: Optional[int] = None
 
     def rate_at(self, step: int, previous: float) -> float:
-        reached, self._step = self._step, None
+        reached = self._step
+        self._step = None
         if reached is None or reached > step:
-            self._copy, reached = copy.deepcopy(self._original), 0
+            self._copy = copy.deepcopy(self._original)
+            reached = 0
         for _ in range(step - reached):
             self._copy.step()
         self._step = step
@@ -65,7 +67,8 @@ class PerUpdate(Scheduler):
         curve = per_epoch.curve if is_constant(per_epoch) else curves.Staircase(per_epoch.curve, width)
         plateaus = moved(per_epoch.plateaus, 0, width)
         super().__init__(curve, per_epoch.base_lr, per_epoch.first_step * width - 1, per_epoch.verbose, plateaus)
-        self.num_iters, self.label = num_iters, per_epoch.label
+        self.num_iters = num_iters
+        self.label = per_epoch.label
 
 
 class PerEpoch(Scheduler):
@@ -87,7 +90,7 @@ def has_plateau(value: object) -> bool:
 
 
 def as_scheduler(value: Any, place: Place) -> Scheduler:
-    """A rate or any `LRScheduler` as one of ours."""
+    """Convert a rate or any `LRScheduler` to one of our schedulers."""
     if isinstance(value, Scheduler):
         return value
     if not isinstance(value, LRScheduler):
@@ -107,7 +110,10 @@ Schedule = Annotated[Union[float, LRScheduler], schedule]
 
 
 def nested(value: Any, place: Place, last_epoch: int, first: float, length: Optional[float] = None) -> Scheduler:
-    """A schedule from the tick `first` of one that starts after `last_epoch`. The outer one sets the position."""
+    """Return the schedule that begins at the tick `first` of an outer one.
+
+    The outer one starts after `last_epoch`, and sets the position of both.
+    """
     timeline, build = current_construction()
     if not isinstance(value, Mapping):
         inner = as_scheduler(value, place)
@@ -127,8 +133,9 @@ def check_start(inner: Scheduler, outer_start: int, place: Place) -> None:
 
 
 def nested_argument(outer: Scheduler, key: str, last_epoch: int, first: float) -> Scheduler:
-    """`nested`, for an argument. As in Paddle, its attribute then holds the scheduler."""
-    inner = nested(value := getattr(outer, key), argument(key), last_epoch, first)
+    """Return the schedule nested in the argument `key`. As in Paddle, its attribute then holds the scheduler."""
+    value = getattr(outer, key)
+    inner = nested(value, argument(key), last_epoch, first)
     if isinstance(value, Mapping):
         outer.__dict__[key] = inner
     return inner

@@ -151,7 +151,7 @@ class Triangles:
 
 
 def step_decay(start: float, factor: float, boundaries: Sequence[float]) -> Curve:
-    """start * factor ** (the number of boundaries reached)."""
+    """Return the curve start * factor ** (the number of boundaries reached)."""
     decay = Exponential(start, factor)
     return Piecewise(tuple(boundaries), tuple(map(decay.at, range(len(boundaries) + 1))))
 
@@ -177,22 +177,24 @@ class Chain:
 
 
 def chain(opening: Curve, *pieces: Piece) -> Curve:
-    """`opening`, then each piece in turn. A piece that starts no later than an earlier one replaces it."""
+    """Join `opening` and then each piece. A piece that starts no later than an earlier one replaces it."""
     kept = [Piece(0, opening, 0)]
     for piece in pieces:
         while kept and kept[-1].first >= piece.first:
             kept.pop()
         kept.append(piece)
-    return Chain(tuple(piece.first for piece in kept[1:]), tuple((piece.curve, piece.origin) for piece in kept))
+    boundaries = tuple(piece.first for piece in kept[1:])
+    curves_and_origins = tuple((piece.curve, piece.origin) for piece in kept)
+    return Chain(boundaries, curves_and_origins)
 
 
 def warm_up(start: float, end: float, length: float, rest: Curve) -> Curve:
-    """A linear ramp, then `rest` from its own step 0."""
+    """Return a linear ramp, followed by `rest` from its own step 0."""
     return chain(Linear(start, end, length), Piece(length, rest, length))
 
 
 def cosine_restarts(start: float, end: float, length: float, growth: int) -> Curve:
-    """Cosine decays one after another, each `growth` times as long as the last."""
+    """Return cosine decays one after another, each `growth` times as long as the last."""
     if growth == 1:
         return Repeat(Cosine(start, end, length), length)
     # At most 64 periods fit in any run. Listing them is exact where a logarithm would misplace a restart.
@@ -200,7 +202,8 @@ def cosine_restarts(start: float, end: float, length: float, growth: int) -> Cur
     first: float = 0
     while first < _LAST_STEP:
         pieces.append(Piece(first, Cosine(start, end, length), first))
-        first, length = first + length, length * growth
+        first += length
+        length *= growth
     return chain(Constant(start), *pieces)
 
 
@@ -278,7 +281,7 @@ class Scaled:
 
 
 def scaled(curve: Curve, factor: float, delay: float = 0) -> Curve:
-    """Scaling a scaled curve adds no level, so a chain of any length is read in constant time."""
+    """Scale and delay `curve`. A scaled curve gets no further level, so any chain is read in constant time."""
     if isinstance(curve, Scaled):
         return Scaled(curve.curve, factor * curve.factor, delay + curve.delay)
     if isinstance(curve, Constant) and not delay:

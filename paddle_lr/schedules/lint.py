@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.errors import Place
 from ..config.placed import place_of
@@ -22,6 +22,12 @@ _BOUNDARY_KEYS = ("boundaries", "milestones", "steps", "step_size")
 _LENGTH_KEYS = ("T_max", "decay_steps", "total_steps", "max_steps", "max_epoch", "decay_step", "total")
 _UNFINISHED = 0.2
 _ALMOST_ZERO = 1e-12
+
+
+class _Change(NamedTuple):
+    step: float
+    before: float
+    after: float
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,8 @@ class Review:
             shape = segment.shape
             if segment.first or not isinstance(shape, _RAMPS) or shape.start >= shape.end:
                 continue
-            if (stop := min(segment.stop, segment.outer(shape.length))) >= self._end > 1:
+            stop = min(segment.stop, segment.outer_step(shape.length))
+            if stop >= self._end > 1:
                 self._at(*_WARMUP_KEYS).warn(
                     f"the warm-up lasts until {self._when(stop)} and the run ends at {self._when(self._end)}, "
                     "so the learning rate never reaches its peak; shorten the warm-up",
@@ -65,23 +72,21 @@ class Review:
         return False
 
     def _warn_of_levels(self, segment: Segment) -> None:
-        shape = segment.shape
-        if isinstance(shape, curves.Piecewise):
-            changes = list(zip(map(segment.outer, shape.boundaries), shape.values, shape.values[1:]))
-        elif isinstance(shape, curves.Exponential) and segment.is_stepped:
-            changes = [(segment.outer(1), shape.at(0), shape.at(1))]
-        else:
-            return
+        changes = _level_changes(segment)
         stop = min(segment.stop, self._end)
-        if late := [step for step, before, after in changes if step >= stop and before != after]:
+        late = [change.step for change in changes if change.step >= stop]
+        if late:
             self._at(*_BOUNDARY_KEYS).warn(
                 f"the boundary at {self._when(late[0])}{self._since(segment)} is never reached, as the "
                 f"{'run' if stop == self._end else 'phase'} ends at {self._when(stop)}; move it earlier, or remove it",
                 "late-boundary",
             )
-        moves = [change for change in changes if change[0] < stop and change[1] != change[2]]
-        rises = [later for (_, high, low), later in zip(moves, moves[1:]) if low < high and later[1] < later[2]]
-        if len(rises) == 1 and moves[-1] is rises[0]:  # Levels that fall again are cycles.
+        reached = [change for change in changes if change.step < stop]
+        rises = []
+        for earlier, later in zip(reached, reached[1:]):
+            if earlier.after < earlier.before and later.before < later.after:
+                rises.append(later)
+        if len(rises) == 1 and reached[-1] is rises[0]:  # Levels that fall again are cycles.
             step, before, after = rises[0]
             self._at("values", "lrs").warn(
                 f"the learning rate climbs after its decay, from {before:g} to {after:g} at {self._when(step)}; "
@@ -95,21 +100,19 @@ class Review:
             return
         if sum(_ends_of(other.shape) == _ends_of(shape) for other in segments) > 2:  # Restarts.
             return
-        finish, last = (
-            segment.outer(shape.length),
-            min(segment.stop, self._end) - (segment.width if segment.is_stepped else 1),
-        )
-        if getattr(shape, "waves", False) and segment.own(last) > 1.01 * shape.length:
+        finish = segment.outer_step(shape.length)
+        last = min(segment.stop, self._end) - (segment.width if segment.is_stepped else 1)
+        if getattr(shape, "waves", False) and segment.inner_step(last) > 1.01 * shape.length:
             if not any("num_cycles" in cfg for cfg, _ in self._mappings()):
                 has_waves = any(cfg.get("name") == "CosineDecayWithWarmup" for cfg, _ in self._mappings())
+                remedy = "write num_cycles: 0.5" if has_waves else "lengthen the decay"
                 self._at(*_LENGTH_KEYS).warn(
                     f"the learning rate climbs after its decay, which ends at {self._when(finish)} while the run goes "
-                    "on to "
-                    f"{self._when(self._end)}; {'write num_cycles: 0.5' if has_waves else 'lengthen the decay'}",
+                    f"on to {self._when(self._end)}; {remedy}",
                     "rising-rate",
                 )
         elif segment.stop >= self._end and finish > self._end:
-            left = (shape.at(segment.own(self._end)) - shape.end) / (shape.start - shape.end)
+            left = (shape.at(segment.inner_step(self._end)) - shape.end) / (shape.start - shape.end)
             if left > _UNFINISHED:
                 self._at(*_LENGTH_KEYS).warn(
                     f"the decay lasts until {self._when(finish)} and the run ends at {self._when(self._end)}, with "
@@ -120,32 +123,44 @@ class Review:
     def _warn_of_zero(self, has_cycles: bool) -> None:
         steps = analysis.sample_steps(self.curve, self.first, self.count, 24)
         rates = dict(zip(steps, map(self.curve.at, steps)))
-        threshold, before = max(rates.values()) * _ALMOST_ZERO, self.first - 1
-        stretches = [list(own) for _, own in groupby(steps, lambda step: rates[step] <= threshold)]
-        for stretch, (after, *_) in zip(stretches, [*stretches[1:], [self._end]]):
+        threshold = max(rates.values()) * _ALMOST_ZERO
+        # A zero is worth a warning if it lasts for an epoch or a hundredth of the run, and for at least two steps.
+        shortest = max(2, min(self.num_iters, self.count / 100))
+        stretches = [list(stretch) for _, stretch in groupby(steps, lambda step: rates[step] <= threshold)]
+        next_starts = [stretch[0] for stretch in stretches[1:]] + [self._end]
+        before = self.first - 1
+        for stretch, after in zip(stretches, next_starts):
             if rates[stretch[0]] <= threshold:
                 start = self._farthest_zero(stretch[0], before, threshold)
                 stop = self._farthest_zero(stretch[-1], after, threshold) + 1
                 is_a_trough = has_cycles and start > self.first
-                if not is_a_trough and stop - start >= min(self.count, max(2, min(self.num_iters, self.count / 100))):
-                    return self._report_zero(start, stop)
+                if not is_a_trough and stop - start >= min(self.count, shortest):
+                    self._report_zero(start, stop)
+                    return
             before = stretch[-1]
 
     def _farthest_zero(self, inside: int, outside: int, threshold: float) -> int:
         while abs(outside - inside) > 1:
             middle = (inside + outside) // 2
-            inside, outside = (middle, outside) if self.curve.at(middle) <= threshold else (inside, middle)
+            if self.curve.at(middle) <= threshold:
+                inside = middle
+            else:
+                outside = middle
         return inside
 
     def _report_zero(self, start: int, stop: int) -> None:
         if stop - start == self.count:
-            place, remedy = self.place, "give a learning rate above 0, or freeze a group with `frozen: true`"
+            place = self.place
+            remedy = "give a learning rate above 0, or freeze a group with `frozen: true`"
         elif start == self.first:
-            place, remedy = self._at(*_WARMUP_KEYS), "start above 0, or let the schedule count updates and not epochs"
+            place = self._at(*_WARMUP_KEYS)
+            remedy = "start above 0, or let the schedule count updates and not epochs"
         elif stop == self._end:
-            place, remedy = self._at("plateau_steps", *_LENGTH_KEYS, "values"), "end the decay with the run, or above 0"
+            place = self._at("plateau_steps", *_LENGTH_KEYS, "values")
+            remedy = "end the decay with the run, or above 0"
         else:
-            place, remedy = self._at("values"), "keep it above 0"
+            place = self._at("values")
+            remedy = "keep it above 0"
         place.warn(
             f"the learning rate stays at 0 from {self._when(start)} to {self._when(stop)}; {remedy}", "zero-rate"
         )
@@ -157,17 +172,40 @@ class Review:
         return f" (it counts from {self._when(segment.origin)})" if segment.origin else ""
 
     def _at(self, *keys: str) -> Place:
-        """The first of `keys` that the schedule has, at any depth."""
-        found = (place.at(key) for key in keys for cfg, place in self._mappings() if key in cfg)
-        return next(found, self.place)
+        """Return the place of the first of `keys` that the schedule has, at any depth."""
+        for key in keys:
+            for cfg, place in self._mappings():
+                if key in cfg:
+                    return place.at(key)
+        return self.place
 
     def _mappings(self) -> Iterator[tuple[Mapping[Any, Any], Place]]:
+        """Yield each mapping in the schedule with its place, the outermost first."""
         pending = [(self.cfg, self.place)]
         for cfg, place in pending:
+            children: Iterable[tuple[Any, Any]]
             if isinstance(cfg, Mapping):
-                yield cfg, (place := place_of(cfg, place))
-            children = cfg.items() if isinstance(cfg, Mapping) else enumerate(cfg) if isinstance(cfg, list) else ()
+                place = place_of(cfg, place)
+                yield cfg, place
+                children = cfg.items()
+            elif isinstance(cfg, list):
+                children = enumerate(cfg)
+            else:
+                continue
             pending += [(child, place.at(key)) for key, child in children if isinstance(child, (Mapping, list))]
+
+
+def _level_changes(segment: Segment) -> list[_Change]:
+    """Return the jumps between the levels of a segment. Of an endless staircase, return only the first."""
+    shape = segment.shape
+    if isinstance(shape, curves.Piecewise):
+        steps = map(segment.outer_step, shape.boundaries)
+        changes = list(map(_Change, steps, shape.values, shape.values[1:]))
+    elif isinstance(shape, curves.Exponential) and segment.is_stepped:
+        changes = [_Change(segment.outer_step(1), shape.at(0), shape.at(1))]
+    else:
+        return []
+    return [change for change in changes if change.before != change.after]
 
 
 def _ends_of(shape: Curve) -> tuple[float, float] | None:

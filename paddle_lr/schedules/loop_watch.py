@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from . import analysis, curves
@@ -25,12 +24,13 @@ class BatchCounts:
 
     def hand_out(self, *, is_last: bool) -> None:
         self.handed_out += 1
-        self.finished_epochs += is_last
+        if is_last:
+            self.finished_epochs += 1
 
 
 @dataclass
 class _Updates:
-    """Of one optimizer. `made` and `skipped` count from the scheduler's last jump."""
+    """The counts of one optimizer's updates. `made` and `skipped` count from the scheduler's last jump."""
 
     made: int = 0
     skipped: int = 0
@@ -40,10 +40,14 @@ class _Updates:
 
 
 class LoopWatch:
-    """Belongs to a scheduler, as several optimizers may follow one. `run_length` is in updates, or 0 if unknown."""
+    """Warns when the counts of a loop disagree. It belongs to a scheduler, as several optimizers may follow one.
+
+    `run_length` is in updates, or 0 if unknown.
+    """
 
     def __init__(self, all_curves: Iterable[curves.Curve], run_length: int) -> None:
-        self.follows_step, self._run_length = any(map(_changes, all_curves)), run_length
+        self.follows_step = any(map(_changes, all_curves))
+        self._run_length = run_length
         self._origin: int | None = None
         self._updates: dict[int, _Updates] = {}
         self._loaders: list[BatchCounts] = []
@@ -62,34 +66,47 @@ class LoopWatch:
 
     def _batches(self) -> BatchCounts:
         handed_out = sum(counts.handed_out for counts in self._loaders)
-        return BatchCounts(handed_out, sum(counts.finished_epochs for counts in self._loaders))
+        finished_epochs = sum(counts.finished_epochs for counts in self._loaders)
+        return BatchCounts(handed_out, finished_epochs)
 
     def saw_jump(self) -> None:
         self._origin = None
-        for own in self._updates.values():
-            own.made = own.skipped = 0
+        for updates in self._updates.values():
+            updates.made = updates.skipped = 0
 
     def saw_update(self, scheduler: Any, optimizer: Any, is_skipped: bool) -> None:
-        """The scheduler has not been stepped for this update yet."""
+        """Count and check an update, for which the scheduler has not been stepped yet."""
         if self._origin is None:
             self._origin = scheduler.last_epoch
-        if (own := self._updates.get(id(optimizer))) is None:
-            own = self._updates[id(optimizer)] = _Updates()
+        updates = self._updates.get(id(optimizer))
+        if updates is None:
+            updates = self._updates[id(optimizer)] = _Updates()
         if self.follows_step:
-            (self._check_steps if scheduler.iter_step else self._check_epochs)(
-                scheduler, scheduler.last_epoch - self._origin
-            )
+            steps = scheduler.last_epoch - self._origin
+            if scheduler.iter_step:
+                self._check_steps(steps)
+            else:
+                self._check_epochs(scheduler, steps)
             self._check_end(scheduler)
-        own.made, own.skipped, own.total = own.made + (not is_skipped), own.skipped + is_skipped, own.total + 1
+        if is_skipped:
+            updates.skipped += 1
+        else:
+            updates.made += 1
+        updates.total += 1
         if self._loaders:
-            self._check_batches(own)
+            self._check_batches(updates)
 
     def _bounds(self) -> tuple[int, int]:
-        """Optimizers may all update before each step, or take turns. A step may or may not follow a skipped update."""
-        counts = self._updates.values()
-        return min(own.made for own in counts), sum(own.made + own.skipped for own in counts)
+        """Return the fewest and the most scheduler steps that fit the updates so far.
 
-    def _check_steps(self, scheduler: Any, steps: int) -> None:
+        Optimizers may all update before each step, or take turns. A step may or may not follow a skipped update.
+        """
+        counts = self._updates.values()
+        fewest = min(updates.made for updates in counts)
+        most = sum(updates.made + updates.skipped for updates in counts)
+        return fewest, most
+
+    def _check_steps(self, steps: int) -> None:
         fewest, most = self._bounds()
         if not 0.9 * fewest - _SLACK <= steps <= 1.1 * most + _SLACK:
             self._warn(
@@ -100,8 +117,9 @@ class LoopWatch:
             )
 
     def _check_epochs(self, scheduler: Any, steps: int) -> None:
-        """Such a schedule may not need its `num_iters`, so that can be a rough figure. Only gross mistakes warn."""
-        (fewest, most), num_iters = self._bounds(), scheduler.num_iters
+        """Warn of gross mistakes only: a schedule in epochs may not need its `num_iters`, so that can be rough."""
+        fewest, most = self._bounds()
+        num_iters = scheduler.num_iters
         is_forgotten = not steps and fewest > 3 * num_iters + _SLACK
         if num_iters > 2 and (is_forgotten or steps > max(0.9 * most, 2 * _SLACK)):
             self._warn(
@@ -111,7 +129,9 @@ class LoopWatch:
             )
 
     def _check_end(self, scheduler: Any) -> None:
-        updates = (scheduler.last_epoch - scheduler.first_step) * (1 if scheduler.iter_step else scheduler.num_iters)
+        updates = scheduler.last_epoch - scheduler.first_step
+        if not scheduler.iter_step:
+            updates *= scheduler.num_iters
         if self._run_length and updates > 1.1 * self._run_length + _SLACK:
             self._warn(
                 "end",
@@ -119,25 +139,34 @@ class LoopWatch:
                 f"rate is now {scheduler.last_lr:g}; give the builder the real epochs, max_steps and num_iters",
             )
 
-    def _check_batches(self, own: _Updates) -> None:
+    def _check_batches(self, updates: _Updates) -> None:
         before = self._batches_before
         now = self._batches()
         batches = now.handed_out - before.handed_out
-        own.without_new_batch, own.new_batches = (own.without_new_batch + 1) * (batches == own.new_batches), batches
-        if own.without_new_batch < _MOST_UPDATES_ON_A_BATCH or own.total <= batches + _SLACK:
+        if batches == updates.new_batches:
+            updates.without_new_batch += 1
+        else:
+            updates.without_new_batch = 0
+        updates.new_batches = batches
+        if updates.without_new_batch < _MOST_UPDATES_ON_A_BATCH or updates.total <= batches + _SLACK:
             return
-        if now.handed_out > before.handed_out + 1 or now.finished_epochs > before.finished_epochs:  # No peek.
+        # A single batch may be only a peek at the data.
+        if batches > 1 or now.finished_epochs > before.finished_epochs:
             self._warn(
                 "batches",
-                f"there have been {own.total} updates, but the loader has handed out only {batches} new batches. "
+                f"there have been {updates.total} updates, but the loader has handed out only {batches} new batches. "
                 "If you did not mean that: itertools.cycle(loader) repeats the same data; write "
                 "`for batch in loader` inside a loop over the epochs",
             )
 
     def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            (self.report or partial(warnings.warn, stacklevel=2))(message)
+        if kind in self._warned:
+            return
+        self._warned.add(kind)
+        if self.report:
+            self.report(message)
+        else:
+            warnings.warn(message, stacklevel=2)
 
 
 def _changes(curve: curves.Curve) -> bool:

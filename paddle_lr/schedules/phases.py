@@ -30,7 +30,10 @@ ONCE = (Turn(),)
 
 @dataclass(frozen=True)
 class Shape:
-    """Without `start` it goes on from the phase before. Without `end` it is constant, or falls by `timescale`."""
+    """The course of the rate in one phase.
+
+    Without `start` it continues from the phase before. Without `end` it is constant, or falls by `timescale`.
+    """
 
     name: str
     start: float | None = None
@@ -45,8 +48,10 @@ class Shape:
             return curves.Polynomial(start, self.end, length, self.power)
         if self.name == "sqrt":
             return curves.Power(start, self.end, length, 0.5)
-        if self.name in ("linear", "cosine"):
-            return (curves.Linear if self.name == "linear" else curves.Cosine)(start, self.end, length)
+        if self.name == "linear":
+            return curves.Linear(start, self.end, length)
+        if self.name == "cosine":
+            return curves.Cosine(start, self.end, length)
         if not (start and self.end and length):
             return curves.Constant(self.end)
         if self.name == "exponential":
@@ -60,7 +65,7 @@ Nested = Callable[[int, "int | None"], tuple[Curve, Sequence[Listener]]]
 
 @dataclass(frozen=True)
 class Phase:
-    """Without `length` it takes the rest of the run."""
+    """A shape or a nested schedule. Without `length` it takes the rest of the run."""
 
     body: Shape | Nested
     length: Fraction | int | None
@@ -101,29 +106,36 @@ def lay_out(
     timeline: Timeline,
     place: Place,
 ) -> tuple[Curve, list[Listener]]:
-    """The curve of `phases`, played once for each of `cycles` within `total` ticks or the run, and its plateaus."""
+    """Return the curve of `phases` and its plateaus. They play once for each cycle, in `total` ticks or the run."""
     if len(cycles) * sum(len(phase.turns) for phase in phases) > MAX_PHASES:
         raise place.error(f"with their repeats, there are more than {MAX_PHASES:,} phases; use fewer repeats")
-    lengths = _lengths(phases, cycles, timeline.ticks_left(place) if total is None else total, timeline, place)
+    room = timeline.ticks_left(place) if total is None else total
+    lengths = _lengths(phases, cycles, room, timeline, place)
     pieces: list[curves.Piece] = []
     listeners: list[Listener] = []
-    position, stop = Fraction(0), 0.0
+    position = Fraction(0)
+    stop = 0.0
     played: set[int] = set()
     for cycle in cycles:
-        level, cycle_start = _Level(base), stop
+        level = _Level(base)
+        cycle_start = stop
         for phase, length in zip(phases, lengths):
             entry = level
             for turn in phase.turns:
                 first = int(stop)
-                position += 0 if length is None else length * cycle.stretch * turn.stretch
-                stop = math.inf if length is None else timeline.whole_ticks(position, phase.place.at("length"))
+                if length is None:
+                    stop = math.inf
+                else:
+                    position += length * cycle.stretch * turn.stretch
+                    stop = timeline.whole_ticks(position, phase.place.at("length"))
                 if isinstance(phase.body, Shape):
                     shape = _with_timescale(phase.body, first - cycle_start)
                     curve, level = _shaped(shape, entry, stop - first, phase.place if base else None)
                 else:
-                    curve, own = phase.body(first, None if length is None else int(stop) - first)
+                    curve, nested_listeners = phase.body(first, None if length is None else int(stop) - first)
                     level = _Level(1.0, curve, stop - first)
-                    listeners += moved(own, first, since=first if id(phase) in played else -math.inf, until=stop)
+                    since = first if id(phase) in played else -math.inf
+                    listeners += moved(nested_listeners, first, since=since, until=stop)
                     played.add(id(phase))
                 level = level.times(turn.height)
                 pieces.append(curves.Piece(first, curves.scaled(curve, cycle.height * turn.height), first))
@@ -133,31 +145,35 @@ def lay_out(
 
 
 def _with_timescale(shape: Shape, ticks_before: float) -> Shape:
-    """By default, an inverse square root is that of the schedule's step."""
+    """Fill in the default timescale, with which an inverse square root is that of the schedule's step."""
     is_open = shape.name == "inverse_sqrt" and shape.end is None and shape.timescale is None
     return replace(shape, timescale=max(1, ticks_before)) if is_open else shape
 
 
 def _shaped(shape: Shape, entry: _Level, length: float, place: Place | None) -> tuple[Curve, _Level]:
-    """The curve, and where it ends. `place` is None under a base rate of 0, where every shape is flat at 0."""
+    """Return the curve and its last level. `place` is None under a base rate of 0, where every shape is flat at 0."""
     level = entry if shape.start is None else _Level(shape.start)
     if place and shape.name in ("exponential", "inverse_sqrt") and 0 in (level.at(0), shape.end):
         raise place.error(f"the shape {shape.name} can neither start nor end at 0; set `from` and `to` above it")
     if place and shape.start is None and length and level.at(0) == shape.end == 0:
         place.warn("stays at 0, where the phase before ended; give it a `from` or a `to`", "zero-rate")
     curve = shape.curve(level.factor, length) if level.source is None else _Continued(level, shape, length)
-    return curve, level.times(shape.curve(1.0, length).at(length)) if shape.end is None else _Level(shape.end)
+    if shape.end is not None:
+        return curve, _Level(shape.end)
+    end_factor = shape.curve(1.0, length).at(length)
+    return curve, level.times(end_factor)
 
 
 def _lengths(
     phases: Sequence[Phase], cycles: Sequence[Turn], room: Fraction | int | None, timeline: Timeline, place: Place
 ) -> list[Fraction | int | None]:
-    """The length of each phase's first round. None is for a last phase that needs no end."""
+    """Return the length of each phase's first round. None is for a last phase that needs no end."""
     rounds = sum(cycle.stretch for cycle in cycles)
     weights = [rounds * sum(turn.stretch for turn in phase.turns) for phase in phases]
     given = sum((phase.length or 0) * weight for phase, weight in zip(phases, weights))
     if room is not None and round(given) > round(room):
-        needed, available = map(timeline.described, (Fraction(given), Fraction(room)))
+        needed = timeline.described(Fraction(given))
+        available = timeline.described(Fraction(room))
         source = f", as its max_steps is {timeline.max_steps}" if timeline.max_steps else ""
         raise place.error(
             f"the phases of the schedule take {needed}, but the run has {available} for them{source}; "
@@ -169,12 +185,15 @@ def _lengths(
         raise phases[unsized[1]].place.error(
             f"only one phase may omit its length, and phase {unsized[0]} does; give this one a `length`"
         )
-    for index in unsized:
-        phase = phases[index]
-        is_last = index == len(phases) - 1 and len(cycles) == len(phase.turns) == 1
-        if is_last and not (isinstance(phase.body, Shape) and phase.body.end is not None):
-            continue
-        if room is None:
-            raise timeline.missing_length("a phase that takes the rest", phase.place)
-        lengths[index] = max(0, room - given) / Fraction(weights[index])
+    if not unsized:
+        return lengths
+    index = unsized[0]
+    phase = phases[index]
+    is_last = index == len(phases) - 1 and len(cycles) == len(phase.turns) == 1
+    has_end_rate = isinstance(phase.body, Shape) and phase.body.end is not None
+    if is_last and not has_end_rate:
+        return lengths
+    if room is None:
+        raise timeline.missing_length("a phase that takes the rest", phase.place)
+    lengths[index] = max(0, room - given) / Fraction(weights[index])
     return lengths

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class PlateauState:
-    """It counts reductions and holds no rate, so that it can be restored under another config."""
+    """A plateau's history. It counts reductions and holds no rate, so it can be restored under another config."""
 
     reductions: int = 0
     best: float | None = None
@@ -39,17 +39,21 @@ class Plateau:
         return self._rate
 
     def restore(self, state: PlateauState) -> None:
-        self.state, self._rate = state, self.start
+        self.state = state
+        self._rate = self.start
         for _ in range(state.reductions):
-            if (reduced := self._reduced(self._rate)) == self._rate:
+            reduced = self._reduced(self._rate)
+            if reduced == self._rate:
                 break
             self._rate = reduced
 
     def reductions_to(self, target: float) -> int:
-        """The number of reductions that comes closest to the rate `target`."""
-        count, rate = 0, self.start
-        while abs((reduced := self._reduced(rate)) - target) < abs(rate - target):
-            count, rate = count + 1, reduced
+        """Return the number of reductions that comes closest to the rate `target`."""
+        count = 0
+        rate = self.start
+        while abs(self._reduced(rate) - target) < abs(rate - target):
+            count += 1
+            rate = self._reduced(rate)
         return count
 
     def observe(self, metric: float) -> None:
@@ -62,7 +66,8 @@ class Plateau:
             self.state = replace(state, num_bad_epochs=state.num_bad_epochs + 1)
         else:
             reduced = self._reduced(self._rate)
-            self.state = PlateauState(state.reductions + (reduced != self._rate), state.best, 0, self.cooldown)
+            reductions = state.reductions if reduced == self._rate else state.reductions + 1
+            self.state = PlateauState(reductions, state.best, num_bad_epochs=0, cooldown_counter=self.cooldown)
             self._rate = reduced
 
     def _reduced(self, rate: float) -> float:
@@ -89,7 +94,7 @@ class Listener(NamedTuple):
 def moved(
     listeners: Iterable[Listener], offset: float, scale: float = 1, since: float = -math.inf, until: float = math.inf
 ) -> list[Listener]:
-    """The listeners of a schedule, on the clock of the one around it."""
+    """Move the listeners of a schedule to the clock of the one around it."""
     return [
         Listener(plateau, max(since, offset + scale * first), min(until, offset + scale * stop))
         for plateau, first, stop in listeners
@@ -97,11 +102,12 @@ def moved(
 
 
 def distinct(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
-    """A plateau that stands in two places takes each metric once."""
+    """Merge the listeners of each plateau, so that one that is used in two places takes each metric once."""
     merged: dict[Plateau, Listener] = {}
-    for own in listeners:
-        other = merged.get(own.plateau, own)
-        merged[own.plateau] = Listener(own.plateau, min(own.since, other.since), max(own.until, other.until))
+    for listener in listeners:
+        plateau, since, until = listener
+        earlier = merged.get(plateau, listener)
+        merged[plateau] = Listener(plateau, min(since, earlier.since), max(until, earlier.until))
     return tuple(merged.values())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import textwrap
 from collections.abc import Sequence
@@ -45,62 +46,94 @@ def style(axes: Any) -> None:
 def save(figure: Any, path: str | os.PathLike[str]) -> None:
     from matplotlib import rc_context
 
-    if (suffix := Path(path).suffix.lower()) not in FORMATS:
+    suffix = Path(path).suffix.lower()
+    if suffix not in FORMATS:
         raise ValueError(f"{os.fspath(path)!r} must end in {' or '.join(FORMATS)}")
     # Without a date or random ids, the same figure gives the same bytes. Text in an SVG stays text.
     with rc_context({"svg.hashsalt": "paddle_lr", "svg.fonttype": "none"}):
         picture = io.BytesIO()  # A figure that fails to draw leaves an older file as it is.
-        figure.savefig(picture, format=suffix[1:], dpi=200, metadata={"Date": None} if suffix == ".svg" else None)
+        metadata = {"Date": None} if suffix == ".svg" else None
+        figure.savefig(picture, format=suffix[1:], dpi=200, metadata=metadata)
     Path(path).write_bytes(picture.getvalue())
 
 
 def rates_figure(lines: Sequence[Line], x_label: str) -> Any:
-    """Lines of other quantities, or with peaks far apart, get panels of their own. Equal lines are drawn once."""
-    labels: dict[tuple[Any, ...], list[str]] = {}
-    for line in lines:
-        labels.setdefault((tuple(line.xs), tuple(line.rates), line.quantity), []).append(line.label)
-    merged = [Line(", ".join(names), *points) for points, names in labels.items()]
-    panels: list[list[int]] = []
-    quantities, has_legend = (
-        list(dict.fromkeys(line.quantity for line in merged)),
-        len(lines) > 1 and any(line.label for line in lines),
-    )
-    for index, line in sorted(
-        enumerate(merged), key=lambda own: (quantities.index(own[1].quantity), -max(own[1].rates))
-    ):
-        top = merged[panels[-1][0]] if panels else None
-        if not top or top.quantity != line.quantity or 0 < max(line.rates) * _WIDEST_RATIO_IN_A_PANEL < max(top.rates):
-            panels.append([])
-        panels[-1].append(index)
-    names = [
-        [textwrap.fill(merged[index].label, _LEGEND_WIDTH, max_lines=3) for index in sorted(own)] for own in panels
-    ]
-    columns = [max(1, _LEGEND_WIDTH // (max(map(len, own)) + 8)) for own in names]
-    legend_rows = sum(-(-len(own) // count) for own, count in zip(names, columns)) if has_legend else 0
+    """Draw the lines in a new figure, with as many panels as they need."""
+    has_legend = len(lines) > 1 and any(line.label for line in lines)
+    merged = _merge_equal_lines(lines)
+    panels = _split_into_panels(merged)
+    legends = [_legend_of([merged[index] for index in panel]) for panel in panels]
+    legend_rows = sum(legend.rows for legend in legends) if has_legend else 0
     figure = new_figure(6.4, 1.4 + 1.5 * len(panels) + 0.2 * legend_rows)
     all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-    for axes, panel, own, count in zip(all_axes, panels, names, columns):
-        drawn = [draw(axes, merged[index], index) for index in sorted(panel)]
-        axes.set_ylabel(quantity := merged[panel[0]].quantity)
+    for axes, panel, legend in zip(all_axes, panels, legends):
+        drawn = [draw(axes, merged[index], index) for index in panel]
+        quantity = merged[panel[0]].quantity
+        axes.set_ylabel(quantity)
         axes.set_ylim(bottom=0 if quantity == RATE else None)
-        if has_legend:  # Above the panel, where it covers no line.
-            above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
-            for text in axes.legend(drawn, own, frameon=False, prop=_legend_font(), ncols=count, **above).get_texts():
-                text.set_parse_math(False)  # A `$` in a user's name is a dollar.
+        if has_legend:
+            _draw_legend(axes, drawn, legend)
     axes.set_xlabel(x_label)
     figure.align_ylabels()
     return figure
 
 
+def _merge_equal_lines(lines: Sequence[Line]) -> list[Line]:
+    labels: dict[tuple[Any, ...], list[str]] = {}
+    for line in lines:
+        points = (tuple(line.xs), tuple(line.rates), line.quantity)
+        labels.setdefault(points, []).append(line.label)
+    return [Line(", ".join(names), *points) for points, names in labels.items()]
+
+
+def _split_into_panels(lines: Sequence[Line]) -> list[list[int]]:
+    """Return the indices of each panel's lines. Lines of other quantities, or with peaks far apart, share no panel."""
+    peaks = [max(line.rates) for line in lines]
+    panels: list[list[int]] = []
+    for quantity in dict.fromkeys(line.quantity for line in lines):
+        indices = [index for index, line in enumerate(lines) if line.quantity == quantity]
+        highest, *others = sorted(indices, key=lambda index: -peaks[index])
+        panels.append([highest])
+        for index in others:
+            panel_peak = peaks[panels[-1][0]]
+            if 0 < peaks[index] * _WIDEST_RATIO_IN_A_PANEL < panel_peak:
+                panels.append([])
+            panels[-1].append(index)
+    return [sorted(panel) for panel in panels]
+
+
+class _Legend(NamedTuple):
+    labels: list[str]
+    columns: int
+    rows: int
+
+
+def _legend_of(lines: Sequence[Line]) -> _Legend:
+    labels = [textwrap.fill(line.label, _LEGEND_WIDTH, max_lines=3) for line in lines]
+    column_width = max(map(len, labels)) + 8
+    columns = max(1, _LEGEND_WIDTH // column_width)
+    return _Legend(labels, columns, rows=math.ceil(len(labels) / columns))
+
+
+def _draw_legend(axes: Any, drawn: Sequence[Any], legend: _Legend) -> None:
+    """Draw the legend above the panel, where it covers no line."""
+    above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+    box = axes.legend(drawn, legend.labels, frameon=False, prop=_legend_font(), ncols=legend.columns, **above)
+    for text in box.get_texts():
+        text.set_parse_math(False)  # A `$` in a user's name is a dollar.
+
+
 def _legend_font() -> dict[str, Any]:
-    """matplotlib's own font has no Chinese, which users' names may have."""
+    """Return a font with fallbacks for Chinese, which users' names may have and matplotlib's own font lacks."""
     from matplotlib.font_manager import get_font_names
 
-    return {"size": 9, "family": ["sans-serif", *sorted(_CHINESE_FONTS.intersection(get_font_names()))]}
+    installed = sorted(_CHINESE_FONTS.intersection(get_font_names()))
+    return {"size": 9, "family": ["sans-serif", *installed]}
 
 
 def draw(axes: Any, line: Line, index: int = 0) -> Any:
-    colour, dashes = COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
+    colour = COLOURS[index % len(COLOURS)]
+    dashes = _DASHES[index // len(COLOURS) % len(_DASHES)]
     (drawn,) = axes.plot(line.xs, line.rates, color=colour, linestyle=dashes, linewidth=1.6, clip_on=False)
     style(axes)
     axes.margins(x=0)
@@ -109,7 +142,7 @@ def draw(axes: Any, line: Line, index: int = 0) -> Any:
 
 
 def rate_label(rate: float, highest: float) -> str:
-    """All labels of an axis share one notation, which its `highest` rate decides."""
+    """Format a rate for an axis. All labels of an axis share one notation, which its `highest` rate decides."""
     if rate and not 0.01 <= highest < 1e5:
         digits, exponent = f"{rate:.3e}".split("e")
         return f"{float(digits):g}e{int(exponent)}"

@@ -6,8 +6,10 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, get_type_hints
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from paddle.optimizer.lr import LRScheduler
 
@@ -16,7 +18,6 @@ from ..config.arguments import schema_of
 from ..config.errors import Place, argument, shown
 from ..config.timeline import Timeline
 from . import state
-from .construction import current_construction
 from .curves import Curve
 from .loop_watch import LoopWatch
 from .plateau import Listener, distinct
@@ -24,8 +25,34 @@ from .plateau import Listener, distinct
 _Class = TypeVar("_Class", bound=type)
 
 
+class Construction(NamedTuple):
+    """What `build_lr` tells a constructor besides its arguments.
+
+    A nested mapping is left to the constructor around it, which alone knows how much of the run remains for it.
+    """
+
+    timeline: Timeline = Timeline()
+    build_nested: Callable[[Mapping[str, Any], Place, Timeline], Any] | None = None
+
+
+_BY_HAND = Construction()
+# A user's class may construct one of ours, with `warmup="10%"` say, and has no argument to pass the run on. So this one
+# variable reaches constructors from outside, and they hand it to all that they call.
+_construction = ContextVar("construction", default=_BY_HAND)
+current_construction = _construction.get
+
+
+@contextmanager
+def during(construction: Construction) -> Iterator[None]:
+    token = _construction.set(construction)
+    try:
+        yield
+    finally:
+        _construction.reset(token)
+
+
 class _WriteOnce:
-    """The curve is built from the arguments once, so assigning to one later would silently do nothing."""
+    """A read-only argument. The curve is built only once, so a later assignment would silently do nothing."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -38,7 +65,8 @@ class _WriteOnce:
 
 def checked_arguments(cls: _Class) -> _Class:
     """Check a scheduler's arguments by their annotations, and keep them as read-only attributes."""
-    init, schema = vars(cls)["__init__"], schema_of(cls)
+    init = vars(cls)["__init__"]
+    schema = schema_of(cls)
     signature = inspect.signature(init)
     kept = schema.parameters.keys() - {"last_epoch", "verbose", "num_iters"}
 
@@ -58,7 +86,8 @@ def checked_arguments(cls: _Class) -> _Class:
 
     # help() shows the types without their checks.
     types = get_type_hints(init)
-    plain = [own.replace(annotation=types.get(key, own.empty)) for key, own in signature.parameters.items()]
+    parameters = signature.parameters.values()
+    plain = [parameter.replace(annotation=types.get(parameter.name, parameter.empty)) for parameter in parameters]
     vars(checked_init).update(__signature__=signature.replace(parameters=plain), _with_checks=init)
     for key in kept:
         setattr(cls, key, _WriteOnce(key))
@@ -119,7 +148,7 @@ class Scheduler(LRScheduler):
 
     @functools.cached_property
     def label(self) -> str:
-        """A wrapper sets this to the name of what it wraps."""
+        """Return the name to show. A wrapper sets this to the name of what it wraps."""
         return type(self).__name__
 
     def step(self, epoch: float | None = None) -> None:
@@ -168,7 +197,8 @@ class Scheduler(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the schedule, as plain JSON data. It does not hold the arguments."""
-        return state.dump(self.last_epoch, self.last_lr, self._tick_size(), [own.plateau for own in self.plateaus])
+        plateaus = [listener.plateau for listener in self.plateaus]
+        return state.dump(self.last_epoch, self.last_lr, self._tick_size(), plateaus)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved position. The learning rate there comes from this scheduler's arguments.
@@ -183,7 +213,7 @@ class Scheduler(LRScheduler):
 
     def stage_state(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         """Check a state, and give the function that goes there."""
-        plateaus = [own.plateau for own in self.plateaus]
+        plateaus = [listener.plateau for listener in self.plateaus]
         position, plateau_states = state.read(state_dict, self._tick_size(), plateaus, self._keeps_step)
 
         def restore() -> None:
@@ -194,7 +224,7 @@ class Scheduler(LRScheduler):
         return restore
 
     def _check_end_rate(self, start: float, end: float, end_key: str) -> None:
-        """For the constructor of a decay. A default end may lie above the small rates of fine-tuning."""
+        """Check that a decay ends below its start. A default end may lie above the small rates of fine-tuning."""
         place = argument(end_key)
         if end_key in self._unwritten and end and end >= start:
             raise place.error(
@@ -210,7 +240,7 @@ class Scheduler(LRScheduler):
         return state.TickSize(self.iter_step, self.num_iters)
 
     def set_run(self, timeline: Timeline, all_curves: Iterable[Curve]) -> None:
-        """For the outermost scheduler of a builder."""
+        """Tell the outermost scheduler of a builder about the run, and start watching the loop."""
         self._keeps_step = timeline.max_steps is not None
         self.loop_watch = LoopWatch(all_curves, math.ceil(timeline.updates or 0))
 

@@ -26,7 +26,7 @@ _UNREAD = Readings(-1, None, {}, {})
 
 
 class SectionScheduler(Scheduler):
-    """Its own rate is the default one. All other curves are read at its position, so one step moves them all."""
+    """Follows the default rate. All other curves are read at its position, so one step moves them all."""
 
     iter_step = True
 
@@ -38,8 +38,12 @@ class SectionScheduler(Scheduler):
         plateaus: Sequence[Listener],
         timing: Any,
     ) -> None:
-        self.rate_curves, self.setting_curves, self.timing, self.last_readings = rates, settings, timing, _UNREAD
-        self.num_iters, self.label = default.num_iters, default.label
+        self.rate_curves = rates
+        self.setting_curves = settings
+        self.timing = timing
+        self.last_readings = _UNREAD
+        self.num_iters = default.num_iters
+        self.label = default.label
         super().__init__(rates[DEFAULT], default.base_lr, default.first_step - 1, default.verbose, plateaus)
 
     def observe(self, metric: Any) -> None:
@@ -51,7 +55,7 @@ class SectionScheduler(Scheduler):
         super()._move_to(position)
 
     def sweeping(self, sweep: Curve) -> SectionScheduler:
-        """A stand-in that follows `sweep`. The groups keep the proportions of their peaks; other settings hold."""
+        """Return a stand-in that follows `sweep`. Groups keep the proportions of their peaks; other settings hold."""
         peaks = {name: analysis.peak(curve) for name, curve in self.rate_curves.items()}
         unit = peaks[DEFAULT] or max(peaks.values())
         rates = {name: curves.scaled(sweep, peak / unit if unit else 1) for name, peak in peaks.items()}
@@ -60,7 +64,7 @@ class SectionScheduler(Scheduler):
 
 
 def readings_of(scheduler: Any, timing: Any) -> Readings:
-    """For an optimizer whose section has this `timing`."""
+    """Return the current rates and settings for an optimizer whose section has this `timing`."""
     last = getattr(scheduler, "last_readings", _UNREAD)
     if last.timing is timing and last.step == scheduler.last_epoch:
         return last

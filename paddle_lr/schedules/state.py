@@ -18,7 +18,7 @@ _STATE = Place(("scheduler state",))
 
 @dataclass(frozen=True)
 class TickSize:
-    """`num_iters` is unknown for a scheduler that was constructed by hand, or that does not need it."""
+    """What one step of a scheduler stands for. `num_iters` is None if it was built by hand, or does not need it."""
 
     iter_step: bool
     num_iters: int | None
@@ -48,7 +48,7 @@ def dump(position: int, rate: float, clock: TickSize, plateaus: Sequence[Plateau
 def read(
     state: Mapping[str, Any], clock: TickSize, plateaus: Sequence[Plateau], keeps_step: bool
 ) -> tuple[int, list[PlateauState]]:
-    """The position on `clock`, and a state for each plateau. Changes nothing.
+    """Return the position on `clock`, and a state for each plateau. Nothing is changed.
 
     With `keeps_step` the position is after as many updates as were saved, and else after as many epochs.
     """
@@ -65,15 +65,14 @@ def read(
 
 
 def warn_if_clock_is_doubtful(state: Mapping[str, Any], clock: TickSize, rate: float) -> None:
-    """Where a position could not be converted, another rate there is the only sign of a wrong clock."""
+    """Warn if an unconverted position has another rate than was saved. That is the only sign of a wrong clock."""
     is_converted = state.get("num_iters") is not None and clock.num_iters is not None
     is_doubtful = not is_converted and state.get("iter_step") != clock.iter_step
     if is_doubtful and not math.isclose(float(state.get("last_lr", rate)), rate, rel_tol=1e-6):
         _STATE.warn(
             f"the state was saved at the learning rate {state['last_lr']:g}, but step {state['last_epoch']} of this "
-            "schedule "
-            f"has {rate:g}; unless the config changed, one of the two schedulers counts epochs and the other updates. "
-            "Check iter_step",
+            f"schedule has {rate:g}; unless the config changed, one of the two schedulers counts epochs and the other "
+            "updates. Check iter_step",
             "other",
         )
 
@@ -86,7 +85,8 @@ def _read_paddles(state: Mapping[str, Any], plateaus: Sequence[Plateau]) -> tupl
         )
     saved = []
     if plateaus and "num_bad_epochs" in state:
-        saved = [{**state, "reductions": plateaus[0].reductions_to(float(state["last_lr"]))}]
+        reductions = plateaus[0].reductions_to(float(state["last_lr"]))
+        saved = [{**state, "reductions": reductions}]
     return _count(state, "last_epoch"), _plateau_states(saved, len(plateaus))
 
 
@@ -96,7 +96,8 @@ def _position_on(clock: TickSize, state: Mapping[str, Any], keeps_step: bool) ->
     saved = TickSize(values.flag(state["iter_step"], _STATE.at("iter_step")), num_iters)
     if keeps_step and saved.num_iters is not None:
         return position * saved.updates_per_tick // clock.updates_per_tick
-    old, new = saved.ticks_per_epoch, clock.ticks_per_epoch
+    old = saved.ticks_per_epoch
+    new = clock.ticks_per_epoch
     if old is None or new is None or old == new:
         return position
     converted = position * new // old
@@ -117,15 +118,16 @@ def _plateau_states(saved: Any, count: int) -> list[PlateauState]:
             "other",
         )
         return [PlateauState()] * count
-    return [
-        PlateauState(
-            _count(entry, "reductions"),
-            None if entry["best"] is None else float(entry["best"]),
-            _count(entry, "num_bad_epochs"),
-            _count(entry, "cooldown_counter"),
-        )
-        for entry in entries
-    ]
+    return [_plateau_state(entry) for entry in entries]
+
+
+def _plateau_state(entry: Mapping[str, Any]) -> PlateauState:
+    return PlateauState(
+        _count(entry, "reductions"),
+        None if entry["best"] is None else float(entry["best"]),
+        _count(entry, "num_bad_epochs"),
+        _count(entry, "cooldown_counter"),
+    )
 
 
 def _count(state: Mapping[str, Any], key: str, minimum: int = 0) -> int:
