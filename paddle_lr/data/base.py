@@ -15,7 +15,7 @@ from ..schedules.loop_watch import BatchCounts
 
 
 class Position(NamedTuple):
-    """`samples` count over all ranks. `stream` is what a stream needs to go on from here."""
+    """A place in the data. `samples` counts over all ranks, and `stream` is what a stream needs to continue."""
 
     epoch: int = 0
     samples: int = 0
@@ -66,34 +66,38 @@ class BaseLoader(paddle.io.DataLoader):
         raise NotImplementedError
 
     def requested_position(self) -> Position | None:
-        """Where `set_epoch` has put the loader, if no loop or load has moved it since."""
-        return self.position() if self.batch_sampler._is_requested else None
+        """Return where `set_epoch` has put the loader, if no loop or load has moved it since."""
+        raise NotImplementedError
 
     def in_current_data(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A saved position as the same share of an epoch of this loader's data."""
+        """Return a saved position as the same share of an epoch of this loader's data."""
         return saved
 
     def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
-        """The rest of an epoch. This moves nothing."""
+        """Yield the rest of an epoch, without moving the loader."""
         raise NotImplementedError
 
     def position_state(self, updates: int | None) -> dict[str, Any]:
-        """The scheduler's `updates` tell training from a peek."""
+        """Return the position to save. The scheduler's `updates` tell training from a peek."""
         raise NotImplementedError
 
     def stage_state(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
-        """With `reenters`, a finished epoch comes once more, empty, for the sake of the code after its loop."""
+        """Check a saved position, and return the function that goes to it.
+
+        With `reenters`, a finished epoch comes once more, empty, for the sake of the code after its loop.
+        """
         raise NotImplementedError
 
     def shared_settings(self) -> dict[str, Any]:
-        """What must be equal on all ranks."""
+        """Return the settings that must be equal on all ranks."""
         raise NotImplementedError
 
     def _check_saved(self, saved: Mapping[str, Any], *, is_stream: bool) -> None:
         if saved.get("is_stream", False) != is_stream:
-            kinds = ("a map-style dataset", "a stream")
+            saved_kind = "a map-style dataset" if is_stream else "a stream"
+            current_kind = "a stream" if is_stream else "a map-style dataset"
             raise ValueError(
-                f"its position is in {kinds[not is_stream]}, and this loader reads {kinds[is_stream]}. "
+                f"its position is in {saved_kind}, and this loader reads {current_kind}. "
                 "Leave out loader= to start an epoch anew"
             )
         if self.has_given_seed and self.batch_sampler.seed != saved["seed"]:

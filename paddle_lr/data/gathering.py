@@ -12,7 +12,7 @@ import paddle
 from ..config.errors import shown
 from ..distributed import ranks
 from ..paddle_internals.dtypes import numbers_of
-from .sampler import ShardedBatchSampler
+from .sampler import ShardedBatchSampler, batcher_of
 
 
 def gather_predictions(values: Any, loader: paddle.io.DataLoader) -> Any:
@@ -50,14 +50,15 @@ def gather_predictions(values: Any, loader: paddle.io.DataLoader) -> Any:
     if not all(isinstance(part, np.ndarray) for part in parts):
         joined = [result for part in parts for result in part]
         return [joined[index] for index in firsts]
-    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+    shapes = {part.shape[1:] for part in parts}
+    if len(shapes) > 1:
         raise ValueError(f"the ranks' results have the shapes {sorted(shapes)}; pad them, or pass a list")
     ordered = np.concatenate(parts)[firsts]
     return paddle.to_tensor(ordered, place=values.place) if paddle.is_tensor(values) else ordered
 
 
 def _share(values: Any, loader: paddle.io.DataLoader) -> tuple[np.ndarray, Any]:
-    """This rank's samples and their results, without the padding."""
+    """Return this rank's samples and their results, without the padding."""
     samples = _samples(loader)
     if len(values) != len(samples):
         raise ValueError(
@@ -75,11 +76,14 @@ def _on_host(value: Any) -> Any:
 
 
 def _samples(loader: paddle.io.DataLoader) -> np.ndarray:
-    """Those of one pass. The padding, which comes last, is -1."""
+    """Return this rank's sample indices for one pass. The padding, which comes last, is -1."""
     sampler = loader.batch_sampler
     if not isinstance(sampler, ShardedBatchSampler) or sampler.shuffle:
         raise ValueError('gather_predictions needs a dataset with indices, in create_dataloader(mode="eval")')
-    positions = np.concatenate([np.zeros(0, np.int64), *(rows.ravel() for rows in sampler._positions(0))])
-    is_real, samples = positions < len(loader.dataset), np.full(len(positions), -1)
-    samples[is_real] = sampler._order(0).take(positions[is_real])
+    batcher = batcher_of(sampler)
+    chunks = [rows.ravel() for rows in batcher.positions(0)]
+    positions = np.concatenate([np.zeros(0, np.int64), *chunks])
+    is_real = positions < len(loader.dataset)
+    samples = np.full(len(positions), -1)
+    samples[is_real] = batcher.order(0).take(positions[is_real])
     return samples

@@ -15,12 +15,12 @@ def get_state() -> tuple[Any, Any]:
 
 
 def set_state(state: Any) -> None:
-    """JSON may have made lists of its tuples."""
-    (version, words, gaussian), numpys = state
+    """Restore a state from `get_state`. JSON may have made lists of its tuples."""
+    (version, words, gaussian), numpy_state = state
     random.setstate((version, tuple(words), gaussian))
-    np.random.set_state(tuple(numpys))
+    np.random.set_state(tuple(numpy_state))
 
 
 def snapshot() -> Callable[[], None]:
-    """The function that puts the generators back as they are now."""
+    """Return a function that puts the generators back as they are now."""
     return partial(set_state, get_state())

@@ -6,15 +6,16 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from itertools import count
 from typing import Any
 
+import numpy as np
 import paddle
 import xxhash
 
 from .base import BaseLoader, Batch, Position, collated, transformed
+from .batcher import Batcher
 from .reading import Job, read_batches
-from .sampler import ShardedBatchSampler
+from .sampler import ShardedBatchSampler, batcher_of
 
 
 class Transformed(paddle.io.Dataset):
@@ -35,85 +36,93 @@ class IndexedLoader(BaseLoader):
     # Earlier releases did not shuffle in the mode "training".
     may_be_saved_unshuffled = False
 
+    @property
+    def _batcher(self) -> Batcher:
+        return batcher_of(self.batch_sampler)
+
     def __iter__(self) -> Iterator[Any]:
-        sampler = self.batch_sampler
-        with sampler._after_left_epoch():
-            epoch = sampler.epoch
-            while (yield from self._until_a_load()):
-                if sampler.epoch > epoch:
+        batcher = self._batcher
+        with batcher.after_abandoned_epoch():
+            epoch = batcher.epoch
+            while True:
+                was_loaded = yield from self._until_a_load()
+                if not was_loaded or batcher.epoch > epoch:
                     return
-                if sampler.epoch < epoch:
+                if batcher.epoch < epoch:
                     warnings.warn(
-                        f"the loader went back from epoch {epoch} to epoch {sampler.epoch}, which a `for epoch in "
+                        f"the loader went back from epoch {epoch} to epoch {batcher.epoch}, which a `for epoch in "
                         "range(...)` around it does not know; write `while loader.batch_sampler.epoch < epochs`",
                         stacklevel=2,
                     )
-                epoch = sampler.epoch
+                epoch = batcher.epoch
 
     def _until_a_load(self) -> Generator[Any, None, bool]:
-        """Give the rest of the epoch, and say whether a load has cut that short."""
-        sampler, loads = self.batch_sampler, self._loads
-        with closing(sampler._handing_out(self.batches_from(self.position()))) as handouts:
-            for handout in handouts:
-                if sampler.shuffle:
-                    self.counts.hand_out(is_last=handout.is_last)
-                yield handout.data
+        """Yield the rest of the epoch, and return whether a load has interrupted it."""
+        batcher = self._batcher
+        loads = self._loads
+        with closing(batcher.track(self.batches_from(self.position()))) as batches:
+            for batch in batches:
+                if batcher.shuffle:
+                    self.counts.hand_out(is_last=batch.is_last)
+                yield batch.data
                 if self._loads != loads:
                     return True
         return False
 
     def position(self) -> Position:
-        sampler = self.batch_sampler
-        if sampler._left:
-            return Position(sampler.epoch + 1)
-        samples = sampler.consumed_samples
-        return Position(sampler.epoch, samples, len(sampler) - sampler._batch_count(samples))
+        batcher = self._batcher
+        if batcher.abandoned_loop:
+            return Position(batcher.epoch + 1)
+        samples = batcher.consumed_samples
+        return Position(batcher.epoch, samples, batcher.batch_count() - batcher.batch_count(samples))
 
     def move_to(self, position: Position) -> None:
-        self.batch_sampler._move_to(position.epoch, position.samples)
-        self.batch_sampler._open = []
+        batcher = self._batcher
+        batcher.move_to(position.epoch, position.samples)
+        batcher.open_loops = []
+
+    def requested_position(self) -> Position | None:
+        return self.position() if self._batcher.is_requested else None
 
     def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
-        sampler = self.batch_sampler
-        if not (rest := sampler._batch_count(start.samples)):
+        batcher = self._batcher
+        remaining = batcher.batch_count(start.samples)
+        if not remaining:
             return
-        last_size = len(sampler._split(start.samples)[1]) or sampler.batch_size
-        batches = self._read(sampler._batches(start.epoch, start.samples), start.epoch, is_shielded)
-        for done, batch in zip(count(1), batches):
-            if done < rest:
-                position = Position(start.epoch, start.samples + done * sampler._round, start.batches + done)
-                yield Batch(batch, sampler.batch_size, position)
+        _, short_batch = batcher.split(start.samples)
+        last_size = len(short_batch) or batcher.batch_size
+        indices = batcher.batches(start.epoch, start.samples)
+        for done, data in enumerate(read_indices(self, indices, start.epoch, is_shielded), start=1):
+            if done < remaining:
+                position = Position(start.epoch, start.samples + done * batcher.round_size, start.batches + done)
+                yield Batch(data, batcher.batch_size, position)
             else:
-                yield Batch(batch, last_size, Position(start.epoch + 1))
-
-    def _read(self, batches: Iterable[list[int]], epoch: int, is_shielded: bool = False) -> Iterator[Any]:
-        sampler, seed = self.batch_sampler, self.batch_sampler.seed
-        if sampler._cumulative_weights is None:
-            jobs = (Job(indices, (seed, epoch, indices[0])) for indices in batches)
-        else:  # A sample comes several times in an epoch, and the whole batch tells those apart.
-            jobs = (Job(indices, (seed, epoch, *indices)) for indices in batches)
-        return read_batches(self, jobs, partial(_batch_of, self.dataset, self.collate_fn), is_shielded)
+                yield Batch(data, last_size, Position(start.epoch + 1))
 
     def position_state(self, updates: int | None) -> dict[str, Any]:
-        epoch, consumed = self.batch_sampler._progress(updates)
-        return {"seed": self.batch_sampler.seed, "epoch": epoch, "consumed_samples": consumed, **self._data(epoch)}
+        epoch, consumed = self._batcher.progress(updates)
+        return {"seed": self._batcher.seed, "epoch": epoch, "consumed_samples": consumed, **self._fingerprint(epoch)}
 
     def stage_state(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
         self._check_saved(saved, is_stream=False)
-        consumed, is_finished = saved["consumed_samples"], saved["consumed_samples"] == saved["samples"]
+        consumed = saved["consumed_samples"]
+        is_finished = consumed == saved["samples"]
         is_within = bool(consumed) and not is_finished
         stays_unshuffled = is_within and self.may_be_saved_unshuffled and saved["shuffle"] is False
-        for key, value in self._data().items():
+        for key, value in self._fingerprint().items():
             if saved.get(key) != value and is_within and not (key == "shuffle" and stays_unshuffled):
                 raise ValueError(
                     f"it stopped within an epoch of other data: its `{key}` is {saved.get(key)}, and the loader's is "
                     f"{value}. Leave out loader= to start an epoch anew"
                 )
-        seed, epoch, consumed = saved["seed"], saved["epoch"], len(self.dataset) if is_finished else consumed
+        seed = saved["seed"]
+        epoch = saved["epoch"]
+        if is_finished:
+            consumed = len(self.dataset)
 
         def restore() -> None:
-            self.batch_sampler._restore(seed, epoch, consumed, reenters=reenters)
-            self.batch_sampler._unshuffled_epoch = epoch if stays_unshuffled else None
+            self._batcher.restore(seed, epoch, consumed, reenters=reenters)
+            self._batcher.unshuffled_epoch = epoch if stays_unshuffled else None
             self._loads += 1
 
         return restore
@@ -122,21 +131,40 @@ class IndexedLoader(BaseLoader):
         if saved.get("is_stream") or saved["samples"] == len(self.dataset):
             return saved
         consumed = saved["consumed_samples"] * len(self.dataset) // saved["samples"]
-        return {**saved, **self._data(), "consumed_samples": consumed}
+        return {**saved, **self._fingerprint(), "consumed_samples": consumed}
 
     def shared_settings(self) -> dict[str, Any]:
-        sampler = self.batch_sampler
-        return {"seed": sampler.seed, "batch size": sampler.batch_size, **self._data()} if sampler.nranks > 1 else {}
+        batcher = self._batcher
+        if batcher.nranks == 1:
+            return {}
+        return {"seed": batcher.seed, "batch size": batcher.batch_size, **self._fingerprint()}
 
-    def _data(self, epoch: int = -1) -> dict[str, Any]:
-        """What the order depends on, besides the seed and the epoch."""
-        sampler = self.batch_sampler
-        arrays = {"lengths": sampler._lengths, "weights": sampler._cumulative_weights}
-        checksums = {
-            key: None if own is None else xxhash.xxh3_128_hexdigest(own.astype("<f8").data)
-            for key, own in arrays.items()
+    def _fingerprint(self, epoch: int = -1) -> dict[str, Any]:
+        """Return what the order depends on, besides the seed and the epoch."""
+        batcher = self._batcher
+        return {
+            "samples": len(self.dataset),
+            "shuffle": batcher.shuffles(epoch),
+            "lengths": _checksum(batcher.lengths),
+            "weights": _checksum(batcher.cumulative_weights),
         }
-        return {"samples": len(self.dataset), "shuffle": sampler._shuffles(epoch), **checksums}
+
+
+def read_indices(
+    loader: IndexedLoader, index_lists: Iterable[list[int]], epoch: int, is_shielded: bool = False
+) -> Iterator[Any]:
+    """Return an iterator that makes a batch of each list of indices, without moving the loader."""
+    batcher = batcher_of(loader.batch_sampler)
+    seed = batcher.seed
+    if batcher.cumulative_weights is None:
+        jobs = (Job(indices, (seed, epoch, indices[0])) for indices in index_lists)
+    else:  # A sample comes several times in an epoch, and the whole batch tells those apart.
+        jobs = (Job(indices, (seed, epoch, *indices)) for indices in index_lists)
+    return read_batches(loader, jobs, partial(_batch_of, loader.dataset, loader.collate_fn), is_shielded)
+
+
+def _checksum(array: np.ndarray | None) -> str | None:
+    return None if array is None else xxhash.xxh3_128_hexdigest(array.astype("<f8").data)
 
 
 def _batch_of(dataset: Any, collate: Any, indices: list[int]) -> Any:

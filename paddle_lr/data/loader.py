@@ -69,22 +69,25 @@ def create_dataloader(
         raise ValueError(
             "lengths and weights need a dataset with indices; mix streams with datasets.interleave_datasets"
         )
-    rank, count = data_rank_and_count() if (is_training if shard is None else shard) else (0, 1)
-    own_seed = values.whole(0)(_shared_seed(seed) if is_training else seed or 0, Place(("seed",)))
+    is_sharded = is_training if shard is None else shard
+    rank, count = data_rank_and_count() if is_sharded else (0, 1)
+    has_given_seed = seed is not None
+    seed = _shared_seed(seed) if is_training else seed or 0
+    seed = values.whole(0)(seed, Place(("seed",)))
     loader: BaseLoader
     if is_stream:
         batch_size = values.whole(1)(batch_size, Place(("batch_size",)))
         drop_last = values.flag(drop_last, Place(("drop_last",)))
-        position = StreamSampler(batch_size, count, rank, own_seed, is_training, drop_last, Position())
-        loader = StreamLoader(dataset, position, trans_fn, batchify_fn, num_workers)
+        stream_sampler = StreamSampler(batch_size, count, rank, seed, is_training, drop_last, Position())
+        loader = StreamLoader(dataset, stream_sampler, trans_fn, batchify_fn, num_workers)
     else:
         samples = Transformed(dataset, trans_fn)
         sampler = ShardedBatchSampler(
-            samples, batch_size, count, rank, is_training, drop_last, seed=own_seed, lengths=lengths, weights=weights
+            samples, batch_size, count, rank, is_training, drop_last, seed=seed, lengths=lengths, weights=weights
         )
         loader = IndexedLoader(samples, batch_sampler=sampler, collate_fn=batchify_fn, num_workers=num_workers)
         loader.may_be_saved_unshuffled = mode.lower() == "training"
-    loader.has_given_seed = seed is not None
+    loader.has_given_seed = has_given_seed
     return loader
 
 

@@ -16,7 +16,10 @@ _FEWEST_WINDOWS = 3
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """It knows of no rank or batch size, so a position means the same under any. Only a `seed` shuffles it."""
+    """The order of one epoch's samples, which is shuffled only if there is a `seed`.
+
+    It knows of no rank or batch size, so a position means the same under any.
+    """
 
     size: int
     seed: int | None
@@ -26,16 +29,20 @@ class Order:
     cumulative_weights: np.ndarray | None = None
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """The samples at `positions`. With `lengths`, the work grows with the span that they cover."""
+        """Return the samples at `positions`. With `lengths`, the work grows with the span that they cover."""
         if self.lengths is None or not len(positions):
             return self._shuffled(positions)
         width = min(_LONGEST_WINDOW, -(-self.size // _FEWEST_WINDOWS))
-        first, stop = positions.min() // width * width, (positions.max() // width + 1) * width
+        first = positions.min() // width * width
+        stop = (positions.max() // width + 1) * width
         covered = np.arange(first, min(stop, self.size))
-        samples, windows = self._shuffled(covered), covered // width
+        samples = self._shuffled(covered)
+        windows = covered // width
         # Windows rise and fall in turn, so a batch that lies across two of them is even as well.
         falls = (windows + (0 if self.seed is None else self.epoch)) % 2
-        return samples[np.lexsort((self.lengths[samples] * (1.0 - 2 * falls), windows))[positions - first]]
+        signed_lengths = self.lengths[samples] * (1.0 - 2 * falls)
+        by_length = np.lexsort((signed_lengths, windows))
+        return samples[by_length[positions - first]]
 
     def _shuffled(self, positions: np.ndarray) -> np.ndarray:
         if self.seed is None:
@@ -61,8 +68,10 @@ class Order:
 
     def _permuted(self, numbers: np.ndarray) -> np.ndarray:
         bits = (self.size - 1).bit_length()
-        low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
-        high, low = numbers >> low_bits, numbers & np.uint64(2 ** (bits // 2) - 1)
+        low_bits = np.uint64(bits // 2)
+        high_bits = np.uint64(bits - bits // 2)
+        high = numbers >> low_bits
+        low = numbers & np.uint64(2 ** (bits // 2) - 1)
         for high_key, low_key in self._keys:
             high ^= _mixed(low + high_key) >> (np.uint64(64) - high_bits)
             low ^= _mixed(high + low_key) >> (np.uint64(64) - low_bits)
@@ -82,6 +91,6 @@ class Order:
 
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:
-    """SplitMix64's two multiplications, after which every bit affects the high ones."""
+    """Apply SplitMix64's two multiplications, after which every bit affects the high ones."""
     numbers = (numbers ^ numbers >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     return (numbers ^ numbers >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

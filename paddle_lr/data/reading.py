@@ -36,7 +36,7 @@ class _Failure:
     error: BaseException
 
 
-class _Passing:
+class _PassThroughDataset:
     """Paddle looks up each "index" in a dataset. Ours are jobs, which only pass through."""
 
     def __getitem__(self, job: Job) -> Job:
@@ -46,12 +46,16 @@ class _Passing:
 def read_batches(
     loader: paddle.io.DataLoader, jobs: Iterable[Job], make_batch: Callable[[Any], Any], is_shielded: bool = False
 ) -> Iterator[Any]:
-    """With `is_shielded`, the workers outlive a signal to the whole process group, so that an update can finish."""
+    """Yield a batch for each job.
+
+    With `is_shielded`, the workers outlive a signal to the whole process group, so that an update can finish.
+    """
     if not loader.num_workers:  # Paddle's reading thread would draw from the global generators beside the loop.
         yield from (_make_here(make_batch, job) for job in jobs)
         return
     prefetcher = copy.copy(loader)
-    prefetcher.batch_sampler, prefetcher.dataset = ([job] for job in jobs), _Passing()
+    prefetcher.batch_sampler = ([job] for job in jobs)
+    prefetcher.dataset = _PassThroughDataset()
     prefetcher.collate_fn = partial(_make_in_worker, make_batch)
     if is_shielded:
         prefetcher.worker_init_fn = partial(_end_only_with_parent, os.getpid())
@@ -61,18 +65,19 @@ def read_batches(
         batches = paddle.io.DataLoader.__iter__(prefetcher)
     np.random.set_state(state)
     # Python ends the workers that are left at its exit with SIGTERM, and would wait for shielded ones for ever.
-    stop_workers = Finalize(None, stop_reading, (batches,), exitpriority=100) if is_shielded else lambda: None
+    stop_workers = Finalize(None, stop_reading, (batches,), exitpriority=100) if is_shielded else None
     try:
         for _, batch in batches:
             if isinstance(batch, _Failure):
                 raise batch.error
             yield batch
     finally:
-        stop_workers()
+        if stop_workers is not None:
+            stop_workers()
 
 
 def _seed_generators(job: Job) -> None:
-    """Where and when a batch is made depends on where the run began, so each batch has its own seed."""
+    """Seed all generators for one batch, as where and when it is made depends on where the run began."""
     numbers = np.random.SeedSequence(job.seed).generate_state(4)
     np.random.seed(numbers)
     random.seed(numbers.tobytes())
@@ -80,18 +85,20 @@ def _seed_generators(job: Job) -> None:
 
 
 def _make_here(make_batch: Callable[[Any], Any], job: Job) -> Any:
-    pythons, numpys, paddles = random.getstate(), np.random.get_state(), cpu_generator().get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    paddle_state = cpu_generator().get_state()
     try:
         _seed_generators(job)
         return _as_tensors(make_batch(job.samples))
     finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        cpu_generator().set_state(paddles)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        cpu_generator().set_state(paddle_state)
 
 
 def _as_tensors(batch: Any) -> Any:
-    """As Paddle's loader hands a batch over: arrays become tensors, and tuples lists."""
+    """Convert a batch as Paddle's loader does: arrays become tensors, and tuples lists."""
     if isinstance(batch, Mapping):
         return {key: _as_tensors(value) for key, value in batch.items()}
     if isinstance(batch, (list, tuple)):
@@ -111,7 +118,7 @@ def _make_in_worker(make_batch: Callable[[Any], Any], jobs: Sequence[Job]) -> tu
 
 
 def _end_only_with_parent(parent: int, worker_id: int) -> None:
-    """The signals stay blocked, so the worker must notice by itself that its parent was killed."""
+    """End this worker once its parent is gone. The signals stay blocked, so it must notice that by itself."""
 
     def wait() -> None:
         while os.getppid() == parent:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..paddle_internals.generators import cpu_generator, seed_cpu
+from ..paddle_internals.hugging_face import has_shuffle_buffer
 from . import global_random
 from .base import Position
 
@@ -25,7 +26,7 @@ _BUFFER = (
 
 
 class Stream:
-    """Every rank reads all of it, in its main process.
+    """An iterable dataset that every rank reads whole, in its main process.
 
     So a position is one cursor, which means the same under any number of ranks and workers.
     """
@@ -35,14 +36,14 @@ class Stream:
         self._is_training = is_training
         self._setter = next((name for name in ("load_state_dict", "set_state_dict") if hasattr(dataset, name)), "")
         # Hugging Face's cursor is where its last iterator stands, and one that was loaded holds for all later ones.
-        self._is_hugging_faces = isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
-        self._has_buffer = self._is_hugging_faces and _has_shuffle_buffer(dataset._ex_iterable)
+        self._is_hugging_face = isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+        self._has_buffer = self._is_hugging_face and has_shuffle_buffer(dataset)
         self.has_cursor = bool(self._setter) and hasattr(dataset, "state_dict") and not self._has_buffer
-        is_rewound = self.has_cursor and not self._is_hugging_faces
+        is_rewound = self.has_cursor and not self._is_hugging_face
         self._first_cursor = copy.deepcopy(self._dataset.state_dict()) if is_rewound else None
 
     def rounds(self, start: Position, seed: int, size: int) -> Iterator[tuple[list[Any], Position]]:
-        """Lists of `size` samples, each with the position after it. The last one is shorter, and may be empty."""
+        """Yield lists of `size` samples, each with the position after it. The last is shorter, and may be empty."""
         saved = start.stream if self.has_cursor else None
         generators = _Generators(seed, start.epoch, saved and saved["random"])
         with generators.in_use():
@@ -50,13 +51,14 @@ class Stream:
             if start.samples and not saved:
                 self._skip(samples, start.samples)
         # A stream that draws only when it opens, as for a shuffle, must draw the same when it opens again.
-        position, opened = start, None if saved and saved["random"] else _comparable(generators.state)
+        opening_state = None if saved and saved["random"] else _comparable(generators.state)
+        position = start
         while True:
             with generators.in_use():
                 taken = list(islice(samples, size))
             cursor = None
             if self.has_cursor and position.samples + len(taken) > 1:  # One sample does not show which kind it is.
-                state = None if _comparable(generators.state) == opened else generators.state
+                state = None if _comparable(generators.state) == opening_state else generators.state
                 cursor = {"cursor": copy.deepcopy(dataset.state_dict()), "random": state}
             position = Position(start.epoch, position.samples + len(taken), position.batches + 1, cursor)
             yield taken, position
@@ -71,15 +73,16 @@ class Stream:
                 f"{remedy} to go on at once",
                 stacklevel=2,
             )
-        if (found := sum(1 for _ in islice(samples, count))) < count:
+        found = sum(1 for _ in islice(samples, count))
+        if found < count:
             raise ValueError(
                 f"the stream has {found:,} samples, but the run had read {count:,}; it must give the same data"
             )
 
     def _opened(self, epoch: int | None, saved: Any) -> tuple[Any, Iterator[Any]]:
-        """The object that has the cursor, and its samples."""
+        """Open the stream, and return the object that has the cursor, and its samples."""
         dataset = self._dataset
-        if self._is_hugging_faces:
+        if self._is_hugging_face:
             dataset = copy.copy(dataset)
             dataset.__dict__ = dict(vars(dataset))  # Its copies share that.
         if self._first_cursor is not None and not saved:
@@ -99,12 +102,6 @@ class Stream:
             return self._opened(0, saved)
 
 
-def _has_shuffle_buffer(stage: Any) -> bool:
-    """A stream of Hugging Face's is a tree of stages."""
-    inner = [*getattr(stage, "ex_iterables", ()), *([stage.ex_iterable] if hasattr(stage, "ex_iterable") else ())]
-    return type(stage).__name__ == "BufferShuffledExamplesIterable" or any(map(_has_shuffle_buffer, inner))
-
-
 class _Generators:
     """The global generators, as a stream sees them. It may shuffle with them, and all ranks must read one order."""
 
@@ -114,29 +111,31 @@ class _Generators:
         # Not every build can save Paddle's, so it starts as at the epoch's start.
         outer = cpu_generator().get_state()
         seed_cpu(int(numbers[0]))
-        self._paddles = _swapped_in_paddle(outer)
+        self._paddle_state = _swap_paddle_state(outer)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        outer, paddles = _swapped(self.state), _swapped_in_paddle(self._paddles)
+        outer_state = _swap_state(self.state)
+        outer_paddle_state = _swap_paddle_state(self._paddle_state)
         try:
             yield
         finally:
-            self.state, self._paddles = _swapped(outer), _swapped_in_paddle(paddles)
+            self.state = _swap_state(outer_state)
+            self._paddle_state = _swap_paddle_state(outer_paddle_state)
 
 
 def _comparable(state: Any) -> Any:
-    pythons, (_, words, *rest) = state
-    return pythons, words.tobytes(), rest
+    python_state, (_, words, *rest) = state
+    return python_state, words.tobytes(), rest
 
 
-def _swapped_in_paddle(state: Any) -> Any:
+def _swap_paddle_state(state: Any) -> Any:
     before = cpu_generator().get_state()
     cpu_generator().set_state(state)
     return before
 
 
-def _swapped(state: Any) -> Any:
+def _swap_state(state: Any) -> Any:
     before = global_random.get_state()
     global_random.set_state(state)
     return before

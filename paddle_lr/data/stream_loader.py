@@ -20,7 +20,7 @@ from .stream import Stream
 
 @dataclass
 class StreamSampler:
-    """Stands where an indexed loader has its sampler, so that one loop serves both."""
+    """A stream's counterpart of an indexed loader's sampler, so that one loop serves both."""
 
     batch_size: int
     nranks: int
@@ -29,7 +29,7 @@ class StreamSampler:
     shuffle: bool
     drop_last: bool
     position: Position
-    _is_requested: bool = False
+    is_requested: bool = False
 
     @property
     def epoch(self) -> int:
@@ -37,12 +37,13 @@ class StreamSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the position is in that epoch already."""
-        if (epoch := values.whole(0)(epoch, Place(("epoch",)))) != self.epoch:
+        epoch = values.whole(0)(epoch, Place(("epoch",)))
+        if epoch != self.epoch:
             self.position = Position(epoch)
-            self._is_requested = True
+            self.is_requested = True
 
     def share_of(self, samples: list[Any]) -> list[Any]:
-        """Of a round. In training, a last one that leaves a rank without a sample is dropped on all."""
+        """Return this rank's share of a round. In training, a round that leaves a rank empty is dropped on all."""
         is_short = len(samples) < self.batch_size * self.nranks
         if (is_short and self.drop_last) or (self.shuffle and len(samples) < self.nranks):
             return []
@@ -58,7 +59,9 @@ class StreamLoader(BaseLoader):
         self, dataset: Iterable[Any], sampler: StreamSampler, transform: Any, collate: Any, num_workers: int
     ) -> None:
         super().__init__(range(1), batch_size=1, collate_fn=collate, num_workers=num_workers)
-        self.dataset, self.batch_sampler, self._transform = dataset, sampler, transform
+        self.dataset = dataset
+        self.batch_sampler = sampler
+        self._transform = transform
         self._stream = Stream(dataset, sampler.shuffle)
 
     def __len__(self) -> int:
@@ -66,41 +69,51 @@ class StreamLoader(BaseLoader):
 
     def __iter__(self) -> Iterator[Any]:
         if self.batch_sampler.shuffle:
-            return self._moving()
-        return (handout.data for handout in self.batches_from(Position()))
+            return self._training_batches()
+        return (batch.data for batch in self.batches_from(Position()))
 
-    def _moving(self) -> Iterator[Any]:
-        """A batch counts once it is handed out, so the next loop continues where one was left."""
+    def _training_batches(self) -> Iterator[Any]:
+        """Yield batches and move the position with each, so that the next loop continues where one was left."""
         sampler = self.batch_sampler
-        epoch, reached = sampler.epoch, None
+        epoch = sampler.epoch
+        reached = None
         while sampler.position is not reached and sampler.epoch <= epoch:  # Until no load has moved it.
-            start = reached = sampler.position
-            for handout in self.batches_from(start):
-                self.counts.hand_out(is_last=handout.is_last)
-                self.move_to(reached := handout.position)
-                yield handout.data
+            start = sampler.position
+            for batch in self.batches_from(start):
+                self.counts.hand_out(is_last=batch.is_last)
+                reached = batch.position
+                self.move_to(reached)
+                yield batch.data
                 if sampler.position is not reached:
                     break
             else:
-                sampler.position = reached = Position(start.epoch + 1)
+                reached = Position(start.epoch + 1)
+                sampler.position = reached
 
     def position(self) -> Position:
         return self.batch_sampler.position
 
     def move_to(self, position: Position) -> None:
-        self.batch_sampler.position, self.batch_sampler._is_requested = position, False
+        self.batch_sampler.position = position
+        self.batch_sampler.is_requested = False
+
+    def requested_position(self) -> Position | None:
+        return self.position() if self.batch_sampler.is_requested else None
 
     def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
         make_batch = partial(_batch_of, self._transform, self.collate_fn)
-        # A queue pickles in a thread of its own, where a failure would leave the loop waiting.
-        pack: Callable[[Any], Any] = pickle.dumps if self.num_workers else list
-        make_batch = partial(_unpickled, make_batch) if self.num_workers else make_batch
+        pack: Callable[[Any], Any] = list
+        if self.num_workers:
+            # A queue pickles in a thread of its own, where a failure would leave the loop waiting.
+            pack = pickle.dumps
+            make_batch = partial(_unpickled, make_batch)
         sent: deque[tuple[int, Position]] = deque()
         failures: list[BaseException] = []
 
         def jobs() -> Iterator[Job]:
             try:
-                sampler, first = self.batch_sampler, start.samples
+                sampler = self.batch_sampler
+                first = start.samples
                 for samples, position in self._shares(start):
                     job = Job(pack(samples), (sampler.seed, start.epoch, first, sampler.local_rank))
                     sent.append((len(samples), position))
@@ -109,26 +122,28 @@ class StreamLoader(BaseLoader):
             except BaseException as error:  # Paddle would lose it, or hang.
                 failures.append(error)
 
-        for batch in read_batches(self, jobs(), make_batch, is_shielded):
-            yield Batch(batch, *sent.popleft())
+        for data in read_batches(self, jobs(), make_batch, is_shielded):
+            yield Batch(data, *sent.popleft())
         if failures:
             raise failures[0]
 
     def _shares(self, start: Position) -> Iterator[tuple[list[Any], Position]]:
-        """It reads one round ahead, to know the last."""
+        """Yield this rank's share of each round, and the position after it. Read one round ahead, to know the last."""
         sampler = self.batch_sampler
         rounds = self._stream.rounds(start, sampler.seed, sampler.batch_size * sampler.nranks)
-        share, position = sampler.share_of((first := next(rounds))[0]), first[1]
+        samples, position = next(rounds)
+        share = sampler.share_of(samples)
         if not share and not start.samples and sampler.shuffle:
             raise ValueError(
-                f"the stream gave {len(first[0])} samples, which make no batch on each of {sampler.nranks} ranks; "
+                f"the stream gave {len(samples)} samples, which make no batch on each of {sampler.nranks} ranks; "
                 "give it more data, or lower batch_size"
             )
         while share:
-            samples, after = next(rounds, ([], position))
-            following = sampler.share_of(samples)
-            yield share, position if following else Position(start.epoch + 1)
-            share, position = following, after
+            samples, next_position = next(rounds, ([], position))
+            next_share = sampler.share_of(samples)
+            yield share, position if next_share else Position(start.epoch + 1)
+            share = next_share
+            position = next_position
 
     def position_state(self, updates: int | None) -> dict[str, Any]:
         sampler = self.batch_sampler
@@ -136,7 +151,8 @@ class StreamLoader(BaseLoader):
 
     def stage_state(self, saved: Mapping[str, Any], *, reenters: bool) -> Callable[[], None]:
         self._check_saved(saved, is_stream=True)
-        position, seed = Position(*(saved[key] for key in Position._fields)), saved["seed"]
+        position = Position(*(saved[key] for key in Position._fields))
+        seed = saved["seed"]
         if position.samples and saved["streams"] != self._stream_count():
             raise ValueError(
                 f"it stopped within an epoch of {saved['streams']} streams, and now there are {self._stream_count()}. "

@@ -12,7 +12,8 @@ from typing import Any
 import paddle
 
 from ..data.base import BaseLoader, Position
-from ..data.indexed import IndexedLoader
+from ..data.indexed import IndexedLoader, read_indices
+from ..data.sampler import batcher_of
 from ..paddle_internals.loaders import twin_of
 
 
@@ -31,7 +32,7 @@ class _Tap:
 
 
 def endless_batches(loader: Iterable[Any]) -> Generator[Any, None, None]:
-    """Epoch after epoch, without moving `loader`. Close it before the random state is put back."""
+    """Return batches for epoch after epoch, without moving `loader`. Close it before the random state is restored."""
     if isinstance(loader, Iterator):
         raise TypeError("loader must be a DataLoader or a list of batches; an iterator would be used up")
     return _endless_batches(loader)
@@ -42,22 +43,26 @@ def _endless_batches(loader: Any) -> Generator[Any, None, None]:
     if isinstance(loader, paddle.io.DataLoader) and not isinstance(loader, BaseLoader):
         sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})  # It may have an epoch or a generator.
     for turn in count():
-        tap, is_empty = _Tap(sampler), True
+        tap = _Tap(sampler)
         if isinstance(loader, IndexedLoader):
-            tap.indices = sampler._batches(sampler.epoch + turn, 0)
-            batches = loader._read(tap, sampler.epoch + turn)
+            epoch = sampler.epoch + turn
+            tap.indices = batcher_of(sampler).batches(epoch, 0)
+            batches = read_indices(loader, tap, epoch)
         elif isinstance(loader, BaseLoader):
-            tap.is_open, batches = False, (own.data for own in loader.batches_from(Position(sampler.epoch + turn)))
+            tap.is_open = False
+            batches = (batch.data for batch in loader.batches_from(Position(sampler.epoch + turn)))
         elif isinstance(loader, paddle.io.DataLoader) and sampler is not None:
             batches = iter(twin_of(loader, tap))
         else:
-            tap.is_open, batches = False, iter(loader)
+            tap.is_open = False
+            batches = iter(loader)
+        is_empty = True
         try:
             for batch in batches:
                 is_empty = False
                 yield batch
         finally:
-            # Paddle's reading thread would go on drawing random numbers, so it is led to its end.
+            # Paddle's reading thread would keep drawing random numbers, so it is led to its end.
             if tap.is_open:
                 tap.is_open = False
                 with suppress(Exception):

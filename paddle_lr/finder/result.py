@@ -11,7 +11,8 @@ import numpy as np
 from ..schedules import plots
 
 # A smaller fall of the loss is taken for noise.
-_LEAST_FALL, _LEAST_DEVIATIONS = 0.02, 5.5
+_LEAST_FALL = 0.02
+_LEAST_DEVIATIONS = 5.5
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class RangeTest:
         axes.plot(self.lrs, self.losses, color=plots.COLOURS[0], linewidth=1.6)
         axes.set(xscale="log", xlabel="Learning rate", ylabel="Smoothed loss")
         plots.style(axes)
-        lowest, usual = min(self.losses), max(self.losses[: int(np.argmin(self.losses)) + 1])
+        lowest = min(self.losses)
+        usual = max(self.losses[: int(np.argmin(self.losses)) + 1])
         if usual > lowest:  # The divergence would flatten all the rest.
             axes.set_ylim(lowest - 0.08 * (usual - lowest), usual + 0.3 * (usual - lowest))
         if self.suggestion is not None:
@@ -42,17 +44,21 @@ class RangeTest:
 
 
 def noise_in(raw_losses: list[float], smoothing: float) -> float:
-    """The standard deviation that chance gives the smoothed loss."""
+    """Return the standard deviation that chance gives the smoothed loss."""
     # The median distance between two normal draws is 0.954 deviations, and a median ignores the fall itself.
     deviation = float(np.median(np.abs(np.diff(raw_losses)))) / 0.954 if len(raw_losses) > 1 else 0.0
     return deviation * ((1 - smoothing) / (1 + smoothing)) ** 0.5
 
 
 def suggested(lrs: list[float], losses: list[float], noise: float) -> float | None:
-    """The rate at which the loss has made half of its fall. That is near the steepest point, but steadier in noise."""
+    """Return the rate at which the loss has made half of its fall: near the steepest point, but steadier in noise."""
     settled = max(1, len(losses) // 10) - 1  # The first losses are means of few batches.
-    lowest, start = settled + int(np.argmin(losses[settled:])), losses[settled]
+    lowest = settled + int(np.argmin(losses[settled:]))
+    start = losses[settled]
     if start - losses[lowest] <= max(_LEAST_FALL * abs(start), _LEAST_DEVIATIONS * noise):
         return None
     halfway = (start + losses[lowest]) / 2
-    return next((lrs[index + 1] for index in reversed(range(lowest)) if losses[index] > halfway), None)
+    for index in reversed(range(lowest)):
+        if losses[index] > halfway:
+            return lrs[index + 1]
+    return None
