@@ -19,7 +19,7 @@ def are_connected() -> bool:
 
 
 def from_every_rank(value: _Value) -> list[_Value]:
-    """Each rank's `value`, in rank order. Waits for all ranks if they are connected; else just this one's."""
+    """Wait for all ranks, and return each one's `value` in rank order. If they are not connected, return only ours."""
     if not are_connected():
         return [value]
     gathered: list[_Value] = []
@@ -28,17 +28,18 @@ def from_every_rank(value: _Value) -> list[_Value]:
 
 
 def summed(numbers: Sequence[float]) -> list[float]:
-    """Over all ranks, in one small collective."""
+    """Sum each number over all ranks, in one small collective."""
     return summed_array(np.array(numbers, "float64")).tolist() if are_connected() else list(numbers)
 
 
 def summed_array(array: np.ndarray, group: Any = None) -> np.ndarray:
-    dist.all_reduce(totals := paddle.to_tensor(array), group=group)
+    totals = paddle.to_tensor(array)
+    dist.all_reduce(totals, group=group)
     return totals.numpy()
 
 
 def mean(number: float) -> float:
-    """Over all ranks. It is not finite if one of theirs is not."""
+    """Return the mean over all ranks. It is not finite if one of theirs is not."""
     everyone = from_every_rank(number)
     return statistics.fmean(everyone) if all(map(math.isfinite, everyone)) else sum(everyone)
 
@@ -49,16 +50,17 @@ def require_connection() -> None:
 
 
 def all_or_none(work: Callable[[], _Value]) -> _Value:
-    """The result of `work` on this rank. If it raises on any rank it raises on all, so that none is left waiting."""
+    """Return the result of `work` on this rank. If it raises on any rank, raise on all, so that none keeps waiting."""
     try:
         result = work()
     except Exception as error:
-        kinds = (FileNotFoundError, OSError, TypeError, ValueError, Exception)
-        kind = next(kind for kind in kinds if isinstance(error, kind))
-        from_every_rank((RuntimeError if kind is Exception else kind, f"rank {dist.get_rank()}: {error}"))
+        kinds = (FileNotFoundError, OSError, TypeError, ValueError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+        from_every_rank((kind, f"rank {dist.get_rank()}: {error}"))
         raise
     no_failure: tuple[type[Exception], str] | None = None
     for failure in from_every_rank(no_failure):
         if failure:
-            raise failure[0](failure[1])
+            error_type, message = failure
+            raise error_type(message)
     return result

@@ -22,55 +22,59 @@ _NEWEST: weakref.WeakValueDictionary[Path, FolderLock] = weakref.WeakValueDictio
 
 
 class FolderLock:
-    """Rank 0 holds it from the start of a run to the end of its loop. Forked workers do not inherit it."""
+    """A lock that rank 0 holds from the start of a run to the end of its loop. Forked workers do not inherit it."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._file = root, fasteners.InterProcessLock(root / LOCK_FILE)
-        self._is_held = self.is_taken_over = self._has_warned = False
+        self._root = root
+        self.file = fasteners.InterProcessLock(root / LOCK_FILE)
+        self.is_held = False
+        self.is_taken_over = False
+        self._has_warned = False
         self._newest_when_released: Path | None = None
-        weakref.finalize(self, _close, self._file)
+        weakref.finalize(self, _close, self.file)
 
     @contextmanager
     def starting(self) -> Iterator[None]:
         """Hold the lock from now on. An older run of this process loses it, unless the block fails."""
         older = _NEWEST.get(self._root)
         if older:
-            _close(older._file)
+            _close(older.file)
         try:
             ranks.all_or_none(self._prepare_folder)
-            self._is_held = True
+            self.is_held = True
             yield
         except BaseException:
             self.release()
-            if older and older._is_held:
-                older._acquire()
+            if older and older.is_held:
+                older.acquire()
             raise
         if older:
-            older._is_held, older.is_taken_over = False, True
+            older.is_held = False
+            older.is_taken_over = True
         _NEWEST[self._root] = self
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """All ranks must call this."""
+        """Hold the lock for a block, and take it again if it was released. All ranks must call this."""
         if self.is_taken_over:
             raise RuntimeError(
                 f"a newer Run has taken over {self._root}; use that one, or give each its own output_dir"
             )
-        if self._is_held:
+        if self.is_held:
             yield
             return
         try:
             ranks.all_or_none(self._take_again)
-            self._is_held = True
+            self.is_held = True
             yield
         finally:
             self.release()
 
     def release(self) -> None:
-        if self._is_held:
+        if self.is_held:
             self._newest_when_released = folder.newest_in(self._root)
-        self._is_held = False
-        _close(self._file)
+        self.is_held = False
+        _close(self.file)
 
     def _prepare_folder(self) -> None:
         if (self._root / folder.MANIFEST).exists():
@@ -82,18 +86,18 @@ class FolderLock:
             self._root.mkdir(parents=True, exist_ok=True)
             if paddle.distributed.get_rank() == 0:
                 tempfile.TemporaryFile(dir=self._root).close()
-            self._acquire()
+            self.acquire()
         except OSError as error:
             raise type(error)(f"output_dir {self._root} cannot be written to: {error.strerror}") from error
 
     def _take_again(self) -> None:
-        self._acquire()
+        self.acquire()
         if paddle.distributed.get_rank() == 0 and folder.newest_in(self._root) != self._newest_when_released:
             raise RuntimeError(f"the checkpoints in {self._root} have changed since this Run's loop; create a new Run")
 
-    def _acquire(self) -> None:
+    def acquire(self) -> None:
         try:
-            if paddle.distributed.get_rank() != 0 or self._file.acquire(blocking=False):
+            if paddle.distributed.get_rank() != 0 or self.file.acquire(blocking=False):
                 return
         except threading.ThreadError:
             if not self._has_warned:

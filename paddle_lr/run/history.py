@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,16 +26,21 @@ RECORD = "run"
 
 
 class History:
-    """Rank 0's view of the folder holds for all ranks. A checkpoint is a Run's if it has the record of one."""
+    """Find, save and prune a run's checkpoints.
+
+    Rank 0's view of the folder holds for all ranks. A checkpoint is a Run's if it has the record of one.
+    """
 
     def __init__(self, output_dir: Path, keep: int | None, parts: Parts) -> None:
-        self.root, self._keep, self._parts = output_dir.expanduser().resolve(), keep, parts
+        self.root = output_dir.expanduser().resolve()
+        self._keep = keep
+        self._parts = parts
         self.lock = FolderLock(self.root)
         self._given_root = output_dir.expanduser()
         self._damaged: set[int] = set()
         self._is_best_damaged = False
         # What a save may remove: the run's checkpoints, and what killed saves have left. The folder is listed once.
-        self._ours: list[int] = []
+        self._saved_steps: list[int] = []
         self._unfinished: set[int] = set()
 
     def as_given(self, checkpoint: Path) -> Path:
@@ -43,9 +48,10 @@ class History:
         return self._given_root / checkpoint.name
 
     def newest(self) -> Contents | None:
-        """The newest that is whole on all ranks."""
+        """Return the newest checkpoint that is whole on all ranks."""
         problems: list[str] = []
-        for step in reversed(ranks.from_every_rank(ranks.all_or_none(self._steps))[0]):
+        steps = ranks.from_every_rank(ranks.all_or_none(self._steps))[0]
+        for step in reversed(steps):
             found = self._read(f"step-{step}")
             if isinstance(found, str):
                 problems.append(found)
@@ -61,40 +67,41 @@ class History:
         return None
 
     def best_record(self) -> Mapping[str, Any] | None:
-        """None unless it is whole, and a Run's."""
+        """Return the record in `best`, or None unless that checkpoint is whole and a Run's."""
         is_there = ranks.from_every_rank((self.root / "best" / folder.MANIFEST).exists())
         # Other machines need a copy of the newest checkpoint only.
-        if all(is_there) and isinstance(problem := self._read("best"), str):
-            self._is_best_damaged = True
-            warnings.warn(f"{problem}; the next observe() will replace it. Check the disk", stacklevel=2)
-            return None
+        if all(is_there):
+            found = self._read("best")
+            if isinstance(found, str):
+                self._is_best_damaged = True
+                warnings.warn(f"{found}; the next observe() will replace it. Check the disk", stacklevel=2)
+                return None
         return ranks.from_every_rank(_record_in(self.root / "best"))[0]
 
     def save(self, step: int, record: Mapping[str, Any], *, prunes: bool = True) -> Path:
-        """The generators must have been settled."""
+        """Save the checkpoint of `step`. The generators must have been settled."""
         path = self._save(f"step-{step}", record, self._parts, is_settled=True)
         self._damaged.discard(step)
         self._unfinished.discard(step)
-        position = bisect_left(self._ours, step)
-        if self._ours[position : position + 1] != [step]:
-            self._ours.insert(position, step)
+        position = bisect_left(self._saved_steps, step)
+        if self._saved_steps[position : position + 1] != [step]:
+            self._saved_steps.insert(position, step)
         if prunes:
-            on_all_ranks(lambda: self._prune(step) if paddle.distributed.get_rank() == 0 else None)
+            _on_first_rank(lambda: self._prune(step))
         return path
 
     def save_best(self, record: Mapping[str, Any], model_only: bool) -> None:
-        """In the middle of the loop's body, where it must not change what is drawn next.
+        """Save `best`. This runs in the middle of the loop's body, where it must not change what is drawn next.
 
         No optimizer's state belongs to averaged weights, so those are saved alone.
         """
         restore = generators.snapshot()
         if self._is_best_damaged:
             with self.lock.held():
-                on_all_ranks(lambda: folder.remove(self.root / "best") if paddle.distributed.get_rank() == 0 else None)
+                _on_first_rank(lambda: folder.remove(self.root / "best"))
             self._is_best_damaged = False
-        self._save(
-            "best", record, replace(self._parts, optimizer=None) if model_only else self._parts, is_settled=False
-        )
+        parts = replace(self._parts, optimizer=None) if model_only else self._parts
+        self._save("best", record, parts, is_settled=False)
         restore()
 
     def _save(self, name: str, record: Mapping[str, Any], parts: Parts, is_settled: bool) -> Path:
@@ -112,7 +119,7 @@ class History:
         return path
 
     def _steps(self) -> list[int]:
-        """List the folder, and give the steps that have a checkpoint."""
+        """List the folder, and return the steps that have a checkpoint."""
         folders = folder.step_folders(self.root)
         steps = [step for step, path in folders.items() if (path / folder.MANIFEST).exists()]
         newest = max(steps, default=-1)
@@ -126,11 +133,11 @@ class History:
             if is_unfinished and not path.is_symlink():
                 self._unfinished.add(step)
             elif self._keep and not path.is_symlink() and _record_in(path) is not None:
-                self._ours.append(step)
+                self._saved_steps.append(step)
         return steps
 
     def _read(self, name: str) -> Contents | str:
-        """The checkpoint, or on all ranks what is wrong with it on one."""
+        """Return the checkpoint. If it is damaged on any rank, return what is wrong with it on all."""
 
         def read() -> Contents | str:
             try:
@@ -139,22 +146,31 @@ class History:
                 return str(error)
 
         found = on_all_ranks(read)
-        return next(filter(None, ranks.from_every_rank(found if isinstance(found, str) else "")), found)
+        problems = ranks.from_every_rank(found if isinstance(found, str) else "")
+        return next(filter(None, problems), found)
 
     def _prune(self, newest: int) -> None:
         for step in [step for step in self._unfinished if step <= newest]:
             self._unfinished.remove(step)
-            if (path := self.root / f"step-{step}").is_dir() and folder.is_unfinished(path):
+            path = self.root / f"step-{step}"
+            if path.is_dir() and folder.is_unfinished(path):
                 folder.remove(path)
-        if not self._keep or len(self._ours) <= self._keep:
+        if not self._keep or len(self._saved_steps) <= self._keep:
             return
         # The user may have moved a checkpoint away, or put another in its place.
-        present = [step for step in self._ours if (self.root / f"step-{step}" / folder.MANIFEST).exists()]
-        oldest_kept = [step for step in present if step <= newest and step not in self._damaged][-self._keep :][0]
-        self._ours = [step for step in present if step >= oldest_kept]
-        for path in (self.root / f"step-{step}" for step in present if step < oldest_kept):
-            if not path.is_symlink() and _record_in(path) is not None:
+        existing = [step for step in self._saved_steps if (self.root / f"step-{step}" / folder.MANIFEST).exists()]
+        usable = [step for step in existing if step <= newest and step not in self._damaged]
+        oldest_kept = usable[-self._keep :][0]
+        self._saved_steps = [step for step in existing if step >= oldest_kept]
+        for step in existing:
+            path = self.root / f"step-{step}"
+            if step < oldest_kept and not path.is_symlink() and _record_in(path) is not None:
                 folder.remove(path)
+
+
+def _on_first_rank(work: Callable[[], object]) -> None:
+    """Do `work` on rank 0. The other ranks wait for it, and raise if it does."""
+    on_all_ranks(lambda: work() if paddle.distributed.get_rank() == 0 else None)
 
 
 def _is_whole(path: Path) -> bool:

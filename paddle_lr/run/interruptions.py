@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, as a request to end after the present update."""
+"""SIGTERM and Ctrl-C, as a request to end after the current update."""
 
 from __future__ import annotations
 
@@ -18,36 +18,45 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 class Interruptions:
     def __init__(self) -> None:
-        self.is_stop_wanted = self.is_aborted = False
+        self.is_stop_wanted = False
+        self.is_aborted = False
         self._received: set[int] = set()
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        self.is_stop_wanted = self.is_aborted = False
+        self.is_stop_wanted = False
+        self.is_aborted = False
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():  # Python allows no other to set handlers.
                 for number in _SIGNALS:
-                    stack.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+                    previous = signal.signal(number, self._note)
+                    stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
 
     def on_any_rank(self) -> tuple[bool, signal.Signals | None]:
-        """Whether `stop()` was called, and which signal came. All ranks must call this."""
-        stops, *counts = ranks.summed([self.is_stop_wanted, *(number in self._received for number in _SIGNALS)])
-        return bool(stops), next((number for number, count in zip(_SIGNALS, counts) if count), None)
+        """Return whether `stop()` was called on any rank, and which signal came. All ranks must call this."""
+        is_received = [number in self._received for number in _SIGNALS]
+        stops, *counts = ranks.summed([self.is_stop_wanted, *is_received])
+        first_signal = next((number for number, count in zip(_SIGNALS, counts) if count), None)
+        return bool(stops), first_signal
 
     def settle(self) -> None:
-        """The run has acted on the signals so far."""
+        """Forget the signals so far, as the run has acted on them."""
         self._received = set()
 
     def deliver(self) -> None:
         """After `caught`, give each signal that the run has not acted on to the handler that it was meant for."""
-        received, self._received = self._received, set()
+        received = self._received
+        self._received = set()
         for number in received:
             sys.stdout.flush()
             signal.raise_signal(number)
 
     def deliver_from_closing_generator(self) -> object:
-        """Python swallows what such a generator raises. If it returns this, the error follows once it is closed."""
+        """Deliver the signals from a generator that is being closed, where Python swallows what is raised.
+
+        If the generator returns the result, a handler's error follows once it is closed.
+        """
         try:
             self.deliver()
         except BaseException as error:

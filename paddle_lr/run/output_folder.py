@@ -32,7 +32,8 @@ def check_args(args: Any) -> None:
         (['out'], 'sst-2')
     """
     problems = from_every_rank(_prepare_folder(args.output_dir, getattr(args, "overwrite_output", False)))
-    if problem := next(filter(None, problems), None):
+    problem = next(filter(None, problems), None)
+    if problem:
         raise ValueError(problem)
     expanded = os.path.expanduser(args.output_dir)
     if expanded != os.fspath(args.output_dir):  # The script must write where we have looked.
@@ -42,7 +43,7 @@ def check_args(args: Any) -> None:
 
 
 def _prepare_folder(folder: str | os.PathLike[str], overwrite: bool) -> str | None:
-    """What is wrong with the folder, if anything. Raising here would leave the other ranks waiting."""
+    """Create the folder, and return what is wrong with it, if anything. Raising would leave the other ranks waiting."""
     if not folder:
         return "output_dir is not set; give a folder"
     folder = os.path.expanduser(folder)

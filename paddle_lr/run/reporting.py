@@ -20,7 +20,8 @@ class Reporter:
         if writer is not None and not hasattr(writer, "add_scalar"):
             raise TypeError(f"writer must have add_scalar(tag, value, step); got {type(writer).__name__}")
         self._is_first_rank = paddle.distributed.get_rank() == 0
-        self._writer, self._has_bar = writer if self._is_first_rank else None, progress and self._is_first_rank
+        self._writer = writer if self._is_first_rank else None
+        self._has_bar = progress and self._is_first_rank
         self._bar: tqdm | None = None
 
     @property
@@ -38,12 +39,11 @@ class Reporter:
             yield
 
     def update(self, step: int, done: int, outcome: Outcome, rates: Mapping[str, float]) -> None:
-        """`rates` are those that the update used."""
+        """Show and log one update. `rates` are those that the update used."""
         if self._has_bar and self._bar is not None:
             if outcome.loss is not None:
-                self._bar.set_postfix_str(
-                    f"loss={outcome.loss:.4g}, lr={rates[DEFAULT] or max(rates.values()):.3g}", False
-                )
+                rate = rates[DEFAULT] or max(rates.values())
+                self._bar.set_postfix_str(f"loss={outcome.loss:.4g}, lr={rate:.3g}", refresh=False)
             self._bar.update(done - self._bar.n)
         if self._writer is not None and outcome.is_applied:
             self.log(step, {"train/loss": outcome.loss, "train/grad_norm": outcome.norm})

@@ -12,7 +12,7 @@ from ..paddle_internals.ops import overwrite
 
 
 class RunningStatistics:
-    """They are copied together, one op for each dtype."""
+    """The running means and variances of a model. They are copied together, with one op for each dtype."""
 
     def __init__(self, layers: Iterable[paddle.nn.Layer]) -> None:
         self._tensors: dict[paddle.dtype, list[paddle.Tensor]] = defaultdict(list)
@@ -22,15 +22,16 @@ class RunningStatistics:
                 self._tensors[tensor.dtype].append(tensor)
 
     def keep_finite(self) -> None:
-        """Remember them, or go back to the last ones without NaN or infinity."""
+        """Remember the statistics if they are finite, and otherwise restore the last finite ones."""
         for dtype, tensors in self._tensors.items():
-            if paddle.isfinite(joined := paddle.concat(tensors)).all().item():
+            joined = paddle.concat(tensors)
+            if paddle.isfinite(joined).all().item():
                 self._last_finite[dtype] = joined
             elif dtype in self._last_finite:
                 _fill(tensors, self._last_finite[dtype])
 
     def snapshot(self) -> Callable[[], None]:
-        """The function that puts them back as they are now."""
+        """Return a function that puts the statistics back as they are now."""
         copies = [(tensors, paddle.concat(tensors)) for tensors in self._tensors.values()]
 
         def restore() -> None:

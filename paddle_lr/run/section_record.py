@@ -18,25 +18,28 @@ _MOST_LINES = 10
 
 def record_of(plan: Plan) -> dict[str, Any]:
     timeline = plan.timeline
-    length = [timeline.num_iters, timeline.epochs and str(timeline.epochs), timeline.max_steps]
+    epochs = timeline.epochs and str(timeline.epochs)
+    keys = dict(_flat(plan.section.written, ""))
     # The first group that matches wins, so their order is a part of what the section says.
-    order = {"the order of the groups": ", ".join(plan.section.groups)} if len(plan.section.groups) > 1 else {}
-    return {"length": length, "keys": {**dict(_flat(plan.section.written, "")), **order}}
+    if len(plan.section.groups) > 1:
+        keys["the order of the groups"] = ", ".join(plan.section.groups)
+    return {"length": [timeline.num_iters, epochs, timeline.max_steps], "keys": keys}
 
 
 def difference(saved: Mapping[str, Any], config: Mapping[str, Any], plan: Plan) -> str:
-    """A line for each key that differs, or nothing."""
+    """Return a line for each key that differs from the saved section, or an empty string."""
     if plan.suite:  # Its translation holds the length of the run, which may change.
         num_iters, epochs, max_steps = saved["length"]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConfigWarning)
             plan = plan_of(config, Timeline(num_iters, epochs and Fraction(epochs), max_steps))
-    before, now = saved["keys"], record_of(plan)["keys"]
-    lines = [
-        f"{key}: {before.get(key, 'not written')} -> {now.get(key, 'not written')}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key) and key.rpartition(".")[2] != "fused"  # That changes only the speed.
-    ]
+    before = saved["keys"]
+    now = record_of(plan)["keys"]
+    lines = []
+    for key in {**before, **now}:
+        changes_only_speed = key.rpartition(".")[2] == "fused"
+        if before.get(key) != now.get(key) and not changes_only_speed:
+            lines.append(f"{key}: {before.get(key, 'not written')} -> {now.get(key, 'not written')}")
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more"]
     return "".join(f"\n  {printable(line)}" for line in lines)

@@ -38,7 +38,9 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
     num_iters = math.ceil(len(loader) / accumulate) if isinstance(loader, IndexedLoader) else None
     try:
         plan = checked_plan(config, Timeline(num_iters))
-        scheduler = schedule_of(plan, loader.batch_sampler.batch_size * data_rank_and_count()[1] * accumulate)
+        _, rank_count = data_rank_and_count()
+        samples_per_update = loader.batch_sampler.batch_size * rank_count * accumulate
+        scheduler = schedule_of(plan, samples_per_update)
     except UnknownEpochLength as error:
         problem = "depends on the number of updates in an epoch, which a stream does not have; write max_steps"
         raise UnknownEpochLength(f"{problem}, and count in steps", error.key_path, error.file, error.line) from None
