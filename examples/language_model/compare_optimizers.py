@@ -20,7 +20,8 @@ from train_model import HERE, Point, train
 import paddle_lr
 
 NAMES = ("adamw", "muon", "schedule_free", "lion", "lamb")
-TUNING_SEED, MOST_RATES = 100, 7
+TUNING_SEED = 100
+MOST_RATES = 7
 
 
 def curve(config: Any, rate: float, seed: int) -> list[Point]:
@@ -33,20 +34,29 @@ def curve(config: Any, rate: float, seed: int) -> list[Point]:
 def tuned_rate(config: Any, most_rates: int) -> float:
     losses: dict[float, float] = {}
     best = config["OPTIMIZER"]["learning_rate"]["learning_rate"]
-    while len(losses) < most_rates and (untried := [own for own in (best, best / 2, best * 2) if own not in losses]):
-        losses[untried[0]] = np.nan_to_num(curve(config, untried[0], TUNING_SEED)[-1].loss, nan=np.inf)
+    while len(losses) < most_rates:
+        untried = [rate for rate in (best, best / 2, best * 2) if rate not in losses]
+        if not untried:
+            break
+        final_loss = curve(config, untried[0], TUNING_SEED)[-1].loss
+        losses[untried[0]] = np.nan_to_num(final_loss, nan=np.inf)
         best = min(losses, key=losses.__getitem__)
-    print(
-        config["OPTIMIZER"]["name"], ", ".join(f"{rate:g}: {losses[rate]:.3f}" for rate in sorted(losses)), flush=True
-    )
+    tried = ", ".join(f"{rate:g}: {losses[rate]:.3f}" for rate in sorted(losses))
+    print(config["OPTIMIZER"]["name"], tried, flush=True)
     return best
 
 
+def time_to_reach(goal: float, points: list[Point]) -> str:
+    for point in points:
+        if point.loss <= goal:
+            return f"{point.updates} updates in {point.seconds:.1f} s"
+    return "never"
+
+
 def report(name: str, rate: float, curves: list[list[Point]], goals: list[float]) -> None:
-    """Each seed has the goal that AdamW set with that seed."""
-    firsts = [next((point for point in own if point.loss <= goal), None) for own, goal in zip(curves, goals)]
-    reached = ", ".join(f"{point.updates} updates in {point.seconds:.1f} s" if point else "never" for point in firsts)
-    finals = ", ".join(f"{own[-1].loss:.3f}" for own in curves)
+    """Print one optimizer's results. Each seed has the goal that AdamW set with that seed."""
+    reached = ", ".join(time_to_reach(goal, points) for goal, points in zip(goals, curves))
+    finals = ", ".join(f"{points[-1].loss:.3f}" for points in curves)
     print(f"{name} at {rate:g}: final loss {finals}; reaches AdamW's after {reached}", flush=True)
 
 
@@ -74,9 +84,10 @@ def main() -> None:
     for file in NAMES:
         config = paddle_lr.load_config(HERE / f"{file}.yaml")
         config["max_steps"] = args.max_steps or config["max_steps"]
-        name, rate = config["OPTIMIZER"]["name"], tuned_rate(config, args.most_rates)
+        name = config["OPTIMIZER"]["name"]
+        rate = tuned_rate(config, args.most_rates)
         results[name] = [curve(config, rate, seed) for seed in args.seeds]
-        report(name, rate, results[name], [own[-1].loss for own in results["AdamW"]])
+        report(name, rate, results[name], [points[-1].loss for points in results["AdamW"]])
     plot(results, args.output)
     print(f"wrote {args.output}")
 

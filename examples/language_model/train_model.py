@@ -18,7 +18,8 @@ from transformer import LanguageModel, windows
 import paddle_lr
 
 HERE = Path(__file__).parent
-BATCH_SIZE, EVALUATE_EVERY = 16, 20
+BATCH_SIZE = 16
+EVALUATE_EVERY = 20
 
 
 class Point(NamedTuple):
@@ -37,10 +38,12 @@ def train(config: Any, seed: int, is_sharded: bool = False, **options: Any) -> I
         training, "train", BATCH_SIZE // paddle.distributed.get_world_size(), seed=seed
     )
     run = paddle_lr.Run(config, model, loader, **options)
-    seconds, start = 0.0, None
+    seconds = 0.0
+    start = None
     for batch in run:
         run.backward(model(batch))
-        seconds += time.perf_counter() - start if start else 0
+        if start is not None:
+            seconds += time.perf_counter() - start
         if run.step % EVALUATE_EVERY == 0:
             with run.evaluating():
                 loss = run.observe(model(paddle.to_tensor(validation)))

@@ -8,11 +8,14 @@ import numpy as np
 import paddle
 from paddle import nn
 
-LENGTH, WIDTH, HEADS, LAYERS = 32, 96, 2, 2
+LENGTH = 32
+WIDTH = 96
+HEADS = 2
+LAYERS = 2
 
 
 def windows() -> tuple[np.ndarray, np.ndarray]:
-    """Rows of `LENGTH + 1` bytes, to train on and to validate on. Topics share lines; each counts once."""
+    """Return rows of `LENGTH + 1` bytes, to train on and to validate on. Topics share lines; each counts once."""
     lines = dict.fromkeys(line for name in sorted(topics) for line in topics[name].splitlines())
     text = np.frombuffer("\n".join(lines).encode(), np.uint8).astype("int64")
     rows = text[: len(text) - len(text) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
@@ -23,7 +26,8 @@ def windows() -> tuple[np.ndarray, np.ndarray]:
 class Block(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
-        self.attention_norm, self.attention = nn.LayerNorm(WIDTH), nn.MultiHeadAttention(WIDTH, HEADS)
+        self.attention_norm = nn.LayerNorm(WIDTH)
+        self.attention = nn.MultiHeadAttention(WIDTH, HEADS)
         self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH)
         )
@@ -36,12 +40,14 @@ class Block(nn.Layer):
 class LanguageModel(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
-        self.bytes, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(LENGTH, WIDTH)
+        self.bytes = nn.Embedding(256, WIDTH)
+        self.positions = nn.Embedding(LENGTH, WIDTH)
         self.blocks = nn.LayerList(Block() for _ in range(LAYERS))
-        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, 256)
 
     def forward(self, rows: paddle.Tensor) -> paddle.Tensor:
-        """The mean loss of each next byte, in nats."""
+        """Return the mean loss of each next byte, in nats."""
         x = self.bytes(rows[:, :-1]) + self.positions(paddle.arange(LENGTH))
         mask = paddle.triu(paddle.full([LENGTH, LENGTH], -1e9), 1)
         for block in self.blocks:

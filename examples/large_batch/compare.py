@@ -23,7 +23,7 @@ Split = tuple[np.ndarray, np.ndarray]
 
 
 def digits() -> tuple[Split, Split, Split]:
-    """1,024 images to train on, 273 to choose the rate on, and 500 to report on."""
+    """Return 1,024 images to train on, 273 to choose the rate on, and 500 to report on."""
     images, labels = load_digits(return_X_y=True)
     x, rest_x, y, rest_y = train_test_split((images / 16).astype("float32"), labels, train_size=1024, random_state=0)
     return (x, y), (rest_x[:273], rest_y[:273]), (rest_x[273:], rest_y[273:])
@@ -41,9 +41,9 @@ def train(config: Any, multiple: float, batch_size: int, seed: int, data: Split)
     optimizer, scheduler = paddle_lr.from_config(config, model, num_iters)
     for _ in range(schedule["max_epoch"]):
         for batch in np.array_split(np.random.permutation(len(labels)), num_iters):
-            nn.functional.cross_entropy(
-                model(paddle.to_tensor(images[batch])), paddle.to_tensor(labels[batch])
-            ).backward()
+            logits = model(paddle.to_tensor(images[batch]))
+            loss = nn.functional.cross_entropy(logits, paddle.to_tensor(labels[batch]))
+            loss.backward()
             optimizer.step()
             optimizer.clear_grad()
             scheduler.step()
@@ -51,7 +51,9 @@ def train(config: Any, multiple: float, batch_size: int, seed: int, data: Split)
 
 
 def accuracy(model: paddle.nn.Layer, data: Split) -> float:
-    return float(np.mean(model(paddle.to_tensor(data[0])).numpy().argmax(axis=1) == data[1]))
+    images, labels = data
+    predictions = model(paddle.to_tensor(images)).numpy().argmax(axis=1)
+    return float(np.mean(predictions == labels))
 
 
 def plot(results: dict[str, np.ndarray], batch_sizes: list[int], output: Path) -> None:
@@ -79,9 +81,13 @@ def main() -> None:
     training, validation, test = digits()
     results = {}
     for name, path in CONFIGS.items():
-        config, rows = paddle_lr.load_config(path), []
+        config = paddle_lr.load_config(path)
+        rows = []
         for size in args.batch_sizes:
-            scores = {m: accuracy(train(config, m, size, args.seeds[0], training), validation) for m in RATE_MULTIPLES}
+            scores = {}
+            for multiple in RATE_MULTIPLES:
+                model = train(config, multiple, size, args.seeds[0], training)
+                scores[multiple] = accuracy(model, validation)
             best = max(scores, key=scores.__getitem__)
             rows.append([accuracy(train(config, best, size, seed, training), test) for seed in args.seeds])
             print(f"{name}, batch {size}: accuracy {np.mean(rows[-1]):.3f} at {best:g} times the rate", flush=True)

@@ -64,7 +64,7 @@ def load_tokenizer(model: str) -> BertTokenizer:
 
 
 def load_masked_lm(model: str) -> ErnieForMaskedLM:
-    """`model` is a name on Hugging Face, or a folder with config.json, vocab.txt and model.safetensors."""
+    """Load `model`: a name on Hugging Face, or a folder with config.json, vocab.txt and model.safetensors."""
     config = json.loads(_file(model, "config.json").read_text(encoding="utf-8"))
     if config.get("model_type") != "bert":
         raise ValueError(f"{model} is a {config.get('model_type')!r} model; this example loads BERT only")

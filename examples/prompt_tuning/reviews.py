@@ -29,7 +29,7 @@ class _Row(NamedTuple):
 
 
 def read_reviews(path: Path) -> list[Review]:
-    """Each distinct review once, so that none is both trained and tested on."""
+    """Return each distinct review once, so that none is both trained and tested on."""
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path}: larger than the limit of 64 MiB")
     try:
@@ -44,7 +44,7 @@ def read_reviews(path: Path) -> list[Review]:
 
 
 def few_shot_split(reviews: list[Review], shots: int, test_size: int, seed: int) -> tuple[list[Review], list[Review]]:
-    """`shots` reviews of each class to train on, and up to `test_size` others."""
+    """Return `shots` reviews of each class to train on, and up to `test_size` others."""
     shuffled = random.Random(seed).sample(reviews, len(reviews))
     train = []
     for label, name in enumerate(("negative", "positive")):
@@ -53,7 +53,8 @@ def few_shot_split(reviews: list[Review], shots: int, test_size: int, seed: int)
             raise ValueError(f"{shots} shots and a test need more than the {len(members)} {name} rows in the data")
         train += members[:shots]
     seen = {review.text.casefold() for review in train}
-    return train, [review for review in shuffled if review.text.casefold() not in seen][:test_size]
+    unseen = [review for review in shuffled if review.text.casefold() not in seen]
+    return train, unseen[:test_size]
 
 
 def _label(cell: str) -> int | None:
@@ -95,7 +96,8 @@ def _reviews(rows: list[_Row]) -> list[Review]:
         cells = cells + [""] * (width - len(cells))
         if any(cells[width:]):
             raise ValueError(f"line {line}: more than {width} columns; put quotes around a text with the separator")
-        if (label := _label(cells[label_column])) is None:
+        label = _label(cells[label_column])
+        if label is None:
             raise ValueError(f"line {line}: the label {cells[label_column]!r} is not 0, 1, negative or positive")
         if not cells[text_column]:
             raise ValueError(f"line {line}: the text is empty")
@@ -104,7 +106,7 @@ def _reviews(rows: list[_Row]) -> list[Review]:
 
 
 def _layout(rows: list[_Row]) -> tuple[int, int, int, int]:
-    """The first row of data, the columns of the text and of the label, and the number of columns."""
+    """Return the first row of data, the columns of the text and of the label, and the number of columns."""
     for index, (_, cells) in enumerate(rows):
         names = [cell.lower() for cell in cells]
         texts = [column for column, name in enumerate(names) if name in _TEXT_HEADERS]
@@ -119,7 +121,9 @@ def _layout(rows: list[_Row]) -> tuple[int, int, int, int]:
                 if any(cell.lstrip("+-").isdigit() for cell in skipped.cells[1:]):
                     raise ValueError(f"line {skipped.line}: the label is not 0, 1, negative or positive")
                 warnings.warn(f"line {skipped.line} has no label, and is skipped as a heading", stacklevel=1)
-            return index, next(column for column in filled if column != labels[-1]), labels[-1], filled[-1] + 1
+            label_column = labels[-1]
+            text_column = next(column for column in filled if column != label_column)
+            return index, text_column, label_column, filled[-1] + 1
         if labels:
             raise ValueError(f"line {line}: expected a text and a label, or a header that names `text` and `label`")
     raise ValueError("no row has a text and a label of 0, 1, negative or positive")

@@ -17,7 +17,7 @@ from paddlenlp.prompt import (
     PromptTuningArguments,
     SoftTemplate,
 )
-from reviews import few_shot_split, read_reviews
+from reviews import Review, few_shot_split, read_reviews
 from train import HERE, LABEL_WORDS, MAX_TOKENS, positive
 
 import paddle_lr
@@ -40,9 +40,14 @@ def parse_args() -> argparse.Namespace:
 
 
 def prompt_model(name: str) -> PromptModelForSequenceClassification:
-    tokenizer, network = load_tokenizer(name), load_masked_lm(name)
+    tokenizer = load_tokenizer(name)
+    network = load_masked_lm(name)
     template = SoftTemplate(PROMPT, tokenizer, MAX_TOKENS, network.get_input_embeddings())
     return PromptModelForSequenceClassification(network, template, ManualVerbalizer(LABEL_WORDS, tokenizer))
+
+
+def dataset_of(reviews: list[Review]) -> MapDataset:
+    return MapDataset([{"text": review.text, "labels": review.label} for review in reviews])
 
 
 def accuracy(predictions: Any) -> dict[str, float]:
@@ -53,10 +58,7 @@ def main() -> None:
     args = parse_args()
     if not args.resume:
         paddle_lr.check_args(args)
-    train_rows, test_rows = (
-        MapDataset([{"text": review.text, "labels": review.label} for review in reviews])
-        for reviews in few_shot_split(read_reviews(args.data), args.shots, 200, seed=0)
-    )
+    train_rows, test_rows = few_shot_split(read_reviews(args.data), args.shots, 200, seed=0)
     paddle_lr.set_seed(0)
     model = prompt_model(args.model)
     settings = PromptTuningArguments(
@@ -73,15 +75,16 @@ def main() -> None:
         model.template.tokenizer,
         paddle.nn.CrossEntropyLoss(),
         settings,
-        train_dataset=train_rows,
-        eval_dataset=test_rows,
+        train_dataset=dataset_of(train_rows),
+        eval_dataset=dataset_of(test_rows),
         compute_metrics=accuracy,
     )
     paddle_lr.configure_trainer(trainer, args.config)
 
     before = trainer.evaluate()["eval_accuracy"]
     trainer.train(args.resume)
-    print(f"accuracy before {before:.3f}, accuracy after {trainer.evaluate()['eval_accuracy']:.3f}")
+    after = trainer.evaluate()["eval_accuracy"]
+    print(f"accuracy before {before:.3f}, accuracy after {after:.3f}")
 
 
 if __name__ == "__main__":

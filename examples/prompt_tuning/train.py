@@ -58,8 +58,10 @@ def parse_args() -> argparse.Namespace:
 
 
 def setting(config: dict[str, Any], key: str, default: int) -> int:
-    if key not in config and (typos := difflib.get_close_matches(key, [str(name) for name in config], cutoff=0.7)):
-        raise paddle_lr.ConfigError(f"unknown key (did you mean {key!r}?)", ascii(typos[0]))
+    if key not in config:
+        typos = difflib.get_close_matches(key, [str(name) for name in config], cutoff=0.7)
+        if typos:
+            raise paddle_lr.ConfigError(f"unknown key (did you mean {key!r}?)", ascii(typos[0]))
     value = config.get(key, default)
     if type(value) is not int or value < 1:
         raise paddle_lr.ConfigError(f"must be a whole number of at least 1, got {value!r}", key)
@@ -93,7 +95,7 @@ def accuracy(model: paddle.nn.Layer, loader: paddle.io.DataLoader) -> float:
 
 
 def tune(args: argparse.Namespace, config: dict[str, Any], reviews: list[Review], seed: int) -> tuple[float, float]:
-    """The accuracy before and after tuning."""
+    """Return the accuracy before and after tuning."""
     batch_size = setting(config, "batch_size", 8)
     if batch_size % dist.get_world_size():
         raise paddle_lr.ConfigError(f"{batch_size} cannot be split over {dist.get_world_size()} ranks", "batch_size")
@@ -126,7 +128,8 @@ def main() -> None:
     args = parse_args()
     if dist.get_world_size() > 1:
         dist.init_parallel_env()
-    config, reviews = paddle_lr.load_config(args.config), read_reviews(args.data)
+    config = paddle_lr.load_config(args.config)
+    reviews = read_reviews(args.data)
     if "max_steps" not in config:
         config["epochs"] = setting(config, "epochs", 5)
     if args.output_dir:
