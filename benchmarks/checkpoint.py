@@ -15,7 +15,7 @@ from paddle_lr import load_checkpoint, save_checkpoint
 
 
 def resumed(model: paddle.nn.Layer, folder: str, is_ours: bool) -> None:
-    """Into a new optimizer, as after a restart."""
+    """Load into a new optimizer, as after a restart."""
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
     if is_ours:
         load_checkpoint(Path(folder, "ours"), model=model, optimizer=optimizer)

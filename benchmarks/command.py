@@ -39,7 +39,8 @@ def main() -> int:
         paths = [Path(folder, f"{index}.yaml") for index in range(FILES)]
         for index, path in enumerate(paths):
             path.write_text(samples[index % len(samples)] + MODEL)
-        (long_run := Path(folder, "long.txt")).write_text(LONG_RUN)
+        long_run = Path(folder, "long.txt")
+        long_run.write_text(LONG_RUN)
         seconds = median_seconds(
             {
                 "help": partial(python, "-m", "paddle_lr", "--help"),

@@ -15,18 +15,21 @@ from sklearn.datasets import load_digits
 
 import paddle_lr
 
-SEEDS, EPOCHS, BATCH_SIZE, TRAIN_SIZE = (10, 11, 12), 10, 64, 1280
+SEEDS = (10, 11, 12)
+EPOCHS = 10
+BATCH_SIZE = 64
+TRAIN_SIZE = 1280
 GRID = (10 ** np.arange(-3.5, 0.6, 0.5)).tolist()
 LOSS = paddle.nn.CrossEntropyLoss()
 
 
 def digits() -> tuple[list[Any], Any]:
-    """Training batches, and the other images."""
+    """Return the training batches, and the other images."""
     images, labels = load_digits(return_X_y=True)
     order = np.random.RandomState(1).permutation(len(images))
     tensors = paddle.to_tensor(images[order] / 16, "float32"), paddle.to_tensor(labels[order], "int64")
-    batches = [[own[first : first + BATCH_SIZE] for own in tensors] for first in range(0, TRAIN_SIZE, BATCH_SIZE)]
-    return batches, [own[TRAIN_SIZE:] for own in tensors]
+    batches = [[tensor[first : first + BATCH_SIZE] for tensor in tensors] for first in range(0, TRAIN_SIZE, BATCH_SIZE)]
+    return batches, [tensor[TRAIN_SIZE:] for tensor in tensors]
 
 
 def new_run(name: str, rate: float, seed: int) -> tuple[Any, Any]:
@@ -44,12 +47,14 @@ def accuracy(name: str, rate: float, seed: int, batches: list[Any], test: Any) -
 
 
 def main() -> int:
-    (batches, test), gaps = digits(), []
+    batches, test = digits()
+    gaps = []
     for name in ("SGD", "Momentum", "Adam", "RMSProp"):
         results = [paddle_lr.find_lr(*new_run(name, 0.1, seed), batches, LOSS, progress=False) for seed in SEEDS]
         rates = [result.suggestion or 0.0 for result in results]
         found = statistics.mean(accuracy(name, rate, seed, batches, test) for rate, seed in zip(rates, SEEDS))
-        best, at = max((statistics.mean(accuracy(name, own, s, batches, test) for s in SEEDS), own) for own in GRID)
+        grid = [(statistics.mean(accuracy(name, rate, seed, batches, test) for seed in SEEDS), rate) for rate in GRID]
+        best, at = max(grid)
         print(f"{name}: {found:.3f} at {min(rates):.2g} to {max(rates):.2g}; the grid's best is {best:.3f} at {at:.2g}")
         gaps.append(best - found)
         if name == "Adam" and sys.argv[1:]:

@@ -15,7 +15,9 @@ import paddle
 
 import paddle_lr
 
-TENSORS, GROUPS, ROUNDS = 200, 14, 60
+TENSORS = 200
+GROUPS = 14
+ROUNDS = 60
 MOST_AGAINST_PLAIN = 1.15
 MOST_GROWTH_A_REF = 1.5  # From 1,000 refs to 4,000. Quadratic time would give 4.
 MOST_BUILD_SECONDS = 2
@@ -57,17 +59,18 @@ def stepper(name: str, model: paddle.nn.Layer, **keys: Any) -> Callable[[], None
 
 
 def against_plain(name: str) -> tuple[float, float]:
-    """With a fixed decay in each group, and with a scheduled one. Without groups, the class is Paddle's own."""
+    """Return the ratios with a fixed and with a scheduled decay in each group. Without groups, Paddle's class runs."""
     fixed = chained_groups(GROUPS)
     scheduled = {group: {**keys, "weight_decay": DECAY} for group, keys in fixed.items()}
     steps = [stepper(name, linears(GROUPS, TENSORS, 64), groups=groups) for groups in (None, fixed, scheduled)]
     rounds = [[timeit.timeit(step, number=2) for step in steps] for _ in range(ROUNDS)]
-    with_fixed, with_scheduled = (statistics.median(own[index] / own[0] for own in rounds) for index in (1, 2))
+    with_fixed, with_scheduled = (statistics.median(times[index] / times[0] for times in rounds) for index in (1, 2))
     return with_fixed, with_scheduled
 
 
 def chain_seconds(count: int) -> tuple[float, float]:
-    model, groups = linears(count, count, 1), chained_groups(count)
+    model = linears(count, count, 1)
+    groups = chained_groups(count)
     build = partial(stepper, "SGD", model, groups=groups)
     # timeit turns the garbage collector off. One pass of it can take longer than the build.
     return min(timeit.repeat(build, number=1, repeat=5)), min(timeit.repeat(build(), number=1, repeat=10))
@@ -84,7 +87,8 @@ def main() -> int:
     def report(text: str, figure: float, most: float) -> None:
         nonlocal missed
         missed |= figure > most
-        print(f"{text}: {figure:.2f}{'  MISSED' * (figure > most)}")
+        mark = "  MISSED" if figure > most else ""
+        print(f"{text}: {figure:.2f}{mark}")
 
     for name in ("SGD", "Momentum", "Adam", "AdamW", "RMSProp", "Lamb", "LARS"):
         for decay, ratio in zip(("fixed", "scheduled"), against_plain(name)):

@@ -44,7 +44,8 @@ GPU_TARGET = 1.25
 
 
 def resnet50() -> Shapes:
-    convolutions, inputs = [(64, 3, 7, 7)], 64
+    convolutions = [(64, 3, 7, 7)]
+    inputs = 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         convolutions.append((4 * width, inputs, 1, 1))
         for _ in range(blocks):
@@ -109,12 +110,14 @@ def torch_adamw(shapes: Shapes, clips: bool) -> Step:
 
 
 def memory_floor(shapes: Shapes) -> Step:
-    """Reads and writes what AdamW must, in one loop with next to no arithmetic."""
+    """Return a step that reads and writes what AdamW must, in one loop with next to no arithmetic."""
 
     @numba.njit
     def touch(weight: np.ndarray, gradient: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
         for i, value in enumerate(gradient):
-            weight[i], first[i], second[i] = weight[i] + value, first[i] + value, second[i] + value
+            weight[i] += value
+            first[i] += value
+            second[i] += value
 
     return partial(touch, *np.ones((4, sum(map(math.prod, shapes))), "float32"))
 
@@ -140,7 +143,9 @@ def steps_for(row: str, shapes: Shapes) -> dict[str, Step]:
     }
     if clip is None:
         steps["floor"] = memory_floor(shapes)
-    return steps | ({"torch": torch_adamw(shapes, clip is not None)} if find_spec("torch") else {})
+    if find_spec("torch"):
+        steps["torch"] = torch_adamw(shapes, clip is not None)
+    return steps
 
 
 def on_cpu(model: str, rows: list[str]) -> Iterator[tuple[str, dict[str, float], float]]:
@@ -150,12 +155,13 @@ def on_cpu(model: str, rows: list[str]) -> Iterator[tuple[str, dict[str, float],
 
 
 def on_gpu(model: str, _: list[str], repeats: int = 50) -> Iterator[tuple[str, dict[str, float], float]]:
-    """The kernels alone, on CuPy's arrays. So Paddle's build for the CPU will do."""
+    """Time the kernels alone, on CuPy's arrays. So Paddle's build for the CPU will do."""
     import cupy
 
     from paddle_lr.optim.kernels.cuda import Launcher
 
-    sizes, launcher = [math.prod(shape) for shape in MODELS[model]], Launcher(0, cupy.cuda.get_current_stream().ptr)
+    sizes = [math.prod(shape) for shape in MODELS[model]]
+    launcher = Launcher(0, cupy.cuda.get_current_stream().ptr)
     source, copy = (cupy.zeros(2**28, "float32") for _ in range(2))
 
     def repeated(launch: Step) -> None:
@@ -170,7 +176,8 @@ def on_gpu(model: str, _: list[str], repeats: int = 50) -> Iterator[tuple[str, d
         tensors = [[cupy.random.rand(size, dtype="float32") for _ in range(2 + len(formula.states))] for size in sizes]
         table = np.zeros((len(sizes), arguments.COLUMNS), np.int64)
         table[:, columns[: len(tensors[0])]] = [[array.data.ptr for array in row] for row in tensors]
-        table[:, arguments.SIZE], table[:, arguments.ADAPTS] = sizes, bool(formula.trust)
+        table[:, arguments.SIZE] = sizes
+        table[:, arguments.ADAPTS] = bool(formula.trust)
         layout = arguments.Layout("float32", "float32")
         launch = arguments.Launch(formula, layout, table, np.full((len(sizes), formula.width), 0.01))
         copying = partial(copy.data.copy_from_device_async, source.data, source.nbytes)
@@ -196,8 +203,11 @@ def main() -> int:
     parser.add_argument("--gpu-only", action="store_true")
     parser.add_argument("--rows", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    args, missed = parser.parse_args(), False
-    devices: list[Any] = [on_gpu] if args.gpu_only else [on_cpu, on_gpu] if has_gpu() else [on_cpu]
+    args = parser.parse_args()
+    missed = False
+    devices: list[Any] = [] if args.gpu_only else [on_cpu]
+    if args.gpu_only or has_gpu():
+        devices.append(on_gpu)
     print(f"{'shapes':14}{'step':20}{'ms':>9}{'peer or floor':>15}{'ratio':>8}{'target':>8}  others")
     for model in args.models:
         for row, seconds, target in (found for device in devices for found in device(model, args.rows)):
@@ -206,7 +216,8 @@ def main() -> int:
             figures = f"{seconds['ours'] * 1e3:9.2f}{seconds['peer'] * 1e3:15.2f}{ratio:8.2f}{target:8.2f}"
             for other in sorted(seconds.keys() - {"ours", "peer"}):
                 figures += f"  {seconds['ours'] / seconds[other]:.2f} of {other}"
-            print(f"{model:14}{row:20}{figures}{'  MISSED' * (ratio > target)}", flush=True)
+            mark = "  MISSED" if ratio > target else ""
+            print(f"{model:14}{row:20}{figures}{mark}", flush=True)
     if on_gpu not in devices:
         print("No GPU with CuPy here: the CUDA kernels did not run.")
     return int(missed)

@@ -19,7 +19,7 @@ EPOCHS = 10
 
 
 def padding(lengths: np.ndarray, is_sorted: bool) -> float:
-    """Padding tokens for each real one."""
+    """Return the number of padding tokens for each real one."""
     sampler = ShardedBatchSampler(lengths, 16, 1, 0, shuffle=True, lengths=lengths if is_sorted else None)
     padded = sum(lengths[batch].max() * len(batch) for _ in range(EPOCHS) for batch in sampler)
     return padded / (EPOCHS * lengths.sum()) - 1
@@ -29,7 +29,8 @@ def main() -> int:
     reviews = read_reviews(Path(sys.argv[1]) if sys.argv[1:] else EXAMPLE / "reviews.tsv")
     tokenizer = load_tokenizer("google-bert/bert-base-uncased")
     lengths = np.array([len(tokenizer(review.text)["input_ids"]) for review in reviews])
-    plain, with_lengths = padding(lengths, False), padding(lengths, True)
+    plain = padding(lengths, False)
+    with_lengths = padding(lengths, True)
     print(f"padding for each token: {plain:.3f}, and {with_lengths:.3f} with lengths ({with_lengths / plain:.2f})")
     return int(with_lengths > plain / 2)
 

@@ -24,8 +24,13 @@ import paddle
 
 import paddle_lr
 
-MOST_AGAINST_BARE, MOST_RESUME_SECONDS = 1.05, 2
-WIDTH, DEPTH, BATCH, ROUNDS, POSITION = 256, 4, 64, 300, 1_000_000
+MOST_AGAINST_BARE = 1.05
+MOST_RESUME_SECONDS = 2
+WIDTH = 256
+DEPTH = 4
+BATCH = 64
+ROUNDS = 300
+POSITION = 1_000_000
 CONFIG = {
     "max_steps": 10_000,
     "OPTIMIZER": {
@@ -56,7 +61,7 @@ def bare_updates() -> Iterator[None]:
 
 
 def run_updates() -> Iterator[None]:
-    """With its progress bar."""
+    """Train with `Run`, which also draws its progress bar."""
     model, loader = model_and_loader()
     run = paddle_lr.Run(CONFIG, model, loader)
     for batch in run:
@@ -65,24 +70,26 @@ def run_updates() -> Iterator[None]:
 
 
 def against_bare() -> tuple[float, float]:
-    """The ratio, and the seconds of a bare update."""
+    """Return the ratio, and the seconds of a bare update."""
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         loops = bare_updates(), run_updates()
-        rounds = [[timeit.timeit(own.__next__, number=5) for own in loops] for _ in range(ROUNDS)]
-    return statistics.median(ours / bare for bare, ours in rounds), statistics.median(own[0] for own in rounds) / 5
+        rounds = [[timeit.timeit(loop.__next__, number=5) for loop in loops] for _ in range(ROUNDS)]
+    return statistics.median(ours / bare for bare, ours in rounds), statistics.median(bare for bare, _ in rounds) / 5
 
 
 def resume_seconds(folder: str) -> tuple[float, float]:
-    """To the first batch after a load, and to read that far."""
+    """Return the seconds to the first batch after a load, and the seconds to read that far."""
     file = Path(folder, "rows.jsonl")
     file.write_text("".join(json.dumps({"id": row, "text": f"row {row}"}) + "\n" for row in range(POSITION + 1000)))
 
     def parts() -> dict[str, Any]:
         stream = datasets.load_dataset("json", data_files=str(file), split="train", streaming=True)
-        model, loader = paddle.nn.Linear(1, 1), paddle_lr.create_dataloader(stream, "train", 100, seed=0)
+        model = paddle.nn.Linear(1, 1)
+        loader = paddle_lr.create_dataloader(stream, "train", 100, seed=0)
         return {"model": model, "optimizer": paddle.optimizer.SGD(0.1, model.parameters()), "loader": loader}
 
-    first, second = parts(), parts()
+    first = parts()
+    second = parts()
     reading = timeit.timeit(lambda: deque(islice(first["loader"], POSITION // 100), 0), number=1)
     paddle_lr.save_checkpoint(Path(folder, "run"), **first)
     start = time.perf_counter()

@@ -14,7 +14,8 @@ from scipy.stats import chisquare
 
 from paddle_lr import ShardedBatchSampler
 
-RANKS, BATCH_SIZE = 8, 256
+RANKS = 8
+BATCH_SIZE = 256
 LEAST_P = 0.001
 
 
@@ -41,9 +42,10 @@ def first_batch() -> list[int]:
 
 
 def evenness(size: int, places: int, bins: int) -> float:
-    """The p-value of a chi-square test over epochs: are all outcomes in the first `places` equally likely?"""
+    """Return the p-value of a chi-square test over epochs: are all outcomes in the first `places` equally likely?"""
     outcomes = np.prod(range(size - places + 1, size + 1)) if bins == size else bins**places
-    sampler, counts = ShardedBatchSampler(range(size), places, size // places, 0, shuffle=True), Counter[object]()
+    sampler = ShardedBatchSampler(range(size), places, size // places, 0, shuffle=True)
+    counts: Counter[object] = Counter()
     for epoch in range(30 * outcomes):
         sampler.set_epoch(epoch)
         counts[tuple(sample * bins // size for sample in next(iter(sampler)))] += 1
@@ -51,9 +53,8 @@ def evenness(size: int, places: int, bins: int) -> float:
 
 
 def main() -> int:
-    peer, ours = (
-        seconds_and_megabytes(epoch_of(sampler)) for sampler in (paddle.io.DistributedBatchSampler, ShardedBatchSampler)
-    )
+    peer = seconds_and_megabytes(epoch_of(paddle.io.DistributedBatchSampler))
+    ours = seconds_and_megabytes(epoch_of(ShardedBatchSampler))
     ratios = np.divide(ours, peer)
     print(f"an epoch of 10M: {ratios[0]:.3f} of Paddle's {peer[0]:.1f} s, {ratios[1]:.4f} of its {peer[1]:.0f} MB")
     seconds, megabytes = seconds_and_megabytes(first_batch)

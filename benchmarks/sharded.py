@@ -28,9 +28,10 @@ def megabytes(field: str) -> float:
 
 
 def rise_and_seconds(action: Callable[[], Any]) -> tuple[float, float]:
-    """How far the peak lies above the memory before."""
+    """Return how far the peak lies above the memory before, and the time taken."""
     Path("/proc/self/clear_refs").write_text("5")
-    before, start = megabytes("VmRSS"), time.perf_counter()
+    before = megabytes("VmRSS")
+    start = time.perf_counter()
     action()
     return megabytes("VmHWM") - before, time.perf_counter() - start
 
@@ -44,12 +45,13 @@ def on_a_rank(folder: Path) -> int:
     def new_optimizer() -> Any:
         return fleet.distributed_optimizer(paddle.optimizer.AdamW(parameters=model.parameters()))
 
-    optimizer, rank = new_optimizer(), paddle.distributed.get_rank()
+    optimizer = new_optimizer()
+    rank = paddle.distributed.get_rank()
     for parameter in model.parameters():
         parameter.square().sum().backward()
     optimizer.step()
     optimizer.clear_grad()
-    state = sum(4 * math.prod(own.shape) for own in optimizer.state_dict().values()) / 2**20
+    state = sum(4 * math.prod(tensor.shape) for tensor in optimizer.state_dict().values()) / 2**20
     limit = 4 * max(map(math.prod, bert_base())) / 2**20 + state / 10
     parts = {"path": folder / "run", "model": model, "optimizer": optimizer}
     found = {"save": rise_and_seconds(partial(save_checkpoint, **parts))}

@@ -13,8 +13,10 @@ import paddle_lr
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.custom_lr.catalogue import ARGUMENTS, config_of
 
-EARLY, LATE = 10, 1_000_000
-STEPS, ROUNDS = 200, 60
+EARLY = 10
+LATE = 1_000_000
+STEPS = 200
+ROUNDS = 60
 MOST_AGAINST_PADDLE = 3.0
 # A late step may take another branch than an early one, and timings jitter. Growth with the step would be far larger.
 MOST_LATE_AGAINST_EARLY = 1.25
@@ -29,8 +31,9 @@ def at_step(scheduler: Any, position: int) -> Any:
 
 
 def ratios(build: Callable[[], Any]) -> tuple[float, float]:
-    """The slower of an early and a late step against Paddle's, and the late one against the early one."""
-    peer, late = paddle.optimizer.lr.CosineAnnealingDecay(0.1, 2 * LATE), at_step(build(), LATE)
+    """Return the slower of an early and a late step against Paddle's, and the late one against the early one."""
+    peer = paddle.optimizer.lr.CosineAnnealingDecay(0.1, 2 * LATE)
+    late = at_step(build(), LATE)
     # No scheduler is timed twice on the same steps, which some would remember.
     rounds = [
         [timeit.timeit(scheduler.step, number=STEPS) for scheduler in (peer, at_step(build(), EARLY), late)]
@@ -51,7 +54,8 @@ def main() -> int:
         against_paddle, growth = ratios(build)
         miss = against_paddle > MOST_AGAINST_PADDLE or growth > MOST_LATE_AGAINST_EARLY
         missed |= miss
-        print(f"{name:48}{against_paddle:16.2f}{growth:14.2f}{'  MISSED' * miss}")
+        mark = "  MISSED" if miss else ""
+        print(f"{name:48}{against_paddle:16.2f}{growth:14.2f}{mark}")
     return int(missed)
 
 
