@@ -1,4 +1,4 @@
-"""Making other people's trainers evaluate and export the averaged weights, while the others go on training."""
+"""Making other people's trainers evaluate and export the averaged weights, while the others continue to train."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..paddle_internals.optimizers import replaced
 
 
 class TrainerAverages:
-    """For a trainer of PaddleNLP or PaddleFormers. Its checkpoints keep the weights that train, for an exact resume."""
+    """This hooks into a PaddleNLP or PaddleFormers trainer. To resume exactly, checkpoints keep the live weights."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -23,10 +23,14 @@ class TrainerAverages:
         hooks.around_saving(trainer, self._saving)
 
     def load_best(self) -> None:
-        """After the trainer has loaded its best checkpoint's weights. The average that was scored is in its state."""
-        trainer, args = self._trainer, self._trainer.args
+        """Adopt the average that was scored, which is in the best checkpoint's state, once its weights are loaded."""
+        trainer = self._trainer
+        args = trainer.args
         checkpoint = trainer.state.best_model_checkpoint
-        if not (args.load_best_model_at_end and checkpoint and (tensors := averaged_tensors(trainer.optimizer))):
+        if not (args.load_best_model_at_end and checkpoint):
+            return
+        tensors = averaged_tensors(trainer.optimizer)
+        if not tensors:
             return
         has_state = not args.ignore_save_lr_and_optim
         if hooks.loads_flex(trainer) and not has_state:  # The trainer has warned that it cannot load this checkpoint.

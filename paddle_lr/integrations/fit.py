@@ -46,7 +46,10 @@ class FitCallback(paddle.callbacks.LRScheduler):
     def __init__(self, monitor: str = "loss") -> None:
         super().__init__(by_step=False)
         self._monitor = monitor
-        self._is_fitting = self._has_updated = self._has_checked_clock = self._has_evaluated = False
+        self._is_fitting = False
+        self._has_updated = False
+        self._has_checked_clock = False
+        self._has_evaluated = False
         self._position: Any = None
         self._losses: list[tuple[float, int]] = []
 
@@ -59,7 +62,9 @@ class FitCallback(paddle.callbacks.LRScheduler):
         use_averages_in(model)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._is_fitting, self._has_checked_clock, self._has_evaluated = True, False, False
+        self._is_fitting = True
+        self._has_checked_clock = False
+        self._has_evaluated = False
         self._position = None
         follow_metric(self._scheduler, self._monitor)
         self.model.train_batch = self._train_batch  # Callbacks are not told which batches end in an update.
@@ -78,7 +83,7 @@ class FitCallback(paddle.callbacks.LRScheduler):
     def on_train_batch_end(self, step: int, logs: Any = None) -> None:
         if self._has_updated and counts_updates(self._scheduler):
             if not self._has_checked_clock:
-                self._check_clock(batches_an_update=step + 1)
+                self._check_clock(batches_per_update=step + 1)
             if not has_skipped(prepared_with(self.model)[1]):
                 self._step()
 
@@ -87,12 +92,13 @@ class FitCallback(paddle.callbacks.LRScheduler):
         self._scheduler.step()
         self._position += self._scheduler.last_epoch - before
 
-    def _check_clock(self, batches_an_update: int) -> None:
+    def _check_clock(self, batches_per_update: int) -> None:
         self._has_checked_clock = True
-        batches, num_iters = self.params.get("steps"), getattr(self._scheduler, "num_iters", None)
-        is_cut_short = getattr(self.model, "num_iters", None) is not None
-        if batches and num_iters and not is_cut_short and num_iters != math.ceil(batches / batches_an_update):
-            updates = math.ceil(batches / batches_an_update)
+        batches = self.params.get("steps")
+        num_iters = getattr(self._scheduler, "num_iters", None)
+        is_truncated = getattr(self.model, "num_iters", None) is not None
+        if batches and num_iters and not is_truncated and num_iters != math.ceil(batches / batches_per_update):
+            updates = math.ceil(batches / batches_per_update)
             warnings.warn(
                 f"the schedule has num_iters={num_iters}, but an epoch has {updates} updates; "
                 "build it with that number",
@@ -120,8 +126,8 @@ class FitCallback(paddle.callbacks.LRScheduler):
             return
         if self._monitor not in logs:
             raise ValueError(unknown("metric", self._monitor, logs))
-        own = self._losses if self._monitor == "loss" else [(float(np.mean(logs[self._monitor])), 1)]
-        metrics, weights = zip(*(pair for pairs in from_every_rank(own) for pair in pairs))
+        local = self._losses if self._monitor == "loss" else [(float(np.mean(logs[self._monitor])), 1)]
+        metrics, weights = zip(*(pair for pairs in from_every_rank(local) for pair in pairs))
         self._scheduler.observe(np.average(metrics, weights=weights))
         self._has_evaluated = True
         # `fit` saves an epoch before it evaluates it, and a resume from those files would miss this metric.

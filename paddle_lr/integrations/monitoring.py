@@ -28,7 +28,8 @@ def follow_metric(scheduler: Any, monitor: str, maximize: bool | None = None) ->
                 "check that name, and write `mode: max` if higher is better, or else `mode: min`"
             )
     elif not follow_direction(listeners, maximize):
-        direction, mode = ("rises", "max") if maximize else ("falls", "min")
+        direction = "rises" if maximize else "falls"
+        mode = "max" if maximize else "min"
         warnings.warn(
             f"ReduceOnPlateau would lower the learning rate while {monitor} {direction}; give it `mode: {mode}`",
             stacklevel=2,

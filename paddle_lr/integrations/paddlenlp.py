@@ -87,7 +87,7 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
 
 
 def _callback_class(trainer: Any) -> type:
-    """That of the trainer's own library. Either may be the only one installed."""
+    """Return the callback class of the trainer's own library. Either library may be the only one installed."""
     for cls in type(trainer).__mro__:
         if cls.__name__ == "Trainer" and library_of(cls) in LIBRARIES:
             return importlib.import_module(f"{library_of(cls)}.trainer").TrainerCallback
@@ -95,18 +95,22 @@ def _callback_class(trainer: Any) -> type:
 
 
 class _Training:
-    """What the section gives a trainer. Each `train()` builds it anew."""
+    """This holds what the section gives a trainer. Each `train()` builds it anew."""
 
     _scheduler: Scheduler
     _new_optimizer: Callable[[], Any]
 
     def __init__(self, trainer: Any, config: Mapping[str, Any], monitor: str) -> None:
-        self._trainer, self._config, self._monitor = trainer, config, monitor
+        self._trainer = trainer
+        self._config = config
+        self._monitor = monitor
         self._parameters: list[Any] = []
-        self._is_new = self._has_warned = False
+        self._is_new = False
+        self._has_warned = False
 
     def build(self, num_training_steps: int) -> None:
-        trainer, args = self._trainer, self._trainer.args
+        trainer = self._trainer
+        args = trainer.args
         # To the trainer, a stream without a length is one epoch.
         timeline = Timeline(_updates_per_epoch(trainer) or num_training_steps, max_steps=num_training_steps)
         plan = checked_plan(self._config, timeline)
@@ -122,26 +126,28 @@ class _Training:
         master_weights = needs_master_weights(uses_half, args.fp16_opt_level)
         self._new_optimizer = partial(optimizer_of, section, scheduler, trainer.model, master_weights)
         self._build_optimizer()
-        trainer.lr_scheduler = self._scheduler = scheduler
+        trainer.lr_scheduler = scheduler
+        self._scheduler = scheduler
         self._is_new = True
 
     def _build_optimizer(self) -> None:
         optimizer = self._new_optimizer()
         check_state_can_be_kept(self._trainer, optimizer)
-        self._trainer.optimizer, self._parameters = optimizer, self._present_parameters()
+        self._trainer.optimizer = optimizer
+        self._parameters = self._current_parameters()
 
-    def _present_parameters(self) -> list[Any]:
+    def _current_parameters(self) -> list[Any]:
         return list(named_parameters(self._trainer.model).values())
 
     @contextmanager
     def wrapping(self) -> Iterator[None]:
         args = self._trainer.args
-        is_new, self._is_new = self._is_new, False
-        if not is_new:  # The trainer also comes here to evaluate.
+        if not self._is_new:  # The trainer also comes here to evaluate.
             yield
             return
+        self._is_new = False
         # A resumed PromptTrainer replaces its template, parameters and all. PaddleNLP 3 does that after `build`.
-        if list(map(id, self._parameters)) != list(map(id, self._present_parameters())):
+        if list(map(id, self._parameters)) != list(map(id, self._current_parameters())):
             self._build_optimizer()
         # Unless `max_grad_norm` is 0, PaddleFormers patches fleet's clip to log the norm. That needs such a clip and
         # master gradients, and under `train_mtp_only` it would keep the ranks from adding up their norms.
@@ -151,7 +157,8 @@ class _Training:
             yield
 
     def keep_scheduler(self) -> None:
-        trainer, scheduler = self._trainer, self._scheduler
+        trainer = self._trainer
+        scheduler = self._scheduler
         if trainer.lr_scheduler is not scheduler or scheduler_of(innermost(trainer.optimizer)) is not scheduler:
             raise RuntimeError(
                 "the optimizer or the scheduler of the OPTIMIZER section was replaced during training, "
@@ -184,13 +191,13 @@ def _with_trainers_clip(section: Section, args: Any) -> Section:
 
 
 def _updates_per_epoch(trainer: Any) -> int | None:
-    """The same on every rank. One that reads no data itself has a loader without a length."""
+    """Return the same number on every rank. A rank that reads no data itself has a loader without a length."""
     loader = trainer.get_train_dataloader()
     try:
-        own = max(1, len(loader) // trainer.args.gradient_accumulation_steps)
+        updates = max(1, len(loader) // trainer.args.gradient_accumulation_steps)
     except (RuntimeError, TypeError, ValueError):
-        own = None
-    return next(filter(None, from_every_rank(own)), None)
+        updates = None
+    return next(filter(None, from_every_rank(updates)), None)
 
 
 def _follow(scheduler: Scheduler, global_step: int) -> None:
@@ -200,7 +207,7 @@ def _follow(scheduler: Scheduler, global_step: int) -> None:
 
 
 def _as_written(config: Mapping[str, Any], num_iters: int | None) -> Plan:
-    """Its warnings are left to the plan for the trainer's own run."""
+    """Return the plan that the config itself gives. Its warnings are left to the plan for the trainer's own run."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConfigWarning)
         return plan_of(config, Timeline(num_iters))
@@ -226,7 +233,8 @@ def _report_ignored_arguments(trainer: Any, section: Section) -> None:
         warnings.warn(
             f"the OPTIMIZER section replaces these arguments of the trainer: {listed}. Remove them", stacklevel=3
         )
-    if methods := replaced_methods(trainer):
+    methods = replaced_methods(trainer)
+    if methods:
         warnings.warn(
             f"the OPTIMIZER section replaces these methods of the trainer: {', '.join(methods)}. Remove them",
             stacklevel=3,
@@ -244,5 +252,5 @@ def _feed_plateaus(trainer: Any, monitor: str, metrics: Mapping[str, float]) -> 
 
 
 def _prefixes(trainer: Any, metrics: Mapping[str, float]) -> tuple[str, ...]:
-    """Those of the other evaluation sets."""
+    """Return the prefixes of the other evaluation sets' metrics."""
     return tuple(f"eval_{name}_" for name in trainer.eval_dataset if f"eval_{name}_runtime" not in metrics)

@@ -29,12 +29,16 @@ def refuse_conflicts(args: Any) -> None:
 
 
 def replaced_arguments(trainer: Any, section: Section) -> dict[str, Any]:
-    """Those that are not at their defaults."""
-    args, changed = trainer.args, {}
+    """Return the arguments that the section replaces and that are not at their defaults."""
+    args = trainer.args
+    changed = {}
     defaults = {field.name: _default(field) for field in dataclasses.fields(args)}
-    for name in (*_REPLACED, *(name for name in defaults if name.startswith(_REPLACED_FAMILIES))):
-        if name in defaults and (value := _plain(getattr(args, name))) != _plain(defaults[name]):
-            changed[name] = value
+    in_families = [name for name in defaults if name.startswith(_REPLACED_FAMILIES)]
+    for name in (*_REPLACED, *in_families):
+        if name in defaults:
+            value = _plain(getattr(args, name))
+            if value != _plain(defaults[name]):
+                changed[name] = value
     are_both_off = changed.get("max_grad_norm") == 0 and not section.written.get("grad_clip")
     if are_both_off or "grad_clip" not in section.written:
         changed.pop("max_grad_norm", None)
@@ -46,14 +50,12 @@ def replaced_arguments(trainer: Any, section: Section) -> dict[str, Any]:
 
 
 def replaced_methods(trainer: Any) -> list[str]:
-    """A subclass's own ways to build. What `Trainer` and `PromptTrainer` build follows from their arguments."""
-    return [
-        f"{cls.__name__}.{name}"
-        for cls in type(trainer).__mro__
-        if cls.__name__ not in ("Trainer", "PromptTrainer") or library_of(cls) not in LIBRARIES
-        for name in _BUILDERS
-        if name in vars(cls)
-    ]
+    """List a subclass's own ways to build. What `Trainer` and `PromptTrainer` build follows from their arguments."""
+    methods = []
+    for cls in type(trainer).__mro__:
+        if cls.__name__ not in ("Trainer", "PromptTrainer") or library_of(cls) not in LIBRARIES:
+            methods += [f"{cls.__name__}.{name}" for name in _BUILDERS if name in vars(cls)]
+    return methods
 
 
 def library_of(cls: type) -> str:

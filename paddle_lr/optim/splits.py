@@ -23,7 +23,8 @@ class Splits:
     def whole(self, tensor: paddle.Tensor) -> paddle.Tensor:
         if tensor in self._indices:
             return tensor
-        if (name := parameter_name(tensor.name)) not in self._by_name:
+        name = parameter_name(tensor.name)
+        if name not in self._by_name:
             self._by_name = {parameter.name: parameter for parameter in self._indices}
         if name not in self._by_name:
             raise ValueError(
@@ -36,22 +37,30 @@ class Splits:
         return self.whole(tensor) is not tensor or fleet.is_tensor_parallel(tensor)
 
     def are_sliced(self, tensors: Sequence[paddle.Tensor]) -> bool:
-        """The same on all ranks. Under `split_param`, one of them may have nothing to update."""
-        return any(self.whole(own) is not own for own in tensors) if tensors else fleet.sharding_option("split_param")
+        """All ranks get the same answer. Under `split_param`, one of them may have nothing to update."""
+        if not tensors:
+            return fleet.sharding_option("split_param")
+        return any(self.whole(tensor) is not tensor for tensor in tensors)
 
     def need_totals(self, tensors: Sequence[paddle.Tensor]) -> bool:
-        """If so, all ranks must call `totals`."""
+        """Return whether all ranks must call `totals`."""
         return ranks.are_connected() and (self.are_sliced(tensors) or self._has_parallel_tensors())
 
-    def totals(self, tensors: Sequence[paddle.Tensor], own: Mapping[paddle.Tensor, Any]) -> dict[paddle.Tensor, Any]:
-        """`own` has one or two sums for some split tensors. It takes one all-reduce for each way they are split."""
-        sums, rows = np.zeros((len(self._indices), 2)), {key: self._indices[self.whole(key)] for key in own}
+    def totals(
+        self, tensors: Sequence[paddle.Tensor], local_sums: Mapping[paddle.Tensor, Any]
+    ) -> dict[paddle.Tensor, Any]:
+        """Add up one or two local sums for some split tensors, with one all-reduce for each way they are split."""
+        sums = np.zeros((len(self._indices), 2))
+        rows = {tensor: self._indices[self.whole(tensor)] for tensor in local_sums}
         if self.are_sliced(tensors):
-            for tensor in (key for key in own if key not in self._indices):
-                sums[rows[tensor]] = own[tensor]
-            sums = ranks.summed_array(sums, group_of_slices((self.whole(key), key) for key in tensors))
-        for tensor in (key for key in own if key in self._indices):
-            sums[rows[tensor]] = own[tensor]
+            for tensor, local_sum in local_sums.items():
+                if tensor not in self._indices:
+                    sums[rows[tensor]] = local_sum
+            group = group_of_slices((self.whole(tensor), tensor) for tensor in tensors)
+            sums = ranks.summed_array(sums, group)
+        for tensor, local_sum in local_sums.items():
+            if tensor in self._indices:
+                sums[rows[tensor]] = local_sum
         if self._has_parallel_tensors():
             is_parallel = np.array(list(map(fleet.is_tensor_parallel, self._indices)))
             sums[is_parallel] = ranks.summed_array(sums[is_parallel], fleet.axis("model").group)

@@ -7,7 +7,7 @@ import paddle
 
 
 def dtype_of(value: Any) -> str:
-    """Of a tensor or an array."""
+    """Return the name of the dtype of a tensor or an array."""
     return str(value.dtype).removeprefix("paddle.").replace("uint16", "bfloat16")
 
 
@@ -16,12 +16,12 @@ def is_half(value: Any) -> bool:
 
 
 def numbers_of(tensor: paddle.Tensor) -> np.ndarray:
-    """bfloat16 becomes float32, where `numpy()` would give its bits."""
+    """Return the values as an array. bfloat16 becomes float32, where `numpy()` would give its bits."""
     return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()
 
 
 def widened_array(array: np.ndarray) -> np.ndarray:
-    """A 16-bit array as float32, and any other as it is."""
+    """Return a 16-bit array as float32, and any other as it is."""
     if array.dtype == np.uint16:
         return (array.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return array.astype(np.float32) if array.dtype == np.float16 else array

@@ -17,9 +17,11 @@ def before_first_updates(call: Callable[[Any], None]) -> None:
         def __call__(self, key: str) -> str:
             if key == "learning_rate":
                 callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-                call(next((own for own in callers if isinstance(own, paddle.optimizer.Optimizer)), None))
+                optimizers = (caller for caller in callers if isinstance(caller, paddle.optimizer.Optimizer))
+                call(next(optimizers, None))
             return super().__call__(key)
 
     watching = Watching()
-    watching.ids, watching.prefix = unique_name.generator.ids, unique_name.generator.prefix
+    watching.ids = unique_name.generator.ids
+    watching.prefix = unique_name.generator.prefix
     unique_name.switch(watching, unique_name.dygraph_parameter_name_checker)

@@ -24,8 +24,12 @@ def _topology() -> Any:
 
 
 def axis(name: AxisName) -> Axis:
-    """`model` is that of tensor parallelism, and `sep` divides each sequence."""
-    if (topology := _topology()) is None or (size := getattr(topology, f"get_{name}_parallel_world_size")()) == 1:
+    """Return this rank's place on one axis. `model` is tensor parallelism, and `sep` divides each sequence."""
+    topology = _topology()
+    if topology is None:
+        return Axis()
+    size = getattr(topology, f"get_{name}_parallel_world_size")()
+    if size == 1:
         return Axis()
     rank = topology.get_stage_id() if name == "pipe" else getattr(topology, f"get_{name}_parallel_rank")()
     return Axis(rank, size, getattr(topology, f"get_{name}_parallel_group")())
@@ -33,54 +37,58 @@ def axis(name: AxisName) -> Axis:
 
 def data_rank_and_count() -> tuple[int, int]:
     """Ranks that hold parts of one model, or of one sequence, read the same data. Those that shard do not."""
-    if (topology := _topology()) is None:
+    topology = _topology()
+    if topology is None:
         return dist.get_rank(), dist.get_world_size()
     # Context-parallel ranks are among those that shard.
     options = {"with_context_parallel": True} if getattr(topology, "_cp_degree", 1) > 1 else {}
-    shard, shards = topology.get_sharding_parallel_rank(**options), topology.get_sharding_parallel_world_size(**options)
+    shard = topology.get_sharding_parallel_rank(**options)
+    shards = topology.get_sharding_parallel_world_size(**options)
     return topology.get_data_parallel_rank() * shards + shard, topology.get_data_parallel_world_size() * shards
 
 
 def model_degrees() -> list[int]:
-    """How many ranks work on one batch, in each way."""
+    """Return how many ranks work on one batch, in each way."""
     return [axis("model").size, axis("pipe").size, axis("sep").size]
 
 
 def leads_its_stage() -> bool:
-    """True on one rank of each stage of a pipeline."""
+    """Return True on one rank of each stage of a pipeline."""
     return not any(axis(name).rank for name in ("data", "sharding", "model", "sep"))
 
 
 def sharding_option(name: str) -> bool:
-    """Such as `split_param`. False without sharding."""
+    """Return an option such as `split_param`, or False without sharding."""
     if axis("sharding").size == 1:
         return False
     return bool(getattr(fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"], name))
 
 
 def splits_the_model() -> bool:
-    """Whether a rank holds only a part of the weights, or of the optimizer's state."""
+    """Return whether a rank holds only a part of the weights, or of the optimizer's state."""
     return any(axis(name).size > 1 for name in ("model", "pipe", "sharding"))
 
 
 def average_gradients(optimizer: Any) -> None:
-    """The first half of the step of fleet's optimizer. With `WITHOUT_AVERAGING`, its step is the second."""
+    """Run the first half of the step of fleet's optimizer. With `WITHOUT_AVERAGING`, its step is the second."""
     optimizer._hybrid_sync_grad(list(optimizer._parameter_list))
     if sharding_option("split_param"):
         optimizer._assign_slice_grad()
-        prepare_new_slices(own for own in optimizer._local_parameter_list if own._is_initialized())
+        prepare_new_slices(tensor for tensor in optimizer._local_parameter_list if tensor._is_initialized())
 
 
 def prepare_new_slices(slices: Iterable[paddle.Tensor], parameters: Iterable[paddle.Tensor] = ()) -> None:
-    """Under `split_param`, once the slices have their gradients. It does what fleet forgets for their first update.
+    """Do what fleet forgets for the first update under `split_param`. Call this once the slices have gradients.
 
     Fleet averages over the data-parallel ranks before it fills the slices, and does not copy a tied weight's mark.
     """
-    if not (new := [own for own in slices if not hasattr(own, "_is_prepared")]):
+    new = [tensor for tensor in slices if not hasattr(tensor, "_is_prepared")]
+    if not new:
         return
-    marks = {own.name: getattr(own, "is_firstly_shared", True) for own in parameters}
-    for own in new:
-        own._is_prepared, own.is_firstly_shared = True, marks.get(own.name, True)
+    marks = {parameter.name: getattr(parameter, "is_firstly_shared", True) for parameter in parameters}
+    for tensor in new:
+        tensor._is_prepared = True
+        tensor.is_firstly_shared = marks.get(tensor.name, True)
     if axis("data").size * axis("sep").size > 1:
         fused_allreduce_gradients(new, _topology())
 

@@ -13,16 +13,16 @@ from .optimizers import replaced
 
 
 def saved_tensors(folder: Path) -> dict[str, tuple[list[int], str]]:
-    """The whole shape and the dtype of each tensor, by its key."""
-    return {
-        key: (list(parts[0].global_shape), parts[0].dtype)
-        for path in folder.glob("*.metadata")
-        for key, parts in paddle.load(str(path)).state_dict_metadata.items()
-    }
+    """Return the whole shape and the dtype of each tensor, by its key."""
+    tensors = {}
+    for path in folder.glob("*.metadata"):
+        for key, parts in paddle.load(str(path)).state_dict_metadata.items():
+            tensors[key] = (list(parts[0].global_shape), parts[0].dtype)
+    return tensors
 
 
 def offering(optimizer: Any, tensors: Callable[[], Mapping[str, paddle.Tensor]]) -> AbstractContextManager[None]:
-    """Meanwhile the trainer saves or fills these tensors, which are whole on every rank, as the optimizer's state."""
+    """Make the trainer save or fill these tensors, which are whole on every rank, as the optimizer's state."""
     from paddle.distributed.flex_checkpoint.dcp.sharded_weight import make_replicated_sharded_weight
 
     def sharded_state_dict(_: Any) -> dict[str, Any]:

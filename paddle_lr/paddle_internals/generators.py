@@ -19,8 +19,9 @@ def seed_cpu(seed: int) -> None:
 
 
 def snapshot() -> Callable[[], None]:
-    """The function that puts the generators back as they are now. Unlike `settle`, this changes nothing."""
-    restore_plain, restore_named = _snapshot_current(), {}
+    """Return a function that puts the generators back as they are now. Unlike `settle`, this changes nothing."""
+    restore_plain = _snapshot_current()
+    restore_named = {}
     for name in names():
         with named(name):
             restore_named[name] = _snapshot_current()
@@ -35,7 +36,8 @@ def snapshot() -> Callable[[], None]:
 
 
 def _snapshot_current() -> Callable[[], None]:
-    cpu_state, device_states = cpu_generator().get_state(), paddle.get_rng_state()
+    cpu_state = cpu_generator().get_state()
+    device_states = paddle.get_rng_state()
 
     def restore() -> None:
         paddle.set_rng_state(device_states)
@@ -45,17 +47,20 @@ def _snapshot_current() -> Callable[[], None]:
 
 
 def names() -> list[str]:
-    """Those of fleet's own generators, which tensor-parallel layers use for dropout."""
+    """Return the names of fleet's own generators, which tensor-parallel layers use for dropout."""
     return list(get_rng_state_tracker().states_)
 
 
 def named(name: str) -> AbstractContextManager[None]:
-    """Within this, that one takes the place of the device's generator."""
+    """Return a context in which the named generator takes the place of the device's."""
     return get_rng_state_tracker().rng_state(name)
 
 
 def _fields(state: Any) -> tuple[Any, ...]:
-    """Empty in the builds for Windows. From Python 3.11 on, every object has a `__getstate__` that may fail."""
+    """Return the fields of a generator's state. The builds for Windows show none.
+
+    From Python 3.11 on, every object has a `__getstate__` that may fail.
+    """
     try:
         return tuple(state.__getstate__())
     except (AttributeError, TypeError):
@@ -74,25 +79,29 @@ def settle() -> None:
 
 
 def dump() -> dict[str, Any]:
-    """After `settle`: the CPU's generator, and that of the present device if it is another."""
+    """Return the CPU's generator, and that of the current device if it is another. Call `settle` first."""
     saved = {"cpu": {"seed": cpu_generator().initial_seed(), "offset": 0, "engine": None}}
     if shows_its_engine():
         _, seed, offset, engine, *_ = _fields(cpu_generator().get_state())
         saved["cpu"] = {"seed": seed, "offset": offset, "engine": bytes(engine).decode()}
     kind, _, index = paddle.get_device().partition(":")
-    if index and (fields := _fields(paddle.get_rng_state()[int(index)])):
+    fields = _fields(paddle.get_rng_state()[int(index)]) if index else ()
+    if fields:
         saved[kind] = {"seed": fields[1], "offset": fields[2]}
     return saved
 
 
 def staged(saved: Mapping[str, Any]) -> Callable[[], None]:
-    cpu, (kind, _, index) = saved["cpu"], paddle.get_device().partition(":")
+    """Build the states that `dump` saved, and return a function that applies them."""
+    cpu = saved["cpu"]
+    kind, _, index = paddle.get_device().partition(":")
     has_engine = cpu["engine"] and shows_its_engine()
-    cpu_state = _like(cpu_generator().get_state(), cpu) if has_engine else None
+    cpu_state = _state_like(cpu_generator().get_state(), cpu) if has_engine else None
     device_states = paddle.get_rng_state() if index and kind in saved else []
-    device_states = device_states if device_states and _fields(device_states[0]) else []
+    if device_states and not _fields(device_states[0]):
+        device_states = []
     if device_states:
-        device_states[int(index)] = _like(device_states[int(index)], saved[kind])
+        device_states[int(index)] = _state_like(device_states[int(index)], saved[kind])
 
     def restore() -> None:
         if cpu_state is None:
@@ -105,8 +114,8 @@ def staged(saved: Mapping[str, Any]) -> Callable[[], None]:
     return restore
 
 
-def _like(present: Any, saved: Mapping[str, Any]) -> Any:
-    device, _, _, *engine = _fields(present)
+def _state_like(current: Any, saved: Mapping[str, Any]) -> Any:
+    device, _, _, *engine = _fields(current)
     if saved.get("engine"):
         engine = [list(saved["engine"].encode())]
     state = core.GeneratorState.__new__(core.GeneratorState)

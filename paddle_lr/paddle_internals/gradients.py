@@ -16,12 +16,14 @@ from .ops import filled, scale_in_place, scaled, sum_of_squares
 
 _WIDE = (paddle.float32, paddle.float64)
 # The square of a larger norm overflows float32. After this factor, that of any finite tensor fits.
-LARGEST_NORM, _SHRINKING = 1.8e19, 2.0**-84
+LARGEST_NORM = 1.8e19
+_SHRINKING = 2.0**-84
 
 
 def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
-    """Under `MixPrecisionLayer` that is `main_grad`. `grad` is several times slower than `_grad_ivar`."""
-    return getattr(parameter, "main_grad", None) if (own := parameter._grad_ivar()) is None else own
+    """Return the gradient, which is `main_grad` under `MixPrecisionLayer`."""
+    gradient = parameter._grad_ivar()  # `grad` is several times slower.
+    return getattr(parameter, "main_grad", None) if gradient is None else gradient
 
 
 def has_main_gradient(parameter: paddle.Tensor) -> bool:
@@ -43,7 +45,10 @@ def zero_gradient(parameter: paddle.Tensor) -> None:
 
 
 def squared_norm(tensors: Iterable[paddle.Tensor]) -> float:
-    """Of all together, with one wait for the device. It is finite whenever their float32 elements are."""
+    """Return the squared norm of all tensors together, with one wait for the device.
+
+    It is finite whenever their float32 elements are.
+    """
     tensors = list(tensors)
     total = _sum_of_all_squares(map(_summable, tensors))
     if total == math.inf:
@@ -79,18 +84,21 @@ def _is_half_on_cpu(gradient: paddle.Tensor | None) -> bool:
 
 
 def scale_gradient(gradient: paddle.Tensor, factor: float) -> None:
-    """In place. The op takes no sparse gradient, but the tensor of its rows shares their memory."""
+    """Scale in place. The op takes no sparse gradient, but the tensor of its rows shares their memory."""
     scale_in_place(gradient._get_tensor_from_selected_rows() if gradient.is_selected_rows() else gradient, factor)
 
 
 def average_over_ranks(parameters: Sequence[paddle.Tensor]) -> None:
-    """In large buckets, as Paddle does it after `no_sync`. The same parameters must have gradients on all ranks."""
+    """Average the gradients in large buckets, as Paddle does after `no_sync`.
+
+    The same parameters must have gradients on all ranks.
+    """
     fused_allreduce_gradients(list(parameters), None)
 
 
 @contextmanager
 def outside_auto_cast() -> Iterator[None]:
-    """Entering `auto_cast(enable=False)` takes as long as a small update, so only if there is one to leave."""
+    """Turn `auto_cast` off only if it is on: entering `auto_cast(enable=False)` takes as long as a small update."""
     if paddle.base.framework._dygraph_tracer()._amp_level == paddle.base.core.AmpLevel.O0:
         yield
     else:

@@ -16,17 +16,17 @@ from .ops import overwrite
 
 
 def can_compute() -> bool:
-    """Not in a static graph, and not under `LazyGuard`, where new tensors have no values."""
+    """Return False in a static graph, and under `LazyGuard`, where new tensors have no values."""
     return paddle.in_dynamic_mode() and not lazy_init_helper().state
 
 
 def direct_parameters(layer: paddle.nn.Layer) -> Iterable[paddle.Tensor]:
-    """PaddleNLP's templates override `parameters()`, and leave some out."""
+    """Return the layer's own parameters. PaddleNLP's templates override `parameters()`, and leave some out."""
     return (parameter for parameter in layer._parameters.values() if parameter is not None)
 
 
 def empty_parameter(shape: list[int], dtype: str, attributes: Mapping[str, Any]) -> paddle.Tensor:
-    """One without memory."""
+    """Return a parameter without memory."""
     parameter = paddle.base.framework.EagerParamBase(shape, dtype)
     for name, value in attributes.items():
         setattr(parameter, name, value)
@@ -46,26 +46,27 @@ def is_grouped(convolution: paddle.nn.Layer) -> bool:
 
 
 def mark_as_grouped(layer: paddle.nn.Layer) -> None:
-    """For a stand-in of such a convolution."""
+    """Make `is_grouped` true for a layer that stands in for a grouped convolution."""
     layer._groups = 2
 
 
 def running_mean_of(layer: paddle.nn.Layer) -> paddle.Tensor | None:
-    """Only of a BatchNorm. Paddle's classes for that have no public base."""
+    """Return the running mean of a BatchNorm, or else None. Paddle's BatchNorm classes have no public base."""
     return layer._mean if isinstance(layer, (_BatchNormBase, paddle.nn.BatchNorm)) else None
 
 
 def running_statistics_of(layer: paddle.nn.Layer) -> list[paddle.Tensor]:
-    """Parameters without a gradient that the forward pass changes."""
+    """Return the parameters without a gradient that the forward pass changes."""
     if isinstance(layer, paddle.nn.SpectralNorm):
         return [layer.weight_u, layer.weight_v]
     return [] if running_mean_of(layer) is None else [layer._mean, layer._variance]
 
 
 def snapshot_modes(model: paddle.nn.Layer) -> Callable[[], None]:
-    """The function that gives each sublayer its present mode again, and the process too, which `eval()` switches."""
+    """Return a function that restores the current mode of each sublayer and of the process. `eval()` switches both."""
     tracer = paddle.base.framework._dygraph_tracer()
-    was_training, modes = tracer._train_mode, [(own, own.training) for own in model.sublayers(include_self=True)]
+    was_training = tracer._train_mode
+    modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
 
     def restore() -> None:
         unmerge_adapters(layer for layer, is_training in modes if is_training)
@@ -105,14 +106,16 @@ def hold_statistics(norm: paddle.nn.Layer) -> None:
     """Make a BatchNorm use its stored statistics and keep them. Unlike `eval()`, this outlasts `train()`."""
     vars(norm).setdefault("_before_holding", (norm._use_global_stats, norm._momentum))
     # A later `convert_sync_batchnorm` carries the momentum over, and drops the flag.
-    norm._use_global_stats, norm._momentum = True, 1.0
+    norm._use_global_stats = True
+    norm._momentum = 1.0
     if isinstance(norm, paddle.nn.SyncBatchNorm):  # It ignores the flag, and has nothing left to synchronize.
         norm.forward = partial(_normalized_by_stored_statistics, norm)
 
 
 def release_statistics(norm: paddle.nn.Layer) -> None:
     """Undo `hold_statistics`, if it was called."""
-    if (before := vars(norm).pop("_before_holding", None)) is not None:
+    before = vars(norm).pop("_before_holding", None)
+    if before is not None:
         norm._use_global_stats, norm._momentum = before
         if isinstance(norm, paddle.nn.SyncBatchNorm):
             del norm.forward
@@ -126,19 +129,22 @@ def _normalized_by_stored_statistics(norm: paddle.nn.Layer, x: paddle.Tensor) ->
 
 
 def snapshot(model: paddle.nn.Layer) -> Callable[[], None]:
-    """The function that restores the weights, buffers, dense gradients and modes of `model` as they are now."""
+    """Return a function that restores the weights, buffers, dense gradients and modes of `model` as they are now."""
     layers = [
         (layer, layer.training, layer._buffers.copy(), set(layer._non_persistable_buffer_names_set))
         for layer in model.sublayers(include_self=True)
     ]
     # On the host, since a second copy of the model may not fit on the device. An RNN has a buffer without memory.
     arrays = {tensor: tensor.numpy() for tensor in (*model.parameters(), *model.buffers()) if tensor._is_initialized()}
-    present = {parameter: gradient_of(parameter) for parameter in model.parameters()}
-    gradients = {p: own.clone() if own is not None and own.is_dense() else None for p, own in present.items()}
+    gradients = {}
+    for parameter in model.parameters():
+        gradient = gradient_of(parameter)
+        gradients[parameter] = gradient.clone() if gradient is not None and gradient.is_dense() else None
 
     def restore() -> None:
-        for layer, is_training, buffers, passing in layers:
-            layer.training, layer._non_persistable_buffer_names_set = is_training, passing
+        for layer, is_training, buffers, non_persistable in layers:
+            layer.training = is_training
+            layer._non_persistable_buffer_names_set = non_persistable
             layer._buffers.clear()
             layer._buffers.update(buffers)
         for tensor, array in arrays.items():

@@ -9,9 +9,11 @@ import paddle
 
 
 def twin_of(loader: paddle.io.DataLoader, batch_sampler: Any) -> paddle.io.DataLoader:
-    """A loader of the same data. It must not share the lasting workers of `loader`, which hold its position."""
+    """Return a loader of the same data. It must not share the persistent workers, which hold `loader`'s position."""
     twin = copy.copy(loader)
-    twin.batch_sampler, twin._persistent_workers, twin._iterator = batch_sampler, False, None
+    twin.batch_sampler = batch_sampler
+    twin._persistent_workers = False
+    twin._iterator = None
     return twin
 
 

@@ -19,18 +19,21 @@ from .dtypes import dtype_of
 
 
 def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any = None) -> paddle.Tensor:
-    """`paddle.full` and `full_like` use the current device, and not the tensor's."""
-    dtype = like.dtype if dtype is None else getattr(paddle, dtype) if isinstance(dtype, str) else dtype
+    """Return a constant tensor on the device of `like`. `paddle.full` and `full_like` use the current device."""
+    if dtype is None:
+        dtype = like.dtype
+    elif isinstance(dtype, str):
+        dtype = getattr(paddle, dtype)
     return _C_ops.full(like.shape if shape is None else shape, float(value), dtype, like.place)
 
 
 def cast(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
-    """Paddle 2.6 makes a copy even if the dtype is the same."""
+    """Cast only if the dtype differs. Paddle 2.6 makes a copy even if it is the same."""
     return tensor if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
 
 
 def cast_array(array: np.ndarray, dtype: str) -> np.ndarray:
-    """Rounds as a tensor would. NumPy has no bfloat16."""
+    """Cast an array, and round as a tensor would. NumPy has no bfloat16."""
     return array if dtype_of(array) == dtype else paddle.to_tensor(array, place=paddle.CPUPlace()).astype(dtype).numpy()
 
 
@@ -39,7 +42,7 @@ def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
 
 
 def copy_to(value: Any, place: Any) -> paddle.Tensor:
-    """Of a tensor or an array. Through NumPy, so that the copy never shares memory with it."""
+    """Copy a tensor or an array through NumPy, so that the copy never shares memory with it."""
     return paddle.to_tensor(as_array(value), place=place)
 
 
@@ -48,23 +51,23 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def fill_from(tensor: paddle.Tensor, array: np.ndarray) -> None:
-    """Its first elements, in its own memory. `set_value` would move it to the current device."""
+    """Overwrite the tensor's first elements in place. `set_value` would move it to the current device."""
     if array.size:
         target = tensor if array.size == math.prod(tensor.shape) else rows_of(tensor, 0, array.size)
         target.get_tensor().set(array.reshape(target.shape), _typed(tensor.place))
 
 
 def _typed(place: Any) -> Any:
-    """`set` takes only the class of each kind of device."""
+    """Return the place as the class of its kind of device, which is all that `set` takes."""
     if place.is_cpu_place():
         return paddle.CPUPlace()
-    return (
-        paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.framework._current_expected_place()
-    )
+    if place.is_gpu_place():
+        return paddle.CUDAPlace(place.gpu_device_id())
+    return paddle.framework._current_expected_place()
 
 
 def elementwise(op: str, is_in_place: bool) -> Callable[..., paddle.Tensor]:
-    """Without the checks of the public function. Only the common ops are in place in every version."""
+    """Return the op without the public function's checks. Only the common ops are in place in every version."""
     return getattr(_C_ops, f"{op}_" if is_in_place and op in ("add", "subtract", "sqrt") else op)
 
 
@@ -73,17 +76,20 @@ def scaled(tensor: paddle.Tensor, factor: float, is_in_place: bool) -> paddle.Te
 
 
 def stacked_rows(tensors: Sequence[paddle.Tensor]) -> paddle.Tensor:
-    """A new matrix, with a row for each tensor. They have one shape."""
+    """Return a new matrix, with a row for each tensor. They have one shape."""
     return _C_ops.reshape_(_C_ops.concat(list(tensors), 0), [len(tensors), -1])
 
 
 def unstacked(rows: paddle.Tensor, shape: list[int]) -> list[paddle.Tensor]:
-    """`shape` starts with the number of rows. The results may be views."""
+    """Split a matrix into a tensor for each row. `shape` starts with the number of rows. The results may be views."""
     return _C_ops.unbind(_C_ops.reshape(rows, shape), 0)
 
 
 def row_squares(rows: paddle.Tensor) -> paddle.Tensor:
-    """A column of sums. On the CPU a product is several times faster than a sum; a GPU may round its factors."""
+    """Return a column with each row's sum of squares.
+
+    On the CPU a product is several times faster than a sum; a GPU may round its factors.
+    """
     if not rows.place.is_cpu_place():
         return (rows * rows).sum(1, keepdim=True)
     vectors = _C_ops.reshape(rows, [rows.shape[0], 1, -1])
@@ -91,15 +97,19 @@ def row_squares(rows: paddle.Tensor) -> paddle.Tensor:
 
 
 def times_rows(rows: paddle.Tensor, factors: paddle.Tensor) -> paddle.Tensor:
-    """`factors` is a column, or one number. On the CPU a product of matrices is three times faster than a broadcast."""
+    """Multiply the rows by `factors`, which is a column or one number.
+
+    On the CPU a product of matrices is three times faster than a broadcast.
+    """
     if not factors.ndim or not rows.place.is_cpu_place():
         return _C_ops.multiply(rows, factors)
-    pair = (_C_ops.reshape(own, [rows.shape[0], 1, -1]) for own in (factors, rows))
-    return _C_ops.reshape_(_C_ops.matmul(*pair, False, False), rows.shape)
+    shape = [rows.shape[0], 1, -1]
+    product = _C_ops.matmul(_C_ops.reshape(factors, shape), _C_ops.reshape(rows, shape), False, False)
+    return _C_ops.reshape_(product, rows.shape)
 
 
 def current_stream(gpu: int) -> int:
-    """Its handle in CUDA. `paddle.device.cuda.current_stream` is deprecated."""
+    """Return the stream's handle in CUDA. `paddle.device.cuda.current_stream` is deprecated."""
     return paddle.device.current_stream(paddle.CUDAPlace(gpu)).stream_base.cuda_stream
 
 
@@ -113,22 +123,25 @@ def scale_in_place(tensor: paddle.Tensor, factor: float) -> None:
 
 
 def fill_in_place(tensor: paddle.Tensor, value: float) -> None:
-    """Likewise for `Tensor.fill_`."""
+    """`Tensor.fill_` takes longer to check its arguments than a small tensor takes to fill."""
     _C_ops.fill_(tensor, value)
 
 
 def subtract_multiple(tensor: paddle.Tensor, factor: paddle.Tensor, other: paddle.Tensor) -> None:
-    """`tensor -= factor * other`. Only SGD's op does it in one pass, with no temporary and `factor` on the device."""
+    """Compute `tensor -= factor * other`.
+
+    Only SGD's op does it in one pass, with no temporary and `factor` on the device.
+    """
     _C_ops.sgd_(tensor, factor, other, None, False)
 
 
 def plus_multiple(tensor: paddle.Tensor, factor: float, other: paddle.Tensor) -> paddle.Tensor:
-    """`tensor + factor * other`, with the ops of `L2Decay` but without its checks. `tensor` may be sparse."""
+    """Return `tensor + factor * other`, with the ops of `L2Decay` but not its checks. `tensor` may be sparse."""
     return _C_ops.add_n([tensor, _C_ops.scale(other, factor, 0.0, True)])
 
 
 def overwrite(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
-    """`set_value` goes through the host."""
+    """Copy `source` into `tensor` on the device. `set_value` goes through the host."""
     _C_ops.assign_out_(source, tensor)
 
 
@@ -149,18 +162,18 @@ def widened(parameter: paddle.Tensor, master: paddle.Tensor, is_updated: bool) -
 
 
 def dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.Tensor:
-    """From the sparse gradient of an embedding, which few other ops take."""
+    """Return an embedding's sparse gradient as a dense one. Few other ops take a sparse one."""
     with paddle.no_grad():
         return _C_ops.add_n([gradient, filled(parameter, 0, dtype=gradient.dtype)])
 
 
 def rows_of(tensor: paddle.Tensor, first: int, stop: int) -> paddle.Tensor:
-    """A view. Whether `tensor[first:stop]` is one depends on a flag."""
+    """Return a view. Whether `tensor[first:stop]` is one depends on a flag."""
     return tensor._slice(first, stop)
 
 
 class _Memory:
-    """Shows NumPy a CPU tensor's bytes, and keeps the tensor alive."""
+    """This shows NumPy a CPU tensor's bytes, and keeps the tensor alive."""
 
     def __init__(self, tensor: paddle.Tensor, dtype: np.dtype) -> None:
         self._tensor = tensor
@@ -169,7 +182,7 @@ class _Memory:
 
 
 def read_only_array(tensor: paddle.Tensor) -> np.ndarray:
-    """A view where there can be one. `numpy()` always copies, and DLPack differs between the versions."""
+    """Return a view where there can be one. `numpy()` always copies, and DLPack differs between the versions."""
     name = dtype_of(tensor)
     if name in ("float16", "float32", "float64") and tensor.place.is_cpu_place() and tensor.is_contiguous():
         return np.asarray(_Memory(tensor, np.dtype(name))) if 0 not in tensor.shape else tensor.numpy()

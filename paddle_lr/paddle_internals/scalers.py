@@ -17,7 +17,7 @@ def is_scaling(scaler: Any) -> bool:
 
 
 def has_turned_itself_off(scaler: Any) -> bool:
-    """One that was off from the start has no scale."""
+    """A scaler that was off from the start has no scale."""
     return scaler is not None and not scaler.is_enable() and getattr(scaler, "_scale", None) is not None
 
 
@@ -26,7 +26,7 @@ def scale_of(scaler: Any) -> float:
 
 
 def has_skipped(scaler: Any) -> bool:
-    """Whether the last update was skipped. The scale does not tell, as it falls only at every second overflow."""
+    """Return whether the last update was skipped. The scale does not tell: it falls only at every second overflow."""
     if not is_scaling(scaler):
         return False
     return bool(scaler._cache_found_inf if hasattr(scaler, "_cache_found_inf") else scaler._cache_founf_inf)
@@ -38,9 +38,11 @@ def report_overflow(scaler: Any) -> None:
 
 
 def unscale(scaler: Any, optimizer: Any, gradients: Iterable[paddle.Tensor]) -> None:
-    """In place of `scaler.unscale_`, which knows neither `main_grad` nor slices. The caller looks for an overflow."""
-    state, factor = scaler._optimizer_states[id(optimizer)], 1 / scale_of(scaler)
-    state["state"], scaler._found_inf = type(state["state"]).UNSCALED, paddle.zeros([1], "bool")
+    """Replace `scaler.unscale_`, which knows neither `main_grad` nor slices. The caller looks for an overflow."""
+    state = scaler._optimizer_states[id(optimizer)]
+    factor = 1 / scale_of(scaler)
+    state["state"] = type(state["state"]).UNSCALED
+    scaler._found_inf = paddle.zeros([1], "bool")
     for gradient in gradients:
         scale_in_place(gradient, factor)
 

@@ -57,10 +57,11 @@ def parameter_name(generated_name: str) -> str:
 
 
 def resident(tensor: paddle.Tensor) -> paddle.Tensor:
-    """What this rank has of it, as a plain tensor."""
+    """Return what this rank has of the tensor, as a plain tensor."""
     if tensor.is_dist():
         return tensor._local_value()
-    return tensor if (own := getattr(tensor, "fw_storage", None)) is None else own
+    storage = getattr(tensor, "fw_storage", None)
+    return tensor if storage is None else storage
 
 
 def has_passing_slices(parameter: paddle.Tensor) -> bool:
@@ -73,14 +74,14 @@ def may_be_sliced(parameter: paddle.Tensor) -> bool:
 
 
 def group_of_slices(slices: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> Any:
-    """The ranks among which these slices, each after its parameter, are divided. None stands for all."""
+    """Return the ranks among which the slices of these (parameter, slice) pairs are divided. None stands for all."""
     _, size, group = fleet.axis("sharding")
     count = size if group else dist.get_world_size()
-    for parameter, own in slices:
-        if (
-            hasattr(parameter, "fw_storage")
-            and not 0 <= own.shape[0] * count - parameter._numel() < _MOST_PADDING + count
-        ):
+    for parameter, local_slice in slices:
+        if not hasattr(parameter, "fw_storage"):
+            continue
+        padding = local_slice.shape[0] * count - parameter._numel()
+        if not 0 <= padding < _MOST_PADDING + count:
             raise ValueError(
                 f"the norm of the whole {parameter.name} is needed, but its slices are in an unknown group of ranks; "
                 "give group_sharded_parallel all ranks, or fleet's sharding group"
@@ -89,28 +90,35 @@ def group_of_slices(slices: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> An
 
 
 def box_of(tensor: paddle.Tensor) -> Part:
-    """Of a distributed tensor, a tensor-parallel one, or a whole one."""
-    shape, corner, size = list(tensor.shape), [0] * len(tensor.shape), list(tensor.shape)
+    """Return this rank's box of a distributed tensor, a tensor-parallel one, or a whole one."""
+    shape = list(tensor.shape)
+    corner = [0] * len(shape)
+    size = list(shape)
     if tensor.is_dist():
         mesh = tensor.process_mesh
-        if dist.get_rank() not in mesh.process_ids or any(own.is_partial() for own in tensor.placements):
+        is_partial = any(placement.is_partial() for placement in tensor.placements)
+        if dist.get_rank() not in mesh.process_ids or is_partial:
             raise ValueError(f"{tensor.name} is partial, or its mesh lacks some ranks; that is not supported")
         position = mesh.process_ids.index(dist.get_rank())
         for index, placement in enumerate(tensor.placements):
             if placement.is_shard():
-                along, rank = placement.get_dim(), position // math.prod(mesh.shape[index + 1 :]) % mesh.shape[index]
+                along = placement.get_dim()
+                rank = position // math.prod(mesh.shape[index + 1 :]) % mesh.shape[index]
                 step = -(-size[along] // mesh.shape[index])
-                corner[along], size[along] = corner[along] + rank * step, max(0, min(step, size[along] - rank * step))
+                corner[along] += rank * step
+                size[along] = max(0, min(step, size[along] - rank * step))
     elif fleet.is_tensor_parallel(tensor):
-        if (along := getattr(tensor, "split_axis", None)) is None:
+        along = getattr(tensor, "split_axis", None)
+        if along is None:
             raise ValueError(f"{tensor.name} is tensor-parallel, but does not say along which axis; set its split_axis")
         rank, count, _ = fleet.axis("model")
-        shape[along], corner[along] = count * size[along], rank * size[along]
+        shape[along] = count * size[along]
+        corner[along] = rank * size[along]
     return Part.box(shape, corner, size)
 
 
 def fill(tensor: paddle.Tensor, value: Any) -> None:
-    """From a value of the tensor's shape. One that has `elements` gives only those before the padding."""
+    """Fill a tensor from a value of its shape. A value that has `elements` gives only those before the padding."""
     if tensor.is_dist() and paddle.is_tensor(value) and value.is_dist():
         value = placed_like(value, tensor.placements)
     elif tensor.is_dist():
@@ -120,15 +128,16 @@ def fill(tensor: paddle.Tensor, value: Any) -> None:
 
 
 def placed_like(tensor: paddle.Tensor, placements: Any) -> paddle.Tensor:
-    """This rank's part of a distributed tensor under these placements. An update leaves others for a moment."""
+    """Return this rank's part of a distributed tensor under these placements. An update briefly leaves others."""
     if not tensor.is_dist():
         return tensor
-    is_there = tensor.placements == placements
-    return (tensor if is_there else dist.reshard(tensor.detach(), tensor.process_mesh, placements))._local_value()
+    if tensor.placements == placements:
+        return tensor._local_value()
+    return dist.reshard(tensor.detach(), tensor.process_mesh, placements)._local_value()
 
 
 class Sharding:
-    """Of an optimizer that updates all that its rank holds. Each way to shard has a subclass."""
+    """This describes an optimizer that updates all that its rank holds. Each way to shard has a subclass."""
 
     is_sharded = False
 
@@ -136,11 +145,11 @@ class Sharding:
         self._wrapper = wrapper
 
     def held(self, tensor: paddle.Tensor) -> LocalShard:
-        """Of any tensor of the model."""
-        is_own = (
+        """Return this rank's shard of any tensor of the model."""
+        is_rank_local = (
             getattr(tensor, "is_distributed", False) and not fleet.is_tensor_parallel(tensor) and not tensor.is_dist()
         )
-        if are_connected() and (is_own or (fleet.is_expert(tensor) and not tensor.stop_gradient)):
+        if are_connected() and (is_rank_local or (fleet.is_expert(tensor) and not tensor.stop_gradient)):
             if self.is_sharded:
                 raise ValueError(f"{tensor.name} differs between the ranks, which is not supported under sharding")
             return LocalShard(tensor, None)
@@ -149,11 +158,11 @@ class Sharding:
         return LocalShard(resident(tensor), box_of(tensor))
 
     def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
-        """The tensor that the optimizer is given for it. None if that is left to other ranks."""
+        """Return the tensor that the optimizer is given for the parameter, or None if that is left to other ranks."""
         return self.held(parameter)._replace(tensor=parameter)
 
     def local_weight(self, parameter: paddle.Tensor) -> LocalShard | None:
-        """The part of its values that this rank answers for."""
+        """Return the part of the parameter's values that this rank answers for."""
         return self.held(parameter)
 
     def spread(self, parameters: Collection[paddle.Tensor]) -> None:
@@ -165,15 +174,18 @@ class Sharding:
 
 
 class _WholeTensors(Sharding):
-    """Fleet's V1, and the levels `os` and `os_g`."""
+    """In fleet's V1, and at the levels `os` and `os_g`, each parameter belongs to one rank."""
 
     is_sharded = True
 
     def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
-        is_fleets = isinstance(wrapper := self._wrapper, DygraphShardingOptimizer)
-        owners, rank = (
-            (wrapper._param2rank, wrapper._sharding_rank) if is_fleets else (wrapper.param2rank, wrapper._rank)
-        )
+        wrapper = self._wrapper
+        if isinstance(wrapper, DygraphShardingOptimizer):
+            owners = wrapper._param2rank
+            rank = wrapper._sharding_rank
+        else:
+            owners = wrapper.param2rank
+            rank = wrapper._rank
         return self.held(parameter) if owners.get(parameter.name, rank) == rank else None
 
     local_weight = updated
@@ -183,12 +195,13 @@ class _WholeTensors(Sharding):
             return self._wrapper._broadcast_params()
         group = fleet.axis("sharding").group
         for rank, owned in self._wrapper._rank2params.items():  # Its own method leaves out some.
-            for parameter in (own for own in owned if own in parameters):
-                dist.broadcast(parameter, group.ranks[rank], group)
+            for parameter in owned:
+                if parameter in parameters:
+                    dist.broadcast(parameter, group.ranks[rank], group)
 
 
 class _Buffers(Sharding):
-    """Fleet's V2. The parameters lie in flat buffers, which the ranks divide evenly."""
+    """In fleet's V2, the parameters lie in flat buffers, which the ranks divide evenly."""
 
     is_sharded = True
 
@@ -196,18 +209,22 @@ class _Buffers(Sharding):
         super().__init__(wrapper)
         if not wrapper._comm_buffer_list:
             raise ValueError("with sharding_comm_overlap, fleet does not say before the first update who owns what")
-        self._views = {
-            n: view for own in wrapper._comm_buffer_list for n, view in own._sharding_param_grad_view.items()
-        }
+        self._views: dict[str, Any] = {}
+        for buffer in wrapper._comm_buffer_list:
+            self._views.update(buffer._sharding_param_grad_view)
 
     def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
-        if (view := self._views.get(parameter.name)) is None:
+        view = self._views.get(parameter.name)
+        if view is None:
             return self.held(parameter)
-        box, (start, stop) = self.held(parameter).part, (view._param_begin - view._index, view._param_end - view._index)
+        box = self.held(parameter).part
+        start = view._param_begin - view._index
+        stop = view._param_end - view._index
         if start >= stop:
             return None
-        view.fill_slice_param(own := self._wrapper._slice_params[parameter.name])
-        return LocalShard(own, box and box.sliced(start, stop))
+        local_slice = self._wrapper._slice_params[parameter.name]
+        view.fill_slice_param(local_slice)
+        return LocalShard(local_slice, box and box.sliced(start, stop))
 
     local_weight = updated
 
@@ -217,7 +234,7 @@ class _Buffers(Sharding):
 
 
 class _Slices(Sharding):
-    """The level `p_g_os`. Between two passes, a rank has only its slice of each large parameter."""
+    """At the level `p_g_os`, a rank has only its slice of each large parameter between two passes."""
 
     is_sharded = True
 
@@ -231,10 +248,12 @@ class _Slices(Sharding):
         if not hasattr(parameter, "fw_storage"):
             return self.held(parameter)
         start, stop = self._range_of(parameter)
-        own = EagerParamBase([stop - start], parameter.dtype, name=slice_name(parameter.name))
-        storage = filled(parameter, 0, shape=own.shape) if parameter.fw_storage is None else parameter.fw_storage
-        storage._share_buffer_to(own)
-        return LocalShard(own, box_of(parameter).sliced(start, stop))
+        local_slice = EagerParamBase([stop - start], parameter.dtype, name=slice_name(parameter.name))
+        storage = parameter.fw_storage
+        if storage is None:
+            storage = filled(parameter, 0, shape=local_slice.shape)
+        storage._share_buffer_to(local_slice)
+        return LocalShard(local_slice, box_of(parameter).sliced(start, stop))
 
     def put_back(self, tensor: paddle.Tensor, array: Any) -> None:
         if list(array.shape) != resident(tensor).shape and resident(tensor) is tensor:  # By get_all_parameters().
@@ -248,11 +267,11 @@ class _Slices(Sharding):
 
 
 def _sharding_wrapper(optimizer: Any) -> Any:
-    for own in optimizer_wrappers(optimizer):
-        if isinstance(own, (DygraphShardingOptimizer, DygraphShardingOptimizerV2, GroupShardedOptimizerStage2)):
-            return own
-        if "update_slice" in getattr(own, "__dict__", ()):
-            return own.update_slice.__self__
+    for wrapper in optimizer_wrappers(optimizer):
+        if isinstance(wrapper, (DygraphShardingOptimizer, DygraphShardingOptimizerV2, GroupShardedOptimizerStage2)):
+            return wrapper
+        if "update_slice" in getattr(wrapper, "__dict__", ()):
+            return wrapper.update_slice.__self__
     return None
 
 
@@ -261,14 +280,15 @@ def is_sharded(optimizer: Any) -> bool:
 
 
 def all_parameters(optimizer: Any) -> list[paddle.Tensor]:
-    """Those of the model. Sharding leaves the optimizer itself only some of them, or slices."""
+    """Return the model's parameters. Sharding leaves the optimizer itself only some of them, or slices."""
     wrapper = _sharding_wrapper(optimizer)
     return list(wrapper._ori_parameter_list) if isinstance(wrapper, GroupShardedStage3) else parameters_of(optimizer)
 
 
 def drop_gradients(optimizer: Any) -> None:
-    """Stage 3 can clear them by itself only after an update."""
-    if not isinstance(wrapper := _sharding_wrapper(optimizer), GroupShardedStage3):
+    """Clear the gradients. Stage 3 can clear them by itself only after an update."""
+    wrapper = _sharding_wrapper(optimizer)
+    if not isinstance(wrapper, GroupShardedStage3):
         return optimizer.clear_grad()
     for parameter in filter(has_passing_slices, wrapper._ori_parameter_list):
         parameter.bw_storage = None
@@ -277,7 +297,8 @@ def drop_gradients(optimizer: Any) -> None:
 
 
 def sharding_of(optimizer: Any) -> Sharding:
-    if (wrapper := _sharding_wrapper(optimizer)) is None:
+    wrapper = _sharding_wrapper(optimizer)
+    if wrapper is None:
         if fleet.axis("sharding").size > 1 or (are_connected() and _is_inside_a_wrapper(optimizer)):
             raise ValueError(_UNWRAPPED)
         return Sharding()
@@ -293,20 +314,26 @@ def sharding_of(optimizer: Any) -> Sharding:
 
 
 def sharding_of_model(layers: Sequence[paddle.nn.Layer]) -> Sharding:
-    """For weights without an optimizer."""
-    wrappers = (own for layer in layers for own in model_wrappers(layer) if isinstance(own, GroupShardedStage3))
-    return next(map(_Slices, wrappers), Sharding())
+    """Return the sharding of weights that have no optimizer."""
+    for layer in layers:
+        for wrapper in model_wrappers(layer):
+            if isinstance(wrapper, GroupShardedStage3):
+                return _Slices(wrapper)
+    return Sharding()
 
 
 def _is_inside_a_wrapper(optimizer: Any) -> bool:
     """The levels `os` and `os_g` leave no mark on it. The search is slow, so it waits for a parameter in a buffer."""
     parameters = parameters_of(optimizer)
-    if any(
-        hasattr(own, "fw_storage") or hasattr(own, "unslice") or own.name.startswith(_SLICE_PREFIX)
-        for own in parameters
-    ):
-        return True
-    if not any(own._offset() for own in parameters if not own.is_dist() and own._is_initialized()):
+    for parameter in parameters:
+        if (
+            hasattr(parameter, "fw_storage")
+            or hasattr(parameter, "unslice")
+            or parameter.name.startswith(_SLICE_PREFIX)
+        ):
+            return True
+    with_memory = (parameter for parameter in parameters if not parameter.is_dist() and parameter._is_initialized())
+    if not any(parameter._offset() for parameter in with_memory):
         return False
-    wrappers = (own for own in gc.get_objects() if type(own) is GroupShardedOptimizerStage2)
-    return any(optimizer is inner for own in wrappers for inner in optimizer_wrappers(own))
+    wrappers = (candidate for candidate in gc.get_objects() if type(candidate) is GroupShardedOptimizerStage2)
+    return any(optimizer is inner for wrapper in wrappers for inner in optimizer_wrappers(wrapper))

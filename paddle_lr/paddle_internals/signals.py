@@ -9,21 +9,21 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
-    """In this thread, and in the processes that it starts meanwhile. Windows has neither masks nor workers."""
+    """Block signals in this thread, and in the processes that it starts. Windows has neither masks nor workers."""
     with ExitStack() as stack:
         if hasattr(signal, "pthread_sigmask"):
-            stack.callback(
-                signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-            )
+            previous = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, previous)
         yield
 
 
 @contextmanager
 def reads_restarted() -> Iterator[None]:
-    """In all threads, a read goes on after a signal that Python handles. On Windows it is never interrupted."""
+    """Let a read in any thread continue after a signal that Python handles. On Windows it is never interrupted."""
     with ExitStack() as stack:
-        for number in signal.valid_signals() if hasattr(signal, "siginterrupt") else ():
-            if callable(signal.getsignal(number)):
-                signal.siginterrupt(number, False)
-                stack.callback(signal.siginterrupt, number, True)
+        if hasattr(signal, "siginterrupt"):
+            for number in signal.valid_signals():
+                if callable(signal.getsignal(number)):
+                    signal.siginterrupt(number, False)
+                    stack.callback(signal.siginterrupt, number, True)
         yield

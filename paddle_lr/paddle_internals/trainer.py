@@ -56,7 +56,7 @@ def loads_flex(trainer: Any) -> bool:
 
 
 def restore_optimizer(trainer: Any, checkpoint: str) -> None:
-    """Load it as for a resume. A flex checkpoint loads the weights with it."""
+    """Load the optimizer as for a resume. A flex checkpoint loads the weights with it."""
     if loads_flex(trainer):
         trainer._load_flex_checkpoint(checkpoint)
     else:
@@ -64,7 +64,7 @@ def restore_optimizer(trainer: Any, checkpoint: str) -> None:
 
 
 def around_model_passes(model: Any, context: Callable[[], Context]) -> None:
-    """For a `paddle.Model`: around each pass that evaluates or predicts. Callbacks run outside of it."""
+    """Enter `context` around each pass of a `paddle.Model` that evaluates or predicts. Callbacks run outside of it."""
     for name in ("eval_batch", "predict_batch"):
         _around(model, name, lambda *_, **__: context())
     _around(model, "_run_one_epoch", lambda _, __, mode, *___: nullcontext() if mode == "train" else context())
@@ -82,7 +82,7 @@ def around_model_saving(model: Any, context: Callable[[bool], Context]) -> None:
 
 
 def saved_paths(model: Any) -> set[str]:
-    """The paths of a `paddle.Model`'s saves for more training, since the caller last cleared this set."""
+    """Return the paths of a `paddle.Model`'s saves for more training, since the caller last cleared this set."""
     return vars(model).setdefault("_saved_paths", set())
 
 

@@ -31,21 +31,21 @@ _PROVEN: set[tuple[Kind, bool]] = set()
 
 
 class Clip(NamedTuple):
-    """By the global norm. `norm` is given if it is already known."""
+    """This asks for a clip by the global norm. `norm` is given if it is already known."""
 
     limit: float
     norm: float | None = None
 
 
 class Averages(NamedTuple):
-    """For each parameter of a step, the tensor that moves towards it by `share`."""
+    """Each parameter of a step has a tensor here that moves towards it by `share`."""
 
     tensors: Mapping[paddle.Tensor, paddle.Tensor]
     share: float
 
 
 def require_kernel(place: Any, formula: Formula, layout: Layout) -> None:
-    """So that a missing extra or compiler shows before the first batch. Numba brings its own compiler."""
+    """Report a missing extra or compiler before the first batch. Numba brings its own compiler."""
     backend = _backend(place)
     if place.is_gpu_place() and layout.parameter in columns.DTYPES:
         try:
@@ -62,7 +62,7 @@ def step(buckets: Sequence[Bucket], clip: Clip | None = None, averages: Averages
     by_kind: dict[Kind, list[Bucket]] = defaultdict(list)
     for bucket in buckets:
         by_kind[bucket.kind].append(bucket)
-    launches = [(own[0].slots[0].parameter.place, _launch(own, clip, averages)) for own in by_kind.values()]
+    launches = [(alike[0].slots[0].parameter.place, _launch(alike, clip, averages)) for alike in by_kind.values()]
     factor = _clip_factor(clip, launches) if clip and launches else 1.0
     for place, launch in launches:
         backend = _backend(place)
@@ -71,33 +71,39 @@ def step(buckets: Sequence[Bucket], clip: Clip | None = None, averages: Averages
 
 
 def squares(bucket: Bucket) -> np.ndarray:
-    """As in `tensor_ops`."""
+    """Return a row for each tensor, with the squares of the two norms that its trust ratio needs."""
     backend = _backend(bucket.slots[0].parameter.place)
     with backend.active():
         return backend.squares(_launch([bucket], None, None))
 
 
 def norm_of(gradients: Sequence[paddle.Tensor]) -> float | None:
-    """Of dense, contiguous gradients. None if the kernels do not take their dtype."""
+    """Return the norm of dense, contiguous gradients, or None if the kernels do not take their dtype."""
     kinds = defaultdict(list)
     for gradient in gradients:
-        kinds[gradient.dtype, gradient.place.is_gpu_place() and gradient.place.gpu_device_id() + 1].append(gradient)
-    if any(dtype_of(own[0]) not in columns.DTYPES for own in kinds.values()):
+        device = gradient.place.gpu_device_id() if gradient.place.is_gpu_place() else None
+        kinds[gradient.dtype, device].append(gradient)
+    if any(dtype_of(alike[0]) not in columns.DTYPES for alike in kinds.values()):
         return None
-    tables = [(own[0], _table(own, [math.prod(gradient.shape) for gradient in own])) for own in kinds.values()]
-    return math.sqrt(sum(float(_squares(first.place, dtype_of(first), table, columns.SIZE)) for first, table in tables))
+    sums = []
+    for alike in kinds.values():
+        table = _table(alike, [math.prod(gradient.shape) for gradient in alike])
+        sums.append(float(_squares(alike[0].place, dtype_of(alike[0]), table, columns.SIZE)))
+    return math.sqrt(sum(sums))
 
 
 def _squares(place: Any, dtype: str, table: np.ndarray, wanted_column: int) -> Any:
-    """Their sum, which stays on the device."""
-    backend, table = _backend(place), table[table[:, wanted_column] > 0]
+    """Sum the squared gradients of the rows whose `wanted_column` is positive. The sum stays on the device."""
+    backend = _backend(place)
+    table = table[table[:, wanted_column] > 0]
     with backend.active():
         return backend.gradient_squares(dtype, table) if len(table) else 0.0
 
 
 def _clip_factor(clip: Clip, launches: Sequence[tuple[Any, Launch]]) -> Any:
-    if (norm := clip.norm) is None:
-        sums = [_squares(place, own.layout.gradient, own.table, columns.CLIPS) for place, own in launches]
+    norm = clip.norm
+    if norm is None:
+        sums = [_squares(place, launch.layout.gradient, launch.table, columns.CLIPS) for place, launch in launches]
         if len({str(place) for place, _ in launches}) > 1:
             sums = list(map(float, sums))
     with _backend(launches[0][0]).active():
@@ -106,21 +112,24 @@ def _clip_factor(clip: Clip, launches: Sequence[tuple[Any, Launch]]) -> Any:
 
 def _table(gradients: Sequence[paddle.Tensor], sizes: Sequence[int]) -> np.ndarray:
     table = np.zeros((len(sizes), columns.COLUMNS), np.int64)
-    table[:, columns.SIZE], table[:, columns.GRADIENT] = sizes, list(map(paddle.Tensor.data_ptr, gradients))
+    table[:, columns.SIZE] = sizes
+    table[:, columns.GRADIENT] = list(map(paddle.Tensor.data_ptr, gradients))
     return table
 
 
 def _launch(buckets: Sequence[Bucket], clip: Clip | None, averages: Averages | None) -> Launch:
-    slots, counts = [slot for own in buckets for slot in own.slots], [len(own.slots) for own in buckets]
-    table = _table([gradient for own in buckets for gradient in own.gradients], [slot.size for slot in slots])
+    slots = [slot for bucket in buckets for slot in bucket.slots]
+    counts = [len(bucket.slots) for bucket in buckets]
+    gradients = [gradient for bucket in buckets for gradient in bucket.gradients]
+    table = _table(gradients, [slot.size for slot in slots])
     addresses = np.fromiter(chain.from_iterable(map(ParameterState.addresses, slots)), np.int64).reshape(len(slots), -1)
     table[:, columns.PARAMETER : columns.PARAMETER + addresses.shape[1]] = addresses
-    table[:, columns.ADAPTS] = np.repeat([own.adapts for own in buckets], counts)
+    table[:, columns.ADAPTS] = np.repeat([bucket.adapts for bucket in buckets], counts)
     if clip:
         table[:, columns.CLIPS] = [getattr(slot.whole, "need_clip", True) for slot in slots]
     if averages:
         table[:, columns.AVERAGED] = [averages.tensors[slot.whole].data_ptr() for slot in slots]
-    coefficients = np.repeat(np.array([own.coefficients for own in buckets], np.float64), counts, axis=0)
+    coefficients = np.repeat(np.array([bucket.coefficients for bucket in buckets], np.float64), counts, axis=0)
     kind = buckets[0].kind
     return Launch(kind.formula, kind.layout._replace(has_average=bool(averages)), table, coefficients)
 
@@ -129,22 +138,26 @@ def prove(slot: ParameterState, has_average: bool = False) -> None:
     """The kernels write through raw pointers, so each first takes two steps that Paddle's ops take too."""
     if (slot.kind, has_average) in _PROVEN:
         return
-    formula, layout = slot.kind.formula, slot.kind.layout
+    formula = slot.kind.formula
+    layout = slot.kind.layout
     coefficients = formula.coefficients(*np.linspace(0.7, 0.3, formula.width).tolist())
-    ours, theirs = (_sample(slot.parameter.place, slot.rule, layout, coefficients) for _ in range(2))
-    (first,), (second,) = ours.slots, theirs.slots
-    average, expected_average = copy_of(first.weight()), copy_of(first.weight())
+    ours = _sample(slot.parameter.place, slot.rule, layout, coefficients)
+    theirs = _sample(slot.parameter.place, slot.rule, layout, coefficients)
+    (first,) = ours.slots
+    (second,) = theirs.slots
+    average = copy_of(first.weight())
+    expected_average = copy_of(first.weight())
     norm = float(np.linalg.norm(ours.gradients[0].astype(layout.real).numpy()))
     halved = (theirs.gradients[0].astype(layout.real) / 2).astype(layout.gradient)
     for _ in range(2):
         step([ours], Clip(norm / 2), Averages({first.parameter: average}, 0.25) if has_average else None)
         tensor_ops.step([theirs._replace(gradients=[halved])])
         expected_average += (second.weight() - expected_average) / 4
-    pairs = [
-        *zip((first.parameter, first.weight(), *first.states), (second.parameter, second.weight(), *second.states))
-    ]
-    for pair in pairs + [(average, expected_average)] * has_average:
-        found, expected = (own.astype(layout.real).numpy() for own in pair)
+    pairs = [(first.parameter, second.parameter), (first.weight(), second.weight()), *zip(first.states, second.states)]
+    if has_average:
+        pairs.append((average, expected_average))
+    for pair in pairs:
+        found, expected = (tensor.astype(layout.real).numpy() for tensor in pair)
         if not np.allclose(found, expected, rtol=_TOLERANCES[layout.parameter], atol=_TOLERANCES[layout.parameter]):
             raise RuntimeError(f"a fused kernel gives wrong results for {layout} on this machine; use fused=False")
     _PROVEN.add((slot.kind, has_average))
@@ -152,7 +165,8 @@ def prove(slot: ParameterState, has_average: bool = False) -> None:
 
 def _sample(place: Any, rule: Rule, layout: Layout, coefficients: Any) -> Bucket:
     ramp = paddle.to_tensor(np.linspace(1, 2, 67, dtype="float32"), place=place)
-    slot, gradient = ParameterState(ramp.astype(layout.parameter), rule), (ramp * ramp).astype(layout.gradient)
+    slot = ParameterState(ramp.astype(layout.parameter), rule)
+    gradient = (ramp * ramp).astype(layout.gradient)
     slot.follow(gradient, layout.has_master)
     return Bucket(coefficients, [slot], [gradient])
 

@@ -30,7 +30,7 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
 
 
 class _Op(NamedTuple):
-    """It may overwrite its first operand if `is_in_place`. Nothing needs the values of `last_uses` afterwards."""
+    """An op may overwrite its first operand if `is_in_place`. Nothing needs the values of `last_uses` afterwards."""
 
     position: int
     step: Step
@@ -39,39 +39,41 @@ class _Op(NamedTuple):
 
 
 class Bound:
-    """A program with its coefficients: floats, or tensors that broadcast. What depends on those alone is found once.
+    """This binds a program to coefficients: floats, or tensors that broadcast. What needs only those is found once.
 
     A call with `may_overwrite` may leave each result in the weight or the state that it replaces.
     """
 
     def __init__(self, program: Program, coefficients: Sequence[Any], *, may_overwrite: bool = False) -> None:
         of_coefficients, self._ops = _planned(program, len(coefficients), may_overwrite)
-        self._program, self._first, self._filled = program, len(coefficients), dict[float, paddle.Tensor]()
-        self._known = dict(enumerate(coefficients))
+        self._program = program
+        self._first = len(coefficients)
+        self._filled: dict[float, paddle.Tensor] = {}
+        self.known = dict(enumerate(coefficients))
         for position, (op, operands, value), _, _ in of_coefficients:
-            self._known[position] = _applied(op, [self._known[own] for own in operands]) if operands else value
+            self.known[position] = _applied(op, [self.known[operand] for operand in operands]) if operands else value
 
     def split(self) -> Iterator[Bound]:
-        """For coefficients that are vectors: the program with their first elements, then their second, and so on."""
-        used = {own for op in self._ops for own in op.step.operands if _is_tensor(self._known.get(own))}
+        """Yield the program with the first elements of its vector coefficients, then the second, and so on."""
+        used = {operand for op in self._ops for operand in op.step.operands if _is_tensor(self.known.get(operand))}
         one = copy.copy(self)
-        for elements in zip(*[self._known[own].unbind() for own in used]):
-            one._known = self._known | dict(zip(used, elements))
+        for elements in zip(*[self.known[position].unbind() for position in used]):
+            one.known = self.known | dict(zip(used, elements))
             yield one
 
     def __call__(self, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
-        found = self._known | dict(enumerate(tensors, self._first))
+        found = self.known | dict(enumerate(tensors, self._first))
         for position, (op, operands, _), is_in_place, last_uses in self._ops:
-            given = [found[own] for own in operands]
-            is_multiple = op == "subtract_multiple"
-            found[position] = (
-                self._less_multiple(is_in_place, *given) if is_multiple else _applied(op, given, is_in_place)
-            )
-            for own in last_uses:
-                del found[own]
-        return [found[own] for own in self._program.outputs]
+            given = [found[operand] for operand in operands]
+            if op == "subtract_multiple":
+                found[position] = self._subtract_multiple(is_in_place, *given)
+            else:
+                found[position] = _applied(op, given, is_in_place)
+            for operand in last_uses:
+                del found[operand]
+        return [found[output] for output in self._program.outputs]
 
-    def _less_multiple(self, is_in_place: bool, tensor: Any, other: Any, factor: Any) -> paddle.Tensor:
+    def _subtract_multiple(self, is_in_place: bool, tensor: Any, other: Any, factor: Any) -> paddle.Tensor:
         is_number = not _is_tensor(factor)
         if not is_in_place or not (is_number or factor.ndim == 0):
             product = ops.scaled(other, factor, False) if is_number else ops.times_rows(other, factor)
@@ -101,39 +103,45 @@ def _applied(op: str, operands: list[Any], is_in_place: bool = False) -> Any:
         return _applied("multiply", [first, -1.0])
     if op == "where" and not _is_tensor(first):
         return operands[1 if first else 2]
-    tensors = [own for own in operands[op == "where" :] if _is_tensor(own)]
+    values = operands[1:] if op == "where" else operands
+    tensors = [value for value in values if _is_tensor(value)]
     if not tensors:
         return _ON_HOST[op](*operands)
     if op == "multiply" and len(tensors) == 1:
-        return ops.scaled(tensors[0], operands[first is tensors[0]], is_in_place)
+        factor = operands[1] if first is tensors[0] else first
+        return ops.scaled(tensors[0], factor, is_in_place)
     shape: Any = None if op == "where" else []
-    given = [own if _is_tensor(own) else ops.filled(tensors[0], own, shape=shape) for own in operands]
+    given = [value if _is_tensor(value) else ops.filled(tensors[0], value, shape=shape) for value in operands]
     return ops.elementwise(op, is_in_place)(*given)
 
 
 @cache
 def _planned(program: Program, width: int, may_overwrite: bool) -> tuple[list[_Op], list[_Op]]:
-    """The ops on coefficients alone, and those on tensors."""
+    """Return the ops on coefficients alone, and those on tensors."""
     steps, is_coefficient = _with_multiples(program, width)
     last_user = dict.fromkeys(program.outputs, math.inf)
     for position in reversed(steps):
-        for operand in steps[position].operands if position in last_user else ():
-            last_user.setdefault(operand, position)
+        if position in last_user:
+            for operand in steps[position].operands:
+                last_user.setdefault(operand, position)
     # An input's memory may hold only the steps that lead to its own new value.
     replaced = [width, *range(width + 2, program.inputs)] if may_overwrite else []
-    heirs = {own: _first_operands(output, steps) for own, output in zip(replaced, program.outputs)}
-    memory_of = {own: own for own in range(program.inputs)}
-    planned: tuple[list[_Op], list[_Op]] = [], []
+    heirs = {source: _first_operands(output, steps) for source, output in zip(replaced, program.outputs)}
+    memory_of = {position: position for position in range(program.inputs)}
+    on_coefficients: list[_Op] = []
+    on_tensors: list[_Op] = []
     for position in filter(last_user.__contains__, steps):
         operands = steps[position].operands
-        dying = tuple({own: 0 for own in operands if last_user[own] == position and not is_coefficient[own]})
+        distinct = dict.fromkeys(operands)
+        dying = tuple(operand for operand in distinct if last_user[operand] == position and not is_coefficient[operand])
         is_free = bool(dying) and dying[0] == operands[0] and operands.count(dying[0]) == 1
         home = memory_of.get(operands[0]) if is_free else None
         is_in_place = is_free and (home is None or position in heirs.get(home, ()))
         if is_in_place and home is not None:
             memory_of[position] = home
-        planned[not is_coefficient[position]].append(_Op(position, steps[position], is_in_place, dying))
-    return planned
+        planned = on_coefficients if is_coefficient[position] else on_tensors
+        planned.append(_Op(position, steps[position], is_in_place, dying))
+    return on_coefficients, on_tensors
 
 
 def _with_multiples(program: Program, width: int) -> tuple[dict[int, Step], dict[int, bool]]:
@@ -142,19 +150,25 @@ def _with_multiples(program: Program, width: int) -> tuple[dict[int, Step], dict
     steps: dict[int, Step] = {}
     multiples = set()
     for position, (op, operands, value) in enumerate(program.steps, program.inputs):
-        kinds = [is_coefficient[own] for own in operands]
+        kinds = [is_coefficient[operand] for operand in operands]
         if op == "multiply" and sum(kinds) == 1:
             operands = operands[::-1] if kinds[0] else operands
             multiples.add(position)
         elif op in ("add", "subtract") and not kinds[0] and operands[1] in multiples:
             other, factor = steps[operands[1]].operands
             if op == "add":
-                steps[-position], is_coefficient[-position], factor = Step("negate", (factor,)), True, -position
-            op, operands = "subtract_multiple", (operands[0], other, factor)
-        steps[position], is_coefficient[position] = Step(op, operands, value), all(kinds)
+                steps[-position] = Step("negate", (factor,))
+                is_coefficient[-position] = True
+                factor = -position
+            op = "subtract_multiple"
+            operands = (operands[0], other, factor)
+        steps[position] = Step(op, operands, value)
+        is_coefficient[position] = all(kinds)
     return steps, is_coefficient
 
 
 def _first_operands(position: int, steps: dict[int, Step]) -> set[int]:
     operands = steps[position].operands if position in steps else ()
-    return {position, *(_first_operands(operands[0], steps) if operands else ())}
+    if not operands:
+        return {position}
+    return {position, *_first_operands(operands[0], steps)}

@@ -17,7 +17,9 @@ from .in_place import Bound
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _BLOCK_ELEMENTS = 2**19
-_SMALL_ELEMENTS, _STACK_ELEMENTS, _FEWEST_STACKED = 2**13, 2**18, 4
+_SMALL_ELEMENTS = 2**13
+_STACK_ELEMENTS = 2**18
+_FEWEST_STACKED = 4
 
 
 def prove(slot: ParameterState) -> None:
@@ -33,12 +35,17 @@ def cpu_truncates_to_bfloat16() -> bool:
 
 def step(buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
-        by_shape, alone = defaultdict[tuple[int, ...], list[int]](list), list[int]()
+        by_shape: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        alone: list[int] = []
         for index, slot in enumerate(bucket.slots):
-            (by_shape[tuple(slot.shape)] if slot.shape and slot.size <= _SMALL_ELEMENTS else alone).append(index)
+            if slot.shape and slot.size <= _SMALL_ELEMENTS:
+                by_shape[tuple(slot.shape)].append(index)
+            else:
+                alone.append(index)
         for shape, indices in by_shape.items():
             height = _STACK_ELEMENTS // math.prod(shape)
-            for chosen in (indices[first : first + height] for first in range(0, len(indices), height)):
+            for first in range(0, len(indices), height):
+                chosen = indices[first : first + height]
                 if len(chosen) < _FEWEST_STACKED:
                     alone += chosen
                 else:
@@ -48,48 +55,53 @@ def step(buckets: Sequence[Bucket]) -> None:
 
 
 def squares(bucket: Bucket) -> np.ndarray:
-    """A row for each tensor: the squares of the two norms that its trust needs."""
+    """Return a row for each tensor, with the squares of the two norms that its trust ratio needs."""
     return paddle.stack(_squares_of_each(bucket), 1).numpy()
 
 
 def _step_stacked(bucket: Bucket) -> None:
-    """What is left for each tensor is one op, which writes its weight."""
-    (coefficients, slots, gradients), layout = bucket, bucket.kind.layout
-    programs, shape = bucket.kind.formula.programs, [len(slots), *slots[0].shape]
+    """Update the tensors as rows of one matrix. That leaves one op for each tensor, which writes its weight."""
+    coefficients, slots, gradients = bucket
+    layout = bucket.kind.layout
+    programs = bucket.kind.formula.programs
+    shape = [len(slots), *slots[0].shape]
     weights = [slot.master if layout.has_master else slot.parameter for slot in slots]
     columns = (weights, gradients, *zip(*[slot.states for slot in slots]))
     tensors = [ops.cast(ops.stacked_rows(column), layout.real) for column in columns]
     if bucket.adapts:
         (measured,) = Bound(programs["measure"], coefficients)(*tensors)
-        coefficients = coefficients._replace(rate=_trusted(bucket, *map(ops.row_squares, (tensors[0], measured))))
+        coefficients = coefficients._replace(rate=_trusted_rates(bucket, *map(ops.row_squares, (tensors[0], measured))))
     weight, *states = Bound(programs["update"], coefficients, may_overwrite=True)(*tensors)
     for slot, new in zip(slots, ops.unstacked(ops.cast(weight, layout.parameter), shape)):
         ops.overwrite(slot.parameter, new)
-    for slot, new in zip(slots, ops.unstacked(weight, shape) if layout.has_master else ()):
-        ops.overwrite(slot.master, new)
-    for slot, *own in zip(slots, *[ops.unstacked(state, shape) for state in states]):
-        slot.states = own
+    if layout.has_master:
+        for slot, new in zip(slots, ops.unstacked(weight, shape)):
+            ops.overwrite(slot.master, new)
+    for slot, *new_states in zip(slots, *[ops.unstacked(state, shape) for state in states]):
+        slot.states = new_states
 
 
 def _step_each(bucket: Bucket) -> None:
-    (coefficients, slots, gradients), programs = bucket, bucket.kind.formula.programs
+    coefficients, slots, gradients = bucket
+    programs = bucket.kind.formula.programs
     if not bucket.adapts:
         updates: Any = [Bound(programs["update"], coefficients, may_overwrite=True)] * len(slots)
     else:
-        rates = _trusted(bucket, *_squares_of_each(bucket))
+        rates = _trusted_rates(bucket, *_squares_of_each(bucket))
         updates = Bound(programs["update"], coefficients._replace(rate=rates), may_overwrite=True).split()
     for slot, gradient, update in zip(slots, gradients, updates):
         _update(update, slot, gradient)
 
 
-def _trusted(bucket: Bucket, weight_squares: paddle.Tensor, other_squares: paddle.Tensor) -> paddle.Tensor:
+def _trusted_rates(bucket: Bucket, weight_squares: paddle.Tensor, other_squares: paddle.Tensor) -> paddle.Tensor:
     trust = Bound(bucket.kind.formula.programs["trust"], bucket.coefficients)
     return trust(weight_squares.sqrt(), other_squares.sqrt())[0]
 
 
 def _squares_of_each(bucket: Bucket) -> list[paddle.Tensor]:
     measure = Bound(bucket.kind.formula.programs["measure"], bucket.coefficients)
-    return list(map(paddle.concat, zip(*[_squares(measure, *pair) for pair in zip(bucket.slots, bucket.gradients)])))
+    pairs = [_squares(measure, slot, gradient) for slot, gradient in zip(bucket.slots, bucket.gradients)]
+    return [paddle.concat(column) for column in zip(*pairs)]
 
 
 def _squares(measure: Bound, slot: ParameterState, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -111,13 +123,15 @@ def _update(update: Bound, slot: ParameterState, gradient: paddle.Tensor) -> Non
 
 
 def _blocks(slot: ParameterState, weight: paddle.Tensor, gradient: paddle.Tensor) -> Iterator[list[paddle.Tensor]]:
-    """Matching views that stay in a CPU's cache for all passes of an update. A GPU gains more from few launches."""
+    """Yield matching views that stay in a CPU's cache for all passes of an update. A GPU prefers few launches."""
     is_split = slot.size > 2 * _BLOCK_ELEMENTS and weight.place.is_cpu_place()
     height = max(1, _BLOCK_ELEMENTS * slot.shape[0] // slot.size) if is_split else 0
-    for first in range(0, slot.shape[0], height) if is_split else [0]:
+    starts = range(0, slot.shape[0], height) if is_split else [0]
+    layout = slot.kind.layout
+    for first in starts:
         block = [weight, gradient, *slot.states]
         if is_split:
             block = [ops.rows_of(tensor, first, min(first + height, slot.shape[0])) for tensor in block]
-        if (layout := slot.kind.layout).gradient != layout.real:
+        if layout.gradient != layout.real:
             block[1] = block[1].astype(layout.real)
         yield block

@@ -19,13 +19,16 @@ def with_whole_norms(
     squares_of: Callable[[Bucket], np.ndarray],
 ) -> list[Bucket]:
     """Each split tensor that adapts becomes a bucket of its own, with its final rate. All ranks must call this."""
-    kept, split = [], []
+    kept = []
+    split = []
     for bucket in buckets:
         flags = [bucket.adapts and splits.is_split(slot.parameter) for slot in bucket.slots]
-        kept += [bucket.part([index for index, flag in enumerate(flags) if not flag])] if not all(flags) else []
-        split += [bucket.part([index for index, flag in enumerate(flags) if flag])] if any(flags) else []
-    own = {slot.parameter: row for bucket in split for slot, row in zip(bucket.slots, squares_of(bucket))}
-    totals = splits.totals(tensors, own)
+        if not all(flags):
+            kept.append(bucket.part([index for index, flag in enumerate(flags) if not flag]))
+        if any(flags):
+            split.append(bucket.part([index for index, flag in enumerate(flags) if flag]))
+    local_sums = {slot.parameter: row for bucket in split for slot, row in zip(bucket.slots, squares_of(bucket))}
+    totals = splits.totals(tensors, local_sums)
     for bucket in split:
         for slot, gradient in zip(bucket.slots, bucket.gradients):
             norms = np.sqrt(totals[slot.parameter])

@@ -16,7 +16,7 @@ COLUMNS = STATES + MOST_STATES
 
 
 class Layout(NamedTuple):
-    """The dtypes of a row's tensors. The states, any master weight or average, and all arithmetic are in `real`."""
+    """This names the dtypes of a row's tensors. States, master weights, averages and all arithmetic are in `real`."""
 
     parameter: str
     gradient: str

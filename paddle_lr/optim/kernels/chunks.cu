@@ -65,18 +65,18 @@ template <typename Work> __device__ inline void for_chunk(const Tensor& tensor, 
 }
 
 // Thread 0 gets the block's sums.
-__device__ inline Squares block_sum(Squares own) {
+__device__ inline Squares block_sum(Squares sums) {
   __shared__ Squares all[THREADS];
-  all[threadIdx.x] = own;
+  all[threadIdx.x] = sums;
   for (int half = THREADS / 2; half > 0; half /= 2) {
     __syncthreads();
     if (threadIdx.x < half) {
-      own.first += all[threadIdx.x + half].first;
-      own.second += all[threadIdx.x + half].second;
-      all[threadIdx.x] = own;
+      sums.first += all[threadIdx.x + half].first;
+      sums.second += all[threadIdx.x + half].second;
+      all[threadIdx.x] = sums;
     }
   }
-  return own;
+  return sums;
 }
 
 // In double, as the square of a float overflows at 1e19.

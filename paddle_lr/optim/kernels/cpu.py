@@ -30,7 +30,7 @@ def step(launch: Launch, clip_factor: float, average_share: float) -> None:
 
 
 def squares(launch: Launch) -> np.ndarray:
-    """For each tensor, those of the two norms that its trust needs. Nothing is updated."""
+    """Return the squares of the two norms that each tensor's trust ratio needs. Nothing is updated."""
     norms = np.zeros((len(launch.table), 2))
     _step(launch.formula, launch.layout)(launch.table, launch.coefficients, 1.0, 0.0, norms)
     return norms**2
@@ -49,12 +49,12 @@ def _pointer(_: Any, address: Any) -> Any:
 
 
 def _inlined(program: Program) -> Any:
-    """A function for Numba, from a tuple of coefficients and one of operands, to one of results."""
+    """Return a function for Numba, from a tuple of coefficients and one of operands, to one of results."""
 
     @intrinsic
     def function(_: Any, coefficients: Any, operands: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            inputs = [own for both in arguments for own in numba.core.cgutils.unpack_tuple(builder, both)]
+            inputs = [value for packed in arguments for value in numba.core.cgutils.unpack_tuple(builder, packed)]
             outputs = program.run(_instructions(builder, inputs[0].type), inputs)
             return context.make_tuple(builder, signature.return_type, outputs)
 
@@ -64,7 +64,8 @@ def _inlined(program: Program) -> Any:
 
 
 def _instructions(builder: Any, real: Any) -> dict[str, Callable[..., Any]]:
-    less, select = partial(builder.fcmp_ordered, "<"), builder.select
+    less = partial(builder.fcmp_ordered, "<")
+    select = builder.select
     return {
         "constant": lambda value: real(float(value)),
         "add": builder.fadd,
@@ -99,14 +100,19 @@ def _gradient_squares(dtype: str) -> Any:
 @cache
 def _step(formula: Formula, layout: Layout) -> Any:
     """Numba takes the names of this function as constants, and drops the branches that they rule out."""
-    real, has_master, has_average = STORAGE[layout.real][0], layout.has_master, layout.has_average
+    real = STORAGE[layout.real][0]
+    has_master = layout.has_master
+    has_average = layout.has_average
     parameter_type, _, encode_parameter = STORAGE[layout.parameter]
     weight_type, decode_weight, encode_weight = STORAGE[layout.real if has_master else layout.parameter]
     gradient_type, decode_gradient, _ = STORAGE[layout.gradient]
-    weight_column, width, count = MASTER if has_master else PARAMETER, formula.width, len(formula.states)
+    weight_column = MASTER if has_master else PARAMETER
+    width = formula.width
+    count = len(formula.states)
     inlined: Any = {name: _inlined(program) for name, program in formula.programs.items()}
     update, measure, trust = map(inlined.get, ("update", "measure", "trust"))
-    adapts, towards = bool(trust), _inlined(AVERAGE.programs["update"])
+    adapts = bool(trust)
+    towards = _inlined(AVERAGE.programs["update"])
 
     @numba.njit(inline="always")
     def at(row: Any, column: int, stored: Any) -> Any:
@@ -118,7 +124,8 @@ def _step(formula: Formula, layout: Layout) -> Any:
         gradient = real(decode_gradient(at(row, GRADIENT, gradient_type)[i])) * factor
         first = at(row, STATES, real)[i] if count > 0 else weight
         second = at(row, STATES + 1, real)[i] if count > 1 else weight
-        return weight, gradient, first, second, at(row, STATES + 2, real)[i] if count > 2 else weight
+        third = at(row, STATES + 2, real)[i] if count > 2 else weight
+        return weight, gradient, first, second, third
 
     @_summing
     def add_square(total: float, value: Any) -> Any:
@@ -129,14 +136,16 @@ def _step(formula: Formula, layout: Layout) -> Any:
         weights = others = 0.0
         for i in range(row[SIZE]):
             given = operands(row, i, factor)
-            weights, others = add_square(weights, given[0]), add_square(others, measure(c, given)[0])
+            weights = add_square(weights, given[0])
+            others = add_square(others, measure(c, given)[0])
         return math.sqrt(weights), math.sqrt(others)
 
     @numba.njit(error_model="numpy")
     def update_tensor(row: Any, c: Any, factor: Any, share: Any) -> None:
         for i in range(row[SIZE]):
             new = update(c, operands(row, i, factor))
-            at(row, weight_column, weight_type)[i] = stored = encode_weight(new[0])
+            stored = encode_weight(new[0])
+            at(row, weight_column, weight_type)[i] = stored
             if has_master:
                 at(row, PARAMETER, parameter_type)[i] = encode_parameter(new[0])
             if count > 0:

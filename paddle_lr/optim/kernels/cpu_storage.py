@@ -35,9 +35,8 @@ def _from_float16(bits: Any) -> Any:
     if size < 0x400:
         magnitude = np.float32(size * 2.0**-24)
     else:
-        magnitude = np.uint32((size << 13) | _INFINITY if size >= 0x7C00 else (size << 13) + _EXPONENT_SHIFT).view(
-            np.float32
-        )
+        wide = (size << 13) | _INFINITY if size >= 0x7C00 else (size << 13) + _EXPONENT_SHIFT
+        magnitude = np.uint32(wide).view(np.float32)
     return -magnitude if bits & 0x8000 else magnitude
 
 

@@ -29,10 +29,11 @@ def _norm_kernel(dtype: str) -> Any:
 
 
 class Launcher:
-    """For one device and one stream. Call its passes within `active()`. A step is not waited for."""
+    """A launcher serves one device and one stream. Call its passes within `active()`. A step is not waited for."""
 
     def __init__(self, device: int, stream: int) -> None:
-        self._device, self._plans = cupy.cuda.Device(device), dict[Hashable, _Plan]()
+        self._device = cupy.cuda.Device(device)
+        self._plans: dict[Hashable, _Plan] = {}
         with self._device:
             if hasattr(cupy.cuda.Stream, "from_external"):  # Since CuPy 14, which deprecates the other way.
                 self._stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
@@ -53,16 +54,18 @@ class Launcher:
         return plan.squares[:, 0].sum()
 
     def squares(self, launch: Launch) -> np.ndarray:
-        """For each tensor, those of the two norms that its trust needs. This waits for the device."""
+        """Return the squares of the two norms that each tensor's trust ratio needs. This waits for the device."""
         formula, layout, table, coefficients = launch
-        plan, factor = self._plan_for((formula, layout), table), cupy.asarray(1.0, "float64")
+        plan = self._plan_for((formula, layout), table)
+        factor = cupy.asarray(1.0, "float64")
         arguments = (plan.table, plan.chunks, cupy.asarray(coefficients), factor, plan.squares)
         _step_kernel(formula, layout, "sum_squares")((len(plan.chunks),), (THREADS,), arguments)
         return np.add.reduceat(cupy.asnumpy(plan.squares), cupy.asnumpy(plan.first_chunks)[:-1])
 
     def step(self, launch: Launch, clip_factor: Any, average_share: float) -> None:
         formula, layout, table, _ = launch
-        plan, coefficients = self._plan_for((formula, layout), table), cupy.asarray(launch.coefficients)
+        plan = self._plan_for((formula, layout), table)
+        coefficients = cupy.asarray(launch.coefficients)
         shared = (plan.table, plan.chunks, coefficients, cupy.asarray(clip_factor, "float64"))
 
         def run(name: str, blocks: int, *arguments: Any) -> None:
@@ -75,15 +78,16 @@ class Launcher:
 
     def _plan_for(self, purpose: Hashable, table: np.ndarray) -> _Plan:
         key = purpose, table[:, SIZE].tobytes()
-        plan = self._plans[key] = self._plans.pop(key) if key in self._plans else _Plan(table[:, SIZE])
+        plan = self._plans.pop(key) if key in self._plans else _Plan(table[:, SIZE])
+        self._plans[key] = plan  # The most recently used plan comes last.
         if len(self._plans) > _MOST_PLANS:  # Which tensors have a gradient may change at every step.
             del self._plans[next(iter(self._plans))]
-        plan.show(table)
+        plan.upload(table)
         return plan
 
 
 class _Plan:
-    """How tensors of these sizes split into chunks; room for the kernels' sums; and the last table, on the device."""
+    """A plan keeps on the device the chunks of tensors of these sizes, room for the sums, and the last table."""
 
     table: Any
 
@@ -97,6 +101,7 @@ class _Plan:
         self.squares = cupy.empty((len(owners), 2), "float64")
         self._on_host = np.empty(0)
 
-    def show(self, table: np.ndarray) -> None:
+    def upload(self, table: np.ndarray) -> None:
         if not np.array_equal(self._on_host, table):
-            self.table, self._on_host = cupy.asarray(table), table.copy()
+            self.table = cupy.asarray(table)
+            self._on_host = table.copy()

@@ -60,5 +60,6 @@ def _function(name: str, program: Program) -> str:
 
     writers = {op: writer(expression) for op, expression in _EXPRESSIONS.items()}
     outputs = program.run(writers, [f"x[{index}]" for index in range(program.inputs)])
-    body = "".join(f"  {line}\n" for line in (*lines, *(f"y[{i}] = {own};" for i, own in enumerate(outputs))))
+    lines += [f"y[{index}] = {output};" for index, output in enumerate(outputs)]
+    body = "".join(f"  {line}\n" for line in lines)
     return f"template <typename T> __device__ inline void {name}(const T* x, T* y) {{\n{body}}}\n"

@@ -27,24 +27,26 @@ class Program(NamedTuple):
         """Surplus inputs are left out, so a kernel may always pass `MOST_STATES` states."""
         found = list(inputs[: self.inputs])
         for op, operands, value in self.steps:
-            found.append(operations[op](*[found[index] for index in operands] or [value]))
+            arguments = [found[index] for index in operands] if operands else [value]
+            found.append(operations[op](*arguments))
         return [found[index] for index in self.outputs]
 
 
 def _recording(op: str, is_reflected: bool = False) -> Callable[..., Value]:
     def method(self: Value, *others: Value | float) -> Value:
-        operands = [own if isinstance(own, Value) else self._after(Step("constant", (), own)) for own in others]
-        operands.insert(len(operands) * is_reflected, self)
-        return self._after(Step(op, tuple(own._position for own in operands)))
+        operands = [other if isinstance(other, Value) else self._after(Step("constant", (), other)) for other in others]
+        operands = [*operands, self] if is_reflected else [self, *operands]
+        return self._after(Step(op, tuple(operand.position for operand in operands)))
 
     return method
 
 
 class Value:
-    """One element of a tensor, or a coefficient, while a formula is recorded. These are all the ops there are."""
+    """This stands for a tensor's element or a coefficient while a formula is recorded. It has all the ops there are."""
 
     def __init__(self, record: list[Any], step: Step | None = None) -> None:
-        self._record, self._position = record, len(record)
+        self._record = record
+        self.position = len(record)
         record.append(step)
 
     def _after(self, step: Step) -> Value:
@@ -53,12 +55,19 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch; write (a <= b).where(x, y)")
 
-    __add__, __radd__ = _recording("add"), _recording("add", is_reflected=True)
-    __sub__, __rsub__ = _recording("subtract"), _recording("subtract", is_reflected=True)
-    __mul__, __rmul__ = _recording("multiply"), _recording("multiply", is_reflected=True)
-    __truediv__, __rtruediv__ = _recording("divide"), _recording("divide", is_reflected=True)
-    __le__, where = _recording("less_equal"), _recording("where")
-    sqrt, sign, maximum = _recording("sqrt"), _recording("sign"), _recording("maximum")
+    __add__ = _recording("add")
+    __radd__ = _recording("add", is_reflected=True)
+    __sub__ = _recording("subtract")
+    __rsub__ = _recording("subtract", is_reflected=True)
+    __mul__ = _recording("multiply")
+    __rmul__ = _recording("multiply", is_reflected=True)
+    __truediv__ = _recording("divide")
+    __rtruediv__ = _recording("divide", is_reflected=True)
+    __le__ = _recording("less_equal")
+    where = _recording("where")
+    sqrt = _recording("sqrt")
+    sign = _recording("sign")
+    maximum = _recording("maximum")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +106,7 @@ class Formula:
         inputs = [Value(record) for _ in range(self.width + operands)]
         result = function(self.coefficients(*inputs[: self.width]), *inputs[self.width :])
         outputs = result if isinstance(result, tuple) else (result,)
-        return Program(len(inputs), tuple(record[len(inputs) :]), tuple(own._position for own in outputs))
+        return Program(len(inputs), tuple(record[len(inputs) :]), tuple(output.position for output in outputs))
 
 
 class Share(NamedTuple):

@@ -20,14 +20,14 @@ _MOST_PARTS_OF_A_BLOCK = 4  # A bottleneck with its shortcut has four convolutio
 
 
 class Depths:
-    """For one model. What does not depend on the group is found once."""
+    """This finds the depths in one model. What does not depend on the group is found once."""
 
     def __init__(self, model: ModelIndex) -> None:
         self._model = model
         self._by_classes: dict[tuple[str, ...], Mapping[str, int]] = {}
 
     def factors(self, decay: LayerDecay | None, names: Sequence[str]) -> list[float]:
-        """For a group's parameters, given in the model's order."""
+        """Return the rate's factor for each of a group's parameters, which are given in the model's order."""
         if decay is None:
             return [1.0] * len(names)
         if decay.numbered:
@@ -45,18 +45,22 @@ class Depths:
 
     def _by_class(self, decay: LayerDecay) -> Mapping[str, int]:
         place = decay.place.at("layers")
-        paths = {own.path for i, name in enumerate(decay.layers) for own in self._model.of_class(name, place.at(i))}
+        paths = {layer.path for i, name in enumerate(decay.layers) for layer in self._model.of_class(name, place.at(i))}
         # For each parameter: how many of the counted layers have begun, and whether it is inside the last of those.
         positions: dict[str, tuple[int, bool]] = {}
-        count, prefix = 0, None
+        count = 0
+        prefix = None
         for path, _, names in self._model.layers:
             is_inside = prefix is not None and path.startswith(prefix)
             if path and path in paths and not is_inside:
-                count, prefix, is_inside = count + 1, f"{path}.", True
+                count += 1
+                prefix = f"{path}."
+                is_inside = True
             positions |= {name: (count, is_inside) for name in names if name not in positions}
         if not count:
             raise place.error("names the class of the whole model; name the class of its blocks")
-        if count == 1 and _blocks_in(only := self._layers[(prefix or "").removesuffix(".")]):
+        only = self._layers[(prefix or "").removesuffix(".")]
+        if count == 1 and _blocks_in(only):
             place.warn(
                 f"counts one {type(only).__name__}, and not its blocks; {self._other_form(decay, [*paths])}", "other"
             )
@@ -66,7 +70,7 @@ class Depths:
         }
 
     def _by_number(self, decay: LayerDecay, names: Sequence[str]) -> list[int]:
-        pattern = next((own for own in _LAYER_NAMES if any(map(own.match, names))), _LAYER_NAMES[0])
+        pattern = next((form for form in _LAYER_NAMES if any(map(form.match, names))), _LAYER_NAMES[0])
         found = [pattern.match(name) for name in names]
         stack = self._the_stack(decay, names, found)
         numbers = sorted({int(match[2]) for match in found if match})
@@ -76,17 +80,23 @@ class Depths:
                 f"would count the {len(numbers)} stages {shown(stack + 'N')}, and not the blocks inside them; "
                 f"to count blocks, {self._other_form(decay, paths)}"
             )
-        if len(numbers) < (total := len(self._numbers[pattern][stack])):
+        total = len(self._numbers[pattern][stack])
+        if len(numbers) < total:
             raise decay.place.error(
                 f"would count only the group's {len(numbers)} of the {total} layers {shown(stack + 'N')}; "
                 f"to count all of them, {self._other_form(decay, paths)}"
             )
-        depths = {number: len(numbers) - index for index, number in enumerate(numbers)}
+        by_number = {number: len(numbers) - index for index, number in enumerate(numbers)}
         first = next(index for index, match in enumerate(found) if match)
-        return [
-            depths[int(match[2])] if match else len(numbers) + 1 if index < first else 0
-            for index, match in enumerate(found)
-        ]
+        depths = []
+        for index, match in enumerate(found):
+            if match:
+                depths.append(by_number[int(match[2])])
+            elif index < first:
+                depths.append(len(numbers) + 1)
+            else:
+                depths.append(0)
+        return depths
 
     def _the_stack(self, decay: LayerDecay, names: Sequence[str], found: Sequence[re.Match[str] | None]) -> str:
         # `head.0.` must not pass for the stack beside `block0.` and `block1.`. A lone `conv1.` is no stack.
@@ -118,11 +128,11 @@ class Depths:
 
     @cached_property
     def _layers(self) -> Mapping[str, paddle.nn.Layer]:
-        return {own.path: own.layer for own in self._model.layers}
+        return {sublayer.path: sublayer.layer for sublayer in self._model.layers}
 
     @cached_property
     def _numbers(self) -> Mapping[re.Pattern[str], Mapping[str, set[int]]]:
-        """Those of each stack in the whole model."""
+        """Return the layer numbers of each stack in the whole model."""
         numbers = {pattern: defaultdict[str, set[int]](set) for pattern in _LAYER_NAMES}
         for pattern, stacks in numbers.items():
             for match in filter(None, map(pattern.match, self._model.parameters)):
@@ -135,7 +145,8 @@ def _by_word(decay: LayerDecay, names: Sequence[str]) -> list[int]:
     patterns = [re.compile(rf"{re.escape(word)}\.([0-9]+)\.") for word in decay.numbered]
     matches = [next(filter(None, (pattern.search(name) for pattern in patterns)), None) for name in names]
     numbers = [int(match[1]) if match else -1 for match in matches]
-    if (needed := max(numbers) + 1) == 0:
+    needed = max(numbers) + 1
+    if needed == 0:
         problem = f"no parameter of the group has {shown(decay.numbered[0] + '.0.')} in its name; it has {shown(names)}"
         raise decay.place.at("numbered").error(problem)
     if decay.count not in (None, needed):
@@ -147,7 +158,7 @@ def _by_word(decay: LayerDecay, names: Sequence[str]) -> list[int]:
 
 
 def _blocks_in(layer: paddle.nn.Layer) -> list[paddle.nn.Layer]:
-    """The innermost layers that stand in a list of one class, with parameters."""
+    """Return the innermost layers that have parameters and are in a list of one class."""
     children = list(layer.children())
     fewest = 2 if isinstance(layer, _CONTAINERS) else _MOST_PARTS_OF_A_BLOCK + 1
     if len(children) >= fewest and len(set(map(type, children))) == 1:

@@ -35,7 +35,7 @@ def role_by_name(parameter: paddle.Tensor) -> Role:
 
 
 def roles_in(model: ModelIndex, has_no_ends: bool = False) -> dict[paddle.Tensor, Role]:
-    """The role of each tensor with two dimensions or more. A tied one is hidden only if it is so in each layer.
+    """Return the role of each tensor with two dimensions or more. A tied one is hidden only if it is so in each layer.
 
     With `has_no_ends`, embeddings and heads count as hidden. That is for a group that has asked for Muon by name.
     """
@@ -70,7 +70,7 @@ def _is_convolution(layer: Sublayer) -> bool:
 
 
 def _is_table(name: str, layer: Sublayer, model: ModelIndex) -> bool:
-    """Whether its rows stand apart: embeddings, positions, tokens, and the filters of single channels."""
+    """Return whether its rows are independent, as in embeddings, positions, tokens and single-channel filters."""
     parameter = model.parameters[name]
     if _is_a(layer, "Embedding"):
         return True
@@ -83,18 +83,19 @@ def _is_table(name: str, layer: Sublayer, model: ModelIndex) -> bool:
 
 
 def _has_shape_of_table(parameter: paddle.Tensor) -> bool:
-    """Such as [1, positions, width], which is added to a batch, or a vector in the shape [channels, 1, 1]."""
+    """Look for a shape such as [1, positions, width], which is added to a batch, or a vector as [channels, 1, 1]."""
     return parameter.shape[:1] == [1] or sum(size > 1 for size in parameter.shape) <= 1
 
 
 def _named_heads(maps: list[Sublayer], model: ModelIndex) -> set[str]:
-    """The paths of the layers that a name or a class calls a head. Of one with sublayers, only the last counts."""
+    """Return the paths of layers that a name or a class calls a head. Of one with sublayers, only the last counts."""
     attentions = [
         f"{layer.path}."
         for layer in model.layers
         if layer.path and _ATTENTION.search(layer.path + _classes_of(layer)[0])
     ]
-    paths, heads = [layer.path for layer in maps], set[str]()
+    paths = [layer.path for layer in maps]
+    heads: set[str] = set()
     for layer in model.layers:
         is_named = _HEAD.search(layer.path.rpartition(".")[2].lower()) or _is_a(layer, "Head")
         if not is_named or f"{layer.path}.".startswith(tuple(attentions)):
@@ -108,10 +109,11 @@ def _named_heads(maps: list[Sublayer], model: ModelIndex) -> set[str]:
 
 
 def _guessed_heads(maps: list[Sublayer], model: ModelIndex) -> set[str]:
-    """The last `Linear`, or a 1 x 1 convolution that is the last layer of all."""
+    """Return the path of the last `Linear`, or of a 1 x 1 convolution that is the last layer of all."""
     last = [layer for layer in maps if _is_a(layer, "Linear") or _is_convolution(layer)][-1:]
     if last and _is_convolution(last[0]):
         kernel = model.parameters[_matrices_of(last[0], model)[0]].shape[2:]
         if set(kernel) == {1}:
             return {last[0].path}
-    return {layer.path for layer in [layer for layer in maps if _is_a(layer, "Linear")][-1:]}
+    linears = [layer.path for layer in maps if _is_a(layer, "Linear")]
+    return set(linears[-1:])

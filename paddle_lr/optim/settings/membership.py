@@ -15,16 +15,20 @@ from .names import ModelIndex
 
 
 def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
-    """By the parameters' names. The first group that matches wins, and a parameter that none matches is left out."""
-    names, owners, taken_by_type = _Names(list(model.parameters)), dict[str, Group](), set[str]()
+    """Map each parameter's name to the first group that matches it. A parameter that none matches is left out."""
+    names = _Names(list(model.parameters))
+    owners: dict[str, Group] = {}
+    taken_by_type: set[str] = set()
     for group in groups:
         by_type = set(_matched_by_type(group, model))
         matches = {*_matched_by_name(group, names), *by_type}
-        lost = {own for own in matches if own in owners}
+        lost = {name for name in matches if name in owners}
         thawed = [name for name in sorted(lost) if not (owners[name].is_frozen or owners[name].must_train)]
-        if group.is_frozen and (by_accident := [name for name in thawed if name in taken_by_type]):
+        by_accident = [name for name in thawed if name in taken_by_type]
+        doubtful = [name for name in thawed if name in by_type]
+        if group.is_frozen and by_accident:
             raise group.place.error(_not_frozen(by_accident, owners))
-        if group.is_frozen and (doubtful := [name for name in thawed if name in by_type]):
+        if group.is_frozen and doubtful:
             group.place.warn(_not_frozen(doubtful, owners), "other")
         elif matches and lost == matches:
             group.place.warn(
@@ -49,7 +53,8 @@ class _Names:
     """A glob is tried only on the names that have its rarest piece of plain text, which one search finds in all."""
 
     def __init__(self, names: list[str]) -> None:
-        self.all, self._text = names, "\0".join(names)
+        self.all = names
+        self._text = "\0".join(names)
         self._starts = list(accumulate((len(name) + 1 for name in names), initial=0))
 
     def matching(self, glob: str) -> list[str]:
@@ -67,12 +72,13 @@ class _Names:
 
 def _matched_by_name(group: Group, names: _Names) -> Iterator[str]:
     for index, glob in enumerate(group.globs):
-        if not (matches := names.matching(glob)):
+        matches = names.matching(glob)
+        if not matches:
             raise group.place.at("params", index).error(_no_match(glob, sorted(names.all)))
         yield from matches
     for index, pattern in enumerate(group.patterns):
-        # The suites share one list of patterns between models, so this is no error.
-        if not (matches := list(filter(pattern.search, names.all))):
+        matches = list(filter(pattern.search, names.all))
+        if not matches:  # The suites share one list of patterns between models, so this is no error.
             group.place.at("regex", index).warn(
                 f"{shown(pattern.pattern)} is found in no parameter's name; correct or remove it", "other"
             )
@@ -81,8 +87,10 @@ def _matched_by_name(group: Group, names: _Names) -> Iterator[str]:
 
 def _matched_by_type(group: Group, model: ModelIndex) -> Iterator[str]:
     for index, name in enumerate(group.types):
-        layers = model.of_class(name, place := group.place.at("types", index))
-        if not (matches := [parameter for own in layers for parameter in own.parameters]):
+        place = group.place.at("types", index)
+        layers = model.of_class(name, place)
+        matches = [parameter for layer in layers for parameter in layer.parameters]
+        if not matches:
             raise place.error(
                 f"no {shown(name)} has parameters of its own, and `types` does not take those of its sublayers; "
                 f"name their classes, or write `params` such as {shown(f'{layers[0].path}.*'.lstrip('.'))}"

@@ -19,7 +19,7 @@ Model = Union[paddle.nn.Layer, Mapping[str, paddle.nn.Layer], Sequence[paddle.nn
 
 
 def bare(model: Model) -> paddle.nn.Layer:
-    """One layer. A wrapper prefixes every name, and a name must mean the same on one rank as on many."""
+    """Return one layer without wrappers. They prefix every name, which must mean the same on one rank as on many."""
     if isinstance(model, paddle.nn.Layer):
         *_, inner = model_wrappers(model)
         return without_chunks(inner)
@@ -34,10 +34,10 @@ def bare(model: Model) -> paddle.nn.Layer:
 
 
 def layers_of(model: Model) -> list[paddle.nn.Layer]:
-    """As they were given, with their wrappers."""
-    return (
-        [model] if isinstance(model, paddle.nn.Layer) else list(model.values() if isinstance(model, Mapping) else model)
-    )
+    """Return the layers as they were given, with their wrappers."""
+    if isinstance(model, paddle.nn.Layer):
+        return [model]
+    return list(model.values() if isinstance(model, Mapping) else model)
 
 
 def named_parameters(model: Model) -> dict[str, paddle.Tensor]:
@@ -46,7 +46,7 @@ def named_parameters(model: Model) -> dict[str, paddle.Tensor]:
 
 
 class Sublayer(NamedTuple):
-    """`parameters` are the names of its own, without those of its sublayers."""
+    """`parameters` are the names of the layer's own parameters, without those of its sublayers."""
 
     path: str
     layer: paddle.nn.Layer
@@ -54,7 +54,7 @@ class Sublayer(NamedTuple):
 
 
 class ModelIndex:
-    """A model's parameters and layers, each in the model's order. The first layer is the model itself."""
+    """This lists a model's parameters and layers, each in the model's order. The first layer is the model itself."""
 
     def __init__(self, model: Model) -> None:
         root = bare(model)
@@ -68,20 +68,20 @@ class ModelIndex:
     @cached_property
     def _by_class(self) -> Mapping[str, list[Sublayer]]:
         found = defaultdict(list)
-        for own in self.layers:
-            for name in {cls.__name__ for cls in type(own.layer).__mro__[:-1]}:
-                found[name].append(own)
+        for sublayer in self.layers:
+            for name in {cls.__name__ for cls in type(sublayer.layer).__mro__[:-1]}:
+                found[name].append(sublayer)
         return found
 
     def of_class(self, name: str, place: Place) -> list[Sublayer]:
-        """The layers whose class, or one of its base classes, has this name."""
+        """Return the layers whose class, or one of its base classes, has this name."""
         if name not in self._by_class:
             name = one_of(self._by_class, name, place, "layer class")
         return self._by_class[name]
 
 
 def stored_tensors(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
-    """Parameters and lasting buffers under all their names. Hooks and overrides of `state_dict` may give copies."""
+    """Return parameters and persistable buffers by all their names. Hooks and overrides of `state_dict` may copy."""
     return dict(paddle.nn.Layer.state_dict(bare(model), use_hook=False))
 
 

@@ -31,25 +31,30 @@ class _Layer(NamedTuple):
     is_grouped: bool
 
 
-def whole_model(own: ModelIndex) -> ModelIndex:
-    """It has this stage's own parameters, and empty ones for those of the others. All ranks must call this."""
+def whole_model(stage: ModelIndex) -> ModelIndex:
+    """Return an index with this stage's parameters, and empty ones for the other stages'. All ranks must call this."""
     outline = None
     if fleet.leads_its_stage():
         layers = {
-            path: _Layer(tuple(cls.__name__ for cls in type(it).__mro__), names, is_grouped(it))
-            for path, it, names in own.layers
+            path: _Layer(tuple(cls.__name__ for cls in type(layer).__mro__), names, is_grouped(layer))
+            for path, layer, names in stage.layers
         }
-        outline = layers, {name: _outline_of(parameter) for name, parameter in own.parameters.items()}
+        parameters = {name: _outline_of(parameter) for name, parameter in stage.parameters.items()}
+        outline = layers, parameters
     outlines = list(filter(None, ranks.from_every_rank(outline)))
-    layers = {path: layer for stage, _ in outlines for path, layer in stage.items()}
+    layers = {path: layer for stage_layers, _ in outlines for path, layer in stage_layers.items()}
     with paddle.utils.unique_name.guard("other_stage_"):
-        tensors = {name: empty_parameter(*it) for _, stage in outlines for name, it in stage.items()} | own.parameters
+        tensors: dict[str, paddle.Tensor] = {}
+        for _, parameters in outlines:
+            tensors |= {name: empty_parameter(*parameter) for name, parameter in parameters.items()}
+        tensors |= stage.parameters
         built = {path: _class_of(layer.classes)() for path, layer in layers.items()}
     for path in sorted(layers, key=lambda path: _number_in_pipeline(path, layers)):
         if layers[path].is_grouped:
             mark_as_grouped(built[path])
         if path:
-            built[path.rpartition(".")[0]].add_sublayer(path.rpartition(".")[2], built[path])
+            parent, _, attribute = path.rpartition(".")
+            built[parent].add_sublayer(attribute, built[path])
         for index, name in enumerate(layers[path].parameters):
             owner, _, attribute = name.rpartition(".")
             built[path].add_parameter(attribute if owner == path else f"tied_{index}", tensors[name])
@@ -58,7 +63,8 @@ def whole_model(own: ModelIndex) -> ModelIndex:
 
 def _outline_of(parameter: paddle.Tensor) -> _Parameter:
     attributes = {name: getattr(parameter, name, None) for name in _ATTRIBUTES}
-    if isinstance(multiplier := parameter.optimize_attr.get("learning_rate"), (int, float)):
+    multiplier = parameter.optimize_attr.get("learning_rate")
+    if isinstance(multiplier, (int, float)):
         attributes["optimize_attr"] = {"learning_rate": multiplier}
     return _Parameter(list(parameter.shape), dtype_of(parameter), attributes)
 
@@ -71,8 +77,9 @@ def _number_in_pipeline(path: str, layers: dict[str, _Layer]) -> int:
 
 @cache
 def _class_of(names: tuple[str, ...]) -> type:
-    """One without code, whose bases have these names."""
+    """Return a class without code, whose bases have these names."""
     cls: type = next(base for base in _BASES if base.__name__ in names)
-    for name in reversed([name for name in names if name not in {base.__name__ for base in cls.__mro__}]):
+    inherited = {base.__name__ for base in cls.__mro__}
+    for name in reversed([name for name in names if name not in inherited]):
         cls = type(name, (cls,), {})
     return cls
