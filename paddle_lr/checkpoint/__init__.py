@@ -1,1 +1,1 @@
-"""Saving a run, and going on with it exactly."""
+"""Saving a run, and resuming it exactly."""

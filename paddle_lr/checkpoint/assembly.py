@@ -1,4 +1,4 @@
-"""From the arguments of a save or a load to named components."""
+"""The named components that the arguments of a save or a load stand for."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class Parts:
-    """What a run consists of. `optimizer` and `loader` may each be one, or a list or mapping."""
+    """The objects of a run. `optimizer` and `loader` may each be one object, or a list or mapping of them."""
 
     model: Model
     optimizer: Any
@@ -43,53 +43,54 @@ class Parts:
             raise TypeError(f"state must map names to objects with a state_dict; got {type(self.state).__name__}")
         optimizers = list(self.optimizers.values())
         weights = Weights(self.model, optimizers, self.trainable_only)
-        found: dict[str, Component] = {name: UserState(own, name) for name, own in _named("state", self.state).items()}
-        found["model"] = weights
-        found["averaged_names"] = AveragedNames(weights, _named("state", self.state))
-        found |= {
-            name: LoaderPosition(own, name, optimizers, self.allows_other_data)
-            for name, own in _named("loader", self.loader).items()
-        }
-        found |= {} if self.scaler is None else {"scaler": ScalerState(self.scaler)}
-        found |= {name: OptimizerState(own, name, weights) for name, own in self.optimizers.items()}
+        holders = _named("state", self.state)
+        components: dict[str, Component] = {name: UserState(holder, name) for name, holder in holders.items()}
+        components["model"] = weights
+        components["averaged_names"] = AveragedNames(weights, holders)
+        for name, loader in _named("loader", self.loader).items():
+            components[name] = LoaderPosition(loader, name, optimizers, self.allows_other_data)
+        if self.scaler is not None:
+            components["scaler"] = ScalerState(self.scaler)
+        for name, optimizer in self.optimizers.items():
+            components[name] = OptimizerState(optimizer, name, weights)
         if optimizers:
-            found |= {
-                "gradients": ZeroedGradients(weights.tensors, optimizers if weights.is_sharded else ()),
-                "pending_gradients": PendingGradients(weights, optimizers),
-                "random": RandomState(is_settled),
-            }
-        return found
+            components["gradients"] = ZeroedGradients(weights.tensors, optimizers if weights.is_sharded else ())
+            components["pending_gradients"] = PendingGradients(weights, optimizers)
+            components["random"] = RandomState(is_settled)
+        return components
 
     def disagreement(self, **more: Any) -> str | None:
-        """What differs between the ranks and must not, as text. All ranks must call this."""
-        own = dict(more)
+        """Describe the first setting that differs between the ranks and must not. All ranks must call this."""
+        settings = dict(more)
         for name, loader in _named("loader", self.loader).items():
-            own |= {f"the {name}'s {key}": value for key, value in loader.shared_settings().items()}
+            settings |= {f"the {name}'s {key}": value for key, value in loader.shared_settings().items()}
         for name, optimizer in self.optimizers.items():
-            own[f"the {name}'s learning rates"] = group_lrs(optimizer)
+            settings[f"the {name}'s learning rates"] = group_lrs(optimizer)
+            scheduler = scheduler_of(optimizer)
             # In a warm-up, all rates start at 0.
-            if hasattr(scheduler := scheduler_of(optimizer), "curve"):
-                own[f"the {name}'s next learning rate"] = scheduler.curve.at(scheduler.last_epoch + 1)
-        first, *others = ranks.from_every_rank(own)
+            if hasattr(scheduler, "curve"):
+                settings[f"the {name}'s next learning rate"] = scheduler.curve.at(scheduler.last_epoch + 1)
+        first, *others = ranks.from_every_rank(settings)
         for rank, other in enumerate(others, 1):
-            for key in (key for key in {**first, **other} if first.get(key) != other.get(key)):
-                return (
-                    f"the ranks differ in {key}: rank 0 has {shown(first.get(key))}, and rank {rank} has "
-                    f"{shown(other.get(key))}. Give all ranks the same config, dataset and loader seed"
-                )
+            for key in first | other:
+                if first.get(key) != other.get(key):
+                    return (
+                        f"the ranks differ in {key}: rank 0 has {shown(first.get(key))}, and rank {rank} has "
+                        f"{shown(other.get(key))}. Give all ranks the same config, dataset and loader seed"
+                    )
         return None
 
 
 def _named(kind: str, given: Any) -> dict[str, Any]:
-    if isinstance(given, (Mapping, list, tuple)):
-        return {
-            f"{kind}.{key}": own for key, own in (given.items() if isinstance(given, Mapping) else enumerate(given))
-        }
+    if isinstance(given, Mapping):
+        return {f"{kind}.{key}": item for key, item in given.items()}
+    if isinstance(given, (list, tuple)):
+        return {f"{kind}.{index}": item for index, item in enumerate(given)}
     return {} if given is None else {kind: given}
 
 
 def on_all_ranks(work: Callable[[], _Value], is_first: bool = False) -> _Value:
-    """`ranks.all_or_none`, for work that may take minutes on one of them. `is_first` marks a call's first step."""
+    """Run `ranks.all_or_none` on work that may take minutes on one rank. `is_first` marks a call's first step."""
 
     def then_wait() -> _Value:
         try:

@@ -1,4 +1,4 @@
-"""Telling how today's run differs from the saved one, in a few lines however many parameters it is."""
+"""The warning about how the current run differs from the saved one. It stays short for any number of parameters."""
 
 from __future__ import annotations
 
@@ -11,16 +11,19 @@ _MOST_LINES = 5
 
 
 def warn_of_changes(changes: Mapping[str, str]) -> None:
-    """`changes` says for each parameter's name what has changed."""
+    """Warn of `changes`, which maps a parameter's name to a description of what has changed."""
     names_by_change: dict[str, list[str]] = {}
     for name, change in changes.items():
         names_by_change.setdefault(change, []).append(name)
     listed = list(names_by_change.items())
-    lines = [
-        f"{', '.join(names[:2])}{f' and {len(names) - 2:,} more' * (len(names) > 2)}: {change}"
-        for change, names in listed[:_MOST_LINES]
-    ]
-    if rest := sum(len(names) for _, names in listed[_MOST_LINES:]):
+    lines = []
+    for change, names in listed[:_MOST_LINES]:
+        subject = ", ".join(names[:2])
+        if len(names) > 2:
+            subject += f" and {len(names) - 2:,} more"
+        lines.append(f"{subject}: {change}")
+    rest = sum(len(names) for _, names in listed[_MOST_LINES:])
+    if rest:
         lines.append(f"and {rest:,} more parameters; describe(optimizer) has the present settings")
     if lines:
         text = "".join(f"\n  {printable(line)}" for line in lines)

@@ -24,7 +24,7 @@ _SCALER_COUNTERS = ("scale", "incr_count", "decr_count")
 
 
 class RandomState(Component):
-    """`is_settled` says that nothing has been drawn since `generators.settle`."""
+    """The global generators. `is_settled` says that nothing has been drawn since `generators.settle`."""
 
     is_per_rank = True
 
@@ -34,10 +34,10 @@ class RandomState(Component):
     def dump(self) -> Saved:
         if not self._is_settled:
             generators.settle()
-        pythons, numpys = global_random.get_state()
+        python_state, numpy_state = global_random.get_state()
         states: dict[str, Any] = {
-            "python": pythons,
-            "numpy": numpys,
+            "python": python_state,
+            "numpy": numpy_state,
             "paddle": generators.dump(),
             "degrees": model_degrees(),
         }
@@ -48,10 +48,11 @@ class RandomState(Component):
 
     def check(self, saved: Saved | None) -> Commit:
         # Ranks that work on one batch must draw alike, which those of another layout did not.
-        if saved is None or not saved.is_own or saved.state.get("degrees", [1, 1, 1]) != model_degrees():
+        if saved is None or not saved.is_own or saved.state["degrees"] != model_degrees():
             return nothing
         state = saved.state["python"], saved.state["numpy"]
-        restore_paddle, named = generators.staged(saved.state["paddle"]), saved.state.get("named", {})
+        restore_paddle = generators.staged(saved.state["paddle"])
+        named = saved.state.get("named", {})  # A run without named generators does not store the key.
 
         def restore() -> None:
             global_random.set_state(state)
@@ -64,7 +65,7 @@ class RandomState(Component):
 
 
 class ScalerState(Component):
-    """The scaler's settings stay today's, and so does a fixed scale."""
+    """A scaler's scale and counters. A load keeps its current settings, and also a fixed scale."""
 
     is_per_rank = True
 
@@ -89,7 +90,7 @@ class ScalerState(Component):
 
 
 class LoaderPosition(Component):
-    """A loader that is not sharded may read other data on each rank."""
+    """A loader's position. It is kept for each rank if the loader is not sharded, as each may read other data."""
 
     def __init__(self, loader: Any, name: str, optimizers: Sequence[Any], allows_other_data: bool = False) -> None:
         if not isinstance(loader, BaseLoader):
@@ -97,21 +98,25 @@ class LoaderPosition(Component):
                 "loader must come from create_dataloader; "
                 "Paddle's own DataLoader does not know which batches the loop has used"
             )
-        self.loader, self._name, self.is_per_rank = loader, name, loader.batch_sampler.nranks == 1
+        self.loader = loader
+        self.is_per_rank = loader.batch_sampler.nranks == 1
+        self._name = name
         self._allows_other_data = allows_other_data
         self._optimizers = optimizers
-        self._schedulers = [own for own in map(scheduler_of, optimizers) if own is not None]
+        self._schedulers = [scheduler for scheduler in map(scheduler_of, optimizers) if scheduler is not None]
         for scheduler in self._schedulers:
-            if loop_watch := getattr(scheduler, "loop_watch", None):
+            loop_watch = getattr(scheduler, "loop_watch", None)
+            if loop_watch:
                 loop_watch.follow_loader(loader.counts)
 
     def dump(self) -> Saved:
-        counting = (own for own in self._schedulers if isinstance(own, Scheduler) and own.iter_step)
-        updates = next((own.last_epoch for own in counting), None)
+        ours = [scheduler for scheduler in self._schedulers if isinstance(scheduler, Scheduler)]
+        updates = next((scheduler.last_epoch for scheduler in ours if scheduler.iter_step), None)
         if updates == 0 and any(map(is_within_accumulation, self._optimizers)):
             updates = None  # The first batch has been used, although it has made no update yet.
-        state, arrays = self.loader.position_state(updates), dict[str, Any]()
-        waits = any(map(partial(_acts_between_epochs, epoch=state["epoch"]), self._schedulers))
+        state = self.loader.position_state(updates)
+        waits = any(_acts_between_epochs(scheduler, state["epoch"]) for scheduler in self._schedulers)
+        arrays: dict[str, Any] = {}
         return Saved({"position": packed(state, self._name, arrays), "waits_for_epoch_end": waits}, arrays)
 
     def check(self, saved: Saved | None) -> Commit:
@@ -122,10 +127,11 @@ class LoaderPosition(Component):
                 stacklevel=2,
             )
             return nothing
-        # Today's scheduler says for itself whether it waits. Of another kind, only the saved run could tell.
+        # A scheduler of ours says for itself whether it waits. For another kind, only the saved run could tell.
+        waited = saved.state["waits_for_epoch_end"]
         reenters = any(
-            _acts_between_epochs(own, None) if isinstance(own, Scheduler) else saved.state["waits_for_epoch_end"]
-            for own in self._schedulers
+            _acts_between_epochs(scheduler, None) if isinstance(scheduler, Scheduler) else waited
+            for scheduler in self._schedulers
         )
         position = unpacked(saved.state["position"], saved.arrays)
         if self._allows_other_data:
@@ -134,14 +140,14 @@ class LoaderPosition(Component):
 
 
 def _acts_between_epochs(scheduler: Any, epoch: int | None) -> bool:
-    """Whether the scheduler may wait for a step or a metric after the last batch of `epoch`."""
+    """Return whether the scheduler may wait for a step or a metric after the last batch of `epoch`."""
     if isinstance(scheduler, Scheduler):
         return has_plateau(scheduler) or not scheduler.iter_step
     return scheduler.last_epoch == epoch
 
 
 class UserState(Component):
-    """Anything with `state_dict` and `set_state_dict`. Only setting a state tells whether it fits."""
+    """Any object with `state_dict` and `set_state_dict`. Only setting a state tells whether it fits."""
 
     is_per_rank = True
 
@@ -149,7 +155,9 @@ class UserState(Component):
         setter = getattr(holder, "set_state_dict", None) or getattr(holder, "load_state_dict", None)
         if setter is None or not hasattr(holder, "state_dict"):
             raise TypeError(f"{name} must have state_dict() and set_state_dict(); got {type(holder).__name__}")
-        self._holder, self._set, self._name = holder, setter, name
+        self._holder = holder
+        self._set = setter
+        self._name = name
 
     def dump(self) -> Saved:
         arrays: dict[str, Any] = {}

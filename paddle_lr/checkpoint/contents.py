@@ -1,4 +1,4 @@
-"""How components lie in a checkpoint's manifest and among its tensors, in each version of the format."""
+"""How components are laid out in a checkpoint's manifest and among its tensors."""
 
 from __future__ import annotations
 
@@ -16,24 +16,25 @@ from ..distributed.parts import Part
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.ops import on_host
 from ..paddle_internals.sharding import LocalShard
+from . import upgrade
 from .folder import Files
 from .protocol import Saved
 from .stored import Reader, Stored
 from .tensor_files import Entry
-from .trees import packed
 
 Dumps = Mapping[str, Saved]
 
 
-def entries_of(shared: Dumps, own: Dumps, rank: int) -> dict[str, Entry]:
-    """All that this rank could write, by the keys in a file."""
+def entries_of(shared: Dumps, per_rank: Dumps, rank: int) -> dict[str, Entry]:
+    """Return every tensor that this rank could write, by its key in a file."""
     entries = {}
-    for dumps in (shared, own):
+    for dumps in (shared, per_rank):
         for name, saved in dumps.items():
-            for key, value in saved.arrays.items():
+            for array_key, value in saved.arrays.items():
                 tensor, part = value if isinstance(value, LocalShard) else (value, Part.whole(value.shape))
-                key, dtype = f"{quote(name, safe='')}/{key}", dtype_of(tensor).replace("bfloat16", "uint16")
-                if part is None or dumps is own:
+                key = f"{quote(name, safe='')}/{array_key}"
+                dtype = dtype_of(tensor).replace("bfloat16", "uint16")
+                if part is None or dumps is per_rank:
                     entries[f"rank/{rank}/{key}"] = Entry(dtype, list(tensor.shape), partial(on_host, tensor))
                 elif part.is_whole:
                     entries[key] = Entry(dtype, list(part.shape), partial(_elements, tensor, part))
@@ -47,37 +48,46 @@ def _elements(tensor: Any, part: Part) -> np.ndarray:
 
 
 def require_whole(keys: Iterable[str]) -> None:
-    """The parts that all ranks offer must add up to their tensors."""
-    lengths, whole = Counter[tuple[str, int]](), set[str]()
+    """Raise unless the parts that all ranks offer add up to their tensors."""
+    lengths: Counter[tuple[str, int]] = Counter()
+    whole: set[str] = set()
     for _, part, key in map(_parsed, keys):
         if part:
             lengths[key, math.prod(part.shape)] += part.length
         else:
             whole.add(key)
-    if wrong := [key for (key, size), length in lengths.items() if length != size or key in whole]:
+    wrong = [key for (key, size), length in lengths.items() if length != size or key in whole]
+    if wrong:
         raise ValueError(
             f"the ranks' parts of {shown(wrong)} do not make a whole; save when all are at the same update"
         )
 
 
 def _parsed(key: str) -> tuple[int | None, Part | None, str]:
-    kind, label, rest = key.split("/", 2) if key.startswith(("rank/", "part/")) else ("", "", key)
-    return int(label) if kind == "rank" else None, Part.from_label(label) if kind == "part" else None, rest
+    """Split a key in a file into its rank, its part, and `COMPONENT/NAME`."""
+    if not key.startswith(("rank/", "part/")):
+        return None, None, key
+    kind, label, rest = key.split("/", 2)
+    if kind == "rank":
+        return int(label), None, rest
+    return None, Part.from_label(label), rest
 
 
 class Contents:
     """A checkpoint that has passed its checksums."""
 
     def __init__(self, files: Files) -> None:
-        self.path, self.checksum = files.manifest, files.checksum
-        state, reader = _from_version_1(files.state) if files.version == 1 else files.state, Reader()
-        self._shared, self._ranks = state["shared"], state["ranks"]
+        self.path = files.manifest
+        self.checksum = files.checksum
+        self._shared = files.state["shared"]
+        self._ranks = files.state["ranks"]
         self._arrays: dict[tuple[int | None, str], dict[str, Stored]] = defaultdict(dict)
+        reader = Reader()
         for file in files.tensors:
             for key, view in file.views().items():
-                rank, part, rest = _parsed(key)
-                name, own_key = ("model", rest) if files.version == 1 and rank is not None else rest.split("/", 1)
-                stored = self._arrays[rank, unquote(name)].setdefault(own_key, Stored(reader))
+                rank, part, rest = _parsed(upgrade.current_tensor_key(key, files.version))
+                name, array_key = rest.split("/", 1)
+                stored = self._arrays[rank, unquote(name)].setdefault(array_key, Stored(reader))
                 stored.pieces.append((part or Part.whole(view.shape), view, file))
 
     @property
@@ -85,23 +95,25 @@ class Contents:
         return {*self._shared, *self._ranks[0]}
 
     def get(self, name: str, rank: int = 0) -> Saved | None:
-        """A rank's own tensors take the place of shared ones."""
-        source = rank if rank < len(self._ranks) else 0
+        """Return one component as `rank` saved it, or None if there is none."""
+        source = self._source_of(rank)
+        if name in self._shared or name in self._ranks[source]:
+            return self._component(name, rank)
+        return None
+
+    def components(self, rank: int) -> dict[str, Saved]:
+        """Return all components as `rank` saved them."""
+        names = [*self._shared, *self._ranks[self._source_of(rank)]]
+        return {name: self._component(name, rank) for name in names}
+
+    def _source_of(self, rank: int) -> int:
+        """Return the saved rank that `rank` loads from. One that the saved run did not have loads from rank 0."""
+        return rank if rank < len(self._ranks) else 0
+
+    def _component(self, name: str, rank: int) -> Saved:
+        source = self._source_of(rank)
+        # A rank's own tensors take the place of shared ones.
         arrays = {**self._arrays[None, name], **self._arrays[source, name]}
         if name in self._shared:
             return Saved(self._shared[name], arrays)
-        return Saved(self._ranks[source][name], arrays, source == rank) if name in self._ranks[source] else None
-
-
-def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    loader, scheduler = state["loader"], state["scheduler"]
-    shared = {
-        "model": {"tensors": state["model"], "stop_gradient": None, "left_out": {}},
-        "optimizer": {"class": state["optimizer"], "scheduler": scheduler, "rates": state["rates"], "settings": {}},
-        "gradients": state["zeroed_gradients"],
-        "extra": state["extra"],
-    }
-    if loader:
-        waits = bool(scheduler) and scheduler["last_epoch"] == loader["epoch"]
-        shared["loader"] = {"position": packed(loader, "loader", {}), "waits_for_epoch_end": waits}
-    return {"shared": shared, "ranks": state["ranks"]}
+        return Saved(self._ranks[source][name], arrays, is_own=source == rank)

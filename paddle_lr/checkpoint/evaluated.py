@@ -16,7 +16,6 @@ from ..optim.rules import schedule_free
 from ..optim.state import EMA_SLOTS
 from ..optim.writes import master_for
 from ..paddle_internals.dtypes import widened_array
-from .contents import Contents
 from .protocol import Commit, Component, Saved, nothing
 from .stored import Stored
 from .weights import Weights
@@ -26,7 +25,7 @@ _SCHEDULE_FREE_SLOTS = {*schedule_free.FORMULA.states, "beta1"}
 
 
 class AveragedNames(Component):
-    """For each `EMA` in `state`, the checkpoint's names of the tensors that it averages, by its own names."""
+    """For each `EMA` in `state`, a mapping from its names for the tensors that it averages to the checkpoint's."""
 
     is_per_stage = True
 
@@ -45,21 +44,21 @@ class AveragedNames(Component):
         return nothing
 
 
-def evaluated_model(contents: Contents, rank: int, averaged: bool) -> Saved:
-    """The component `model`, with each array in the most exact form that the checkpoint has."""
-    model = contents.get("model", rank)
-    assert model is not None
-    run = contents.get("run")
+def evaluated_model(components: Mapping[str, Saved], averaged: bool) -> Saved:
+    """Return the component `model`, with each array in the most exact form that the checkpoint has."""
+    model = components["model"]
+    run = components.get("run")
     is_averaged = averaged and not (run and "best" in run.state)  # That has the very weights that were scored.
     better: dict[str, Any] = {}
-    for name in sorted(name for name in contents.names if name.startswith("optimizer")):
-        better |= _from_optimizer(model, contents.get(name, rank), is_averaged)
+    for name in sorted(components):
+        if name.startswith("optimizer"):
+            better |= _from_optimizer(model, components[name], is_averaged)
     if is_averaged and all(isinstance(array, _Master) for array in better.values()):
-        better |= _from_separate_ema(model, contents, rank)
+        better |= _from_separate_ema(model, components)
     return model._replace(arrays={**model.arrays, **better})
 
 
-def _from_optimizer(model: Saved, optimizer: Any, is_averaged: bool) -> dict[str, Any]:
+def _from_optimizer(model: Saved, optimizer: Saved, is_averaged: bool) -> dict[str, Any]:
     state: dict[str, dict[str, Stored]] = defaultdict(dict)
     for key, array in optimizer.arrays.items():
         slot, _, name = key.partition("/")
@@ -78,31 +77,38 @@ def _from_optimizer(model: Saved, optimizer: Any, is_averaged: bool) -> dict[str
     return {**masters, **(averages or implied)}
 
 
-def _from_separate_ema(model: Saved, contents: Contents, rank: int) -> dict[str, Stored]:
-    """The averages of the first `EMA` in `state` that covers some of the model."""
-    recorded = contents.get("averaged_names")
-    keys = recorded.state if recorded else sorted(name for name in contents.names if name.startswith("state."))
-    for key in keys:
-        averages = _averages_in(contents.get(key, rank))
-        # Earlier releases did not record the names.
-        names = recorded.state[key] if recorded else {name: name for name in averages if name in model.arrays}
-        if any(own not in averages or averages[own].shape != model.arrays[name].shape for own, name in names.items()):
-            raise ValueError(f"each rank has only a part of the EMA in its {key}; pass averaged=False")
+def _from_separate_ema(model: Saved, components: Mapping[str, Saved]) -> dict[str, Stored]:
+    """Return the averages of the first `EMA` in `state` that covers some of the model."""
+    for key, names in components["averaged_names"].state.items():
+        averages = averages_in(components[key])
+        for ema_name, name in names.items():
+            if ema_name not in averages or averages[ema_name].shape != model.arrays[name].shape:
+                raise ValueError(f"each rank has only a part of the EMA in its {key}; pass averaged=False")
         if names:
-            return {name: averages[own] for own, name in names.items()}
+            return {name: averages[ema_name] for ema_name, name in names.items()}
     return {}
 
 
-def _averages_in(saved: Any) -> dict[str, Stored]:
-    """From the packed `state_dict` of an `EMA`, without reading them. Any other state has none."""
-    items = saved.state.get("dict", []) if isinstance(saved.state, dict) else []
-    if [key for key, _ in items] != ["updates", "averages"] or not isinstance(items[1][1], dict):
+def averages_in(saved: Saved) -> dict[str, Stored]:
+    """Return the averages in the packed `state_dict` of an `EMA`, without reading them. Any other state has none."""
+    items = _packed_items(saved.state)
+    if [key for key, _ in items] != ["updates", "averages"]:
         return {}
-    return {name: saved.arrays[value["tensor"]] for name, value in items[1][1].get("dict", []) if "tensor" in value}
+    _, packed_averages = items[1]
+    averages = {}
+    for name, value in _packed_items(packed_averages):
+        if isinstance(value, dict) and "tensor" in value:
+            averages[name] = saved.arrays[value["tensor"]]
+    return averages
+
+
+def _packed_items(tree: Any) -> list[Any]:
+    """Return the items of a packed mapping. Any other packed value has none."""
+    return tree.get("dict", []) if isinstance(tree, dict) else []
 
 
 class _Derived:
-    """Reads as a `Stored` does."""
+    """A weight that is computed from stored tensors, and is read like a `Stored`."""
 
     weight: Any
 
@@ -123,10 +129,9 @@ class _Master(_Derived):
     master: Stored
 
     def read(self, part: Part) -> np.ndarray:
-        """The weight may have been set after its master's last update."""
-        master, weight = (
-            paddle.to_tensor(one.read(part), place=paddle.CPUPlace()) for one in (self.master, self.weight)
-        )
+        master = paddle.to_tensor(self.master.read(part), place=paddle.CPUPlace())
+        weight = paddle.to_tensor(self.weight.read(part), place=paddle.CPUPlace())
+        # The weight may have been set after its master's last update.
         return master_for(weight, master).numpy()
 
 

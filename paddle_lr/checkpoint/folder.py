@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ..config.errors import shown
-from . import tensor_files
+from . import tensor_files, upgrade
 
-FORMAT, VERSION = "paddle_lr checkpoint", 2
-MANIFEST, TENSORS = "checkpoint.json", "tensors.safetensors"
+FORMAT = "paddle_lr checkpoint"
+VERSION = 2
+MANIFEST = "checkpoint.json"
+TENSORS = "tensors.safetensors"
 _LARGEST_MANIFEST = 2**28
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _SUBFOLDER = re.compile(r"state-([0-9a-f]{8})[0-9a-f]{8}")
@@ -39,20 +41,30 @@ class Files(NamedTuple):
 
 
 def step_folders(output_dir: Path) -> dict[int, Path]:
-    """The folders in a run's `output_dir` that are named after a step, in the order of the steps."""
-    matches = ((_STEP.fullmatch(path.name), path) for path in output_dir.iterdir() if path.is_dir())
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+    """Return the folders in a run's `output_dir` that are named after a step, in the order of the steps."""
+    folders = {}
+    for path in output_dir.iterdir():
+        match = _STEP.fullmatch(path.name)
+        if match and path.is_dir():
+            folders[int(match[1])] = path
+    return dict(sorted(folders.items()))
 
 
 def newest_in(path: Path) -> Path:
-    """The newest checkpoint of a run's folder. Any other path stands for itself."""
-    steps = step_folders(path).values() if path.is_dir() and not (path / MANIFEST).exists() else ()
-    return [path, *(step for step in steps if (step / MANIFEST).exists())][-1]
+    """Return the newest checkpoint in a run's folder. Any other path is returned as it is."""
+    if path.is_dir() and not (path / MANIFEST).exists():
+        for step_folder in reversed(step_folders(path).values()):
+            if (step_folder / MANIFEST).exists():
+                return step_folder
+    return path
 
 
 @contextmanager
 def new_subfolder(folder: Path) -> Iterator[Path]:
-    """For one process, which may let others write there. Unless it calls `commit`, the checkpoint stays as it was."""
+    """Make the subfolder for a save. Unless `commit` is called, the checkpoint stays as it was.
+
+    One process calls this, and may let others write there.
+    """
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
@@ -70,12 +82,12 @@ def new_subfolder(folder: Path) -> Iterator[Path]:
 
 
 def tensor_file_name(rank: int | None) -> str:
-    """That of a rank in a split run, or else the only one."""
+    """Return the name of a rank's file in a split run, or for None that of the only file."""
     return TENSORS if rank is None else f"tensors-{rank}.safetensors"
 
 
 def write_tensors(file: Path, entries: Mapping[str, tensor_files.Entry], approve: Callable[[], None]) -> dict[str, Any]:
-    """`approve` runs while the disk is busy."""
+    """Write and sync a tensor file, and return its size and checksum. `approve` runs while the disk is busy."""
     if not file.parent.is_dir():
         raise FileNotFoundError(
             f"{file.parent} is not there; each rank writes its own part, so they need a shared folder"
@@ -110,7 +122,8 @@ def _committed(folder: Path) -> set[str]:
 def _write_manifest(subfolder: Path, state: Mapping[str, Any], files: Mapping[str, Any]) -> None:
     manifest = {"format": FORMAT, "version": VERSION, "folder": subfolder.name, "files": files, "state": state}
     manifest = json.loads(json.dumps(manifest))  # As it will be read: JSON joins a surrogate pair, for one.
-    if len(text := json.dumps({**manifest, "checksum": _checksum(manifest)})) > _LARGEST_MANIFEST:
+    text = json.dumps({**manifest, "checksum": _checksum(manifest)})
+    if len(text) > _LARGEST_MANIFEST:
         raise ValueError(
             f"with its extra, {MANIFEST} would be larger than the limit of 256 MiB; pass large data as arrays in state="
         )
@@ -119,7 +132,10 @@ def _write_manifest(subfolder: Path, state: Mapping[str, Any], files: Mapping[st
 
 
 def read(folder: Path, rank: int = 0, ranks: int = 1) -> Files:
-    """Once the files have passed their checksums. The `ranks` share out those of a split run, so all must succeed."""
+    """Map a checkpoint's files, and verify their checksums.
+
+    The `ranks` divide the files of a split run among them, so the call must succeed on all.
+    """
     manifest = manifest_of(folder)
     while True:
         try:
@@ -127,7 +143,8 @@ def read(folder: Path, rank: int = 0, ranks: int = 1) -> Files:
             break
         except FileNotFoundError as error:
             # Another process has saved meanwhile. A file that is mapped stays readable when it is removed.
-            if (newer := manifest_of(folder))["checksum"] == manifest["checksum"]:
+            newer = manifest_of(folder)
+            if newer["checksum"] == manifest["checksum"]:
                 raise DamagedError(f"{error.filename} is missing") from None
             manifest = newer
     for index, (file, entry) in enumerate(_files_in(folder, manifest).items()):
@@ -141,22 +158,19 @@ def manifest_of(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(
             f"{folder} is not a checkpoint's folder: there is no {folder / MANIFEST}. Check the path"
         )
-    manifest = _read_manifest(folder / MANIFEST)
-    if manifest["version"] == 1:
-        manifest |= {"folder": manifest["tensors"]["folder"], "files": {TENSORS: manifest["tensors"]}}
-    return manifest
+    return upgrade.current_manifest(_read_manifest(folder / MANIFEST))
 
 
 def remove(folder: Path) -> None:
-    """Our files, and then the folder if nothing else is in it. The manifest goes first, so no damaged one is left."""
-    (folder / MANIFEST).unlink(missing_ok=True)
+    """Remove our files, and then the folder if nothing else is in it."""
+    (folder / MANIFEST).unlink(missing_ok=True)  # It goes first, so that no damaged checkpoint is left.
     _sweep(folder, keep=set())
     with suppress(OSError):
         folder.rmdir()
 
 
 def is_unfinished(folder: Path) -> bool:
-    """Whether it has only what a first save leaves behind if it is killed."""
+    """Return whether the folder has only what a first save leaves behind if it is killed."""
     names = [path.name for path in folder.iterdir()]
     return bool(names) and all(map(_is_subfolder_name, names))
 
@@ -168,7 +182,8 @@ def _files_in(folder: Path, manifest: Mapping[str, Any]) -> dict[Path, Any]:
 
 
 def _mapped_whole(file: Path, entry: Mapping[str, Any]) -> tensor_files.Mapped:
-    if (size := file.stat().st_size) != entry["bytes"]:
+    size = file.stat().st_size
+    if size != entry["bytes"]:
         raise DamagedError(f"{file} is truncated or damaged: it has {size:,} bytes, not {entry['bytes']:,}")
     return tensor_files.Mapped(file)
 
@@ -186,7 +201,8 @@ def _read_manifest(file: Path) -> dict[str, Any]:
         raise DamagedError(f"{file} is truncated or damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise DamagedError(f"{file} is damaged, or was not written by save_checkpoint")
-    if isinstance(version := manifest.get("version"), int) and version > VERSION:
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION:
         raise _NewerError(f"{file} has version {shown(version)}, and this release reads {VERSION}; upgrade paddle_lr")
     if manifest.get("checksum") != _checksum({key: value for key, value in manifest.items() if key != "checksum"}):
         raise DamagedError(f"{file} is damaged: its checksum does not match")
@@ -198,24 +214,25 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 
 
 def _in_use(folder: Path) -> set[str]:
-    """The subfolders that must outlive a failed save. A folder that is not ours is refused."""
+    """Return the subfolders that must outlive a failed save. A folder that is not ours is refused."""
     names = {path.name for path in folder.iterdir()}
     ours = set(filter(_is_subfolder_name, names))
     if MANIFEST in names:
         try:
             return {manifest_of(folder)["folder"]}
-        except ValueError as error:
-            if isinstance(error, _NewerError):
-                raise
+        except _NewerError:
+            raise
+        except ValueError:
             if ours:
                 return ours
-    if others := sorted(names - ours):
+    others = sorted(names - ours)
+    if others:
         raise ValueError(f"{folder} holds {shown(others)} and no checkpoint; give the checkpoint a folder of its own")
     return set()
 
 
 def _subfolder_name(token: str) -> str:
-    """Half of it is a checksum of the other half, so no name that a user makes up is taken for ours."""
+    """Return a name that ends in a checksum of `token`, so that no name that a user makes up is taken for ours."""
     return f"state-{token}{xxhash.xxh32_hexdigest(token.encode())}"
 
 
@@ -255,7 +272,7 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Two runs that save to one folder take turns, or each would sweep away the other's work."""
+    """Lock the folder. Two runs that save there must take turns, or each would sweep away the other's work."""
     if sys.platform == "win32":
         yield
         return

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import paddle
 
@@ -16,12 +16,13 @@ from ..config.errors import Place, shown
 from ..distributed import ranks
 from ..optim.settings.names import Model
 from ..paddle_internals.listening import loading
-from . import folder
+from . import folder, upgrade
 from .assembly import Parts, on_all_ranks
 from .components import UserState
 from .contents import Contents
 from .evaluated import evaluated_model
-from .protocol import Commit, Component
+from .protocol import Commit, Component, Saved
+from .weights import Weights
 
 
 def load_checkpoint(
@@ -77,55 +78,63 @@ def _undamaged(path: Path) -> Contents:
 
 
 def read_contents(path: Path) -> Contents:
-    """All ranks must call this, and give up if it fails on one."""
-    share = (paddle.distributed.get_rank(), paddle.distributed.get_world_size()) if ranks.are_connected() else ()
-    return Contents(folder.read(path, *share))
+    """Read and verify a checkpoint. All ranks must call this, and give up if it fails on one."""
+    if not ranks.are_connected():
+        return Contents(folder.read(path))
+    return Contents(folder.read(path, paddle.distributed.get_rank(), paddle.distributed.get_world_size()))
 
 
 def load_components(contents: Contents, parts: Parts, averaged: bool = True) -> None:
     if len(set(ranks.from_every_rank(contents.checksum))) > 1:
         raise ValueError(f"the ranks see different checkpoints in {contents.path.parent}; copy rank 0's to every node")
-    rank = paddle.distributed.get_rank()
 
-    def check() -> tuple[dict[str, Component], dict[str, Commit]]:
+    def check() -> tuple[dict[str, Component], dict[str, Saved], dict[str, Commit]]:
         components = parts.components()
+        weights = cast(Weights, components["model"])
         with naming(contents.path):
-            saved = {name: contents.get(name, rank) for name in components}
+            saved = contents.components(paddle.distributed.get_rank())
+            saved = upgrade.current_components(saved, weights.tensors.keys(), weights.is_stage)
             if not parts.optimizers:
-                saved["model"] = evaluated_model(contents, rank, averaged)
-            commits = {name: own.check(saved[name]) for name, own in components.items()}
-        unused = sorted(own for own in contents.names - components.keys() if own.startswith(("state.", "optimizer")))
-        if unused and parts.optimizers:
-            warnings.warn(
-                f"the checkpoint also has {shown(unused)}, which this load does not restore; "
-                "pass them to load_checkpoint too",
-                stacklevel=2,
-            )
-        return components, commits
+                saved["model"] = evaluated_model(saved, averaged)
+            commits = {name: component.check(saved.get(name)) for name, component in components.items()}
+        if parts.optimizers:
+            _warn_of_unused(contents.names - components.keys())
+        return components, saved, commits
 
-    components, commits = on_all_ranks(check)
-    weights: Any = components["model"]
+    components, saved, commits = on_all_ranks(check)
+    weights = cast(Weights, components["model"])
     with naming(contents.path):
-        weights.check_all_stages(contents.get("model", rank))
-    # The user's objects go first, as only they can still refuse.
-    users = {name: own for name, own in components.items() if isinstance(own, UserState)}
+        weights.check_all_stages(saved["model"])
     with loading(weights.tensors.values()):
+        # The user's objects go first, as only they can still refuse.
         with ExitStack() as undo:
 
-            def commit_users() -> None:
-                for name, own in users.items():
-                    undo.callback(own.check(own.dump()))
-                    commits.pop(name)()
+            def commit_user_states() -> None:
+                for name, component in components.items():
+                    if isinstance(component, UserState):
+                        undo.callback(component.check(component.dump()))
+                        commits.pop(name)()
 
-            ranks.all_or_none(commit_users)
+            ranks.all_or_none(commit_user_states)
             undo.pop_all()
         on_all_ranks(lambda: [commit() for commit in commits.values()])
-    for name, own in components.items():
-        own.report(contents.get(name, rank))
+    for name, component in components.items():
+        component.report(saved.get(name))
+
+
+def _warn_of_unused(names: set[str]) -> None:
+    unused = sorted(name for name in names if name.startswith(("state.", "optimizer")))
+    if unused:
+        warnings.warn(
+            f"the checkpoint also has {shown(unused)}, which this load does not restore; "
+            "pass them to load_checkpoint too",
+            stacklevel=3,
+        )
 
 
 @contextmanager
 def naming(file: str | os.PathLike[str]) -> Iterator[None]:
+    """Put the name of the file before the message of any `ValueError` in the block."""
     try:
         yield
     except ValueError as error:

@@ -14,7 +14,10 @@ def nothing() -> None:
 
 
 class Saved(NamedTuple):
-    """`state` is JSON. On a load, `is_own` is false for a rank that the saved run did not have, which gets rank 0's."""
+    """What a component stores: `state` is JSON, and `arrays` are its tensors.
+
+    On a load, `is_own` is false for a rank that the saved run did not have, which gets rank 0's state.
+    """
 
     state: Any
     arrays: Mapping[str, Any] = MappingProxyType({})
@@ -22,7 +25,7 @@ class Saved(NamedTuple):
 
 
 class Component:
-    """Each rank's state is kept if `is_per_rank`. Else rank 0's serves all.
+    """One piece of a checkpoint. With `is_per_rank`, each rank's state is kept; otherwise rank 0's serves all.
 
     With `is_per_stage`, the states of a pipeline's stages are joined. An array that is `LocalShard` may be a part of a
     tensor. On a load, each array is `Stored`.
@@ -35,7 +38,7 @@ class Component:
         raise NotImplementedError
 
     def rank_arrays(self) -> Mapping[str, Any]:
-        """The arrays of a shared component that this rank has other values of. On a load, they replace the shared."""
+        """Return the arrays of a shared component that differ on this rank. On a load, they replace the shared ones."""
         return {}
 
     def check(self, saved: Saved | None) -> Commit:

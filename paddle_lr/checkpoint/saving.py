@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import signal
+import threading
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +27,6 @@ from . import folder
 from .assembly import Parts, on_all_ranks
 from .contents import entries_of, require_whole
 from .protocol import Component, Record, Saved
-from .signals import handlers_postponed
 from .tensor_files import Entry
 from .trees import as_json
 from .weights import Weights
@@ -64,7 +65,8 @@ def save_checkpoint(
         ...     paddle_lr.load_checkpoint(folder, model=model, optimizer=optimizer)
         {'epoch': 3}
     """
-    parts, location = Parts(model, optimizer, loader, scaler, state, trainable_only), Path(path).expanduser()
+    parts = Parts(model, optimizer, loader, scaler, state, trainable_only)
+    location = Path(path).expanduser()
 
     def components() -> dict[str, Component]:
         if not parts.optimizers:
@@ -74,19 +76,49 @@ def save_checkpoint(
     def approve(weights: Weights) -> None:
         if (location / folder.MANIFEST).exists():
             require_finite(weights)
-        elif problem := _not_finite(weights):
+            return
+        problem = _not_finite(weights)
+        if problem:
             warnings.warn(problem, stacklevel=2)
 
-    with handlers_postponed():
+    with _signal_handlers_postponed():
         save_components(location, components, approve)
-        if problem := parts.disagreement():
+        problem = parts.disagreement()
+        if problem:
             warnings.warn(problem, stacklevel=2)
+
+
+@contextmanager
+def _signal_handlers_postponed() -> Iterator[None]:
+    """Run the script's signal handlers only after the block. A plain Ctrl-C still interrupts it.
+
+    A handler that saves must not start in the middle of another save.
+    """
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # Handlers run only there.
+        for number in signal.valid_signals():
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                handlers[int(number)] = handler
+    received: dict[int, Any] = {}
+    for signal_number in handlers:
+        signal.signal(signal_number, received.__setitem__)
+    try:
+        yield
+    finally:
+        for signal_number, handler in handlers.items():
+            signal.signal(signal_number, handler)
+        for signal_number, frame in received.items():
+            handlers[signal_number](signal_number, frame)
 
 
 def save_components(
     path: Path, components_of: Callable[[], Mapping[str, Component]], approve: Callable[[Weights], None]
 ) -> None:
-    """Rank 0 writes, or in a split run each rank its part. A writer calls `approve` before anything is replaced."""
+    """Write a checkpoint from rank 0, or in a split run each part from its rank.
+
+    A rank that writes calls `approve` before anything is replaced.
+    """
     rank = paddle.distributed.get_rank()
 
     def prepare() -> tuple[Mapping[str, Any], dict[str, str]]:
@@ -96,69 +128,103 @@ def save_components(
     components, checksums = on_all_ranks(prepare, is_first=True)
     weights = components["model"]
     everyone = ranks.from_every_rank((weights.is_split, checksums))
-    is_split = any(own for own, _ in everyone)
-    first = {name: checksum for _, own in reversed(everyone) for name, checksum in own.items()}
-    differing = {name: weights.tensors[name] for name in checksums if checksums[name] != first[name]}
+    is_split = any(is_rank_split for is_rank_split, _ in everyone)
+    is_writer = is_split or rank == 0
+    first_checksums: dict[str, str] = {}
+    for _, rank_checksums in reversed(everyone):
+        first_checksums |= rank_checksums
+    differing = [name for name in checksums if checksums[name] != first_checksums[name]]
 
-    def dump() -> tuple[dict[str, Entry], _Offer]:
-        own = {name: part.dump() for name, part in components.items() if part.is_per_rank}
-        own |= {name: Saved(None, arrays) for name, part in components.items() if (arrays := part.rank_arrays())}
-        own["model"] = Saved(None, {name: resident(tensor) for name, tensor in differing.items()})
-        shared = {
-            name: part.dump() for name, part in components.items() if not part.is_per_rank and (is_split or not rank)
-        }
-        entries = entries_of(shared, own, rank)
-        leads = weights.is_stage and leads_its_stage()
-        told = {name: it.state for name, it in shared.items() if not rank or (leads and components[name].is_per_stage)}
-        sent = {key: None if is_split or not rank else np.array(entry.fetch()) for key, entry in entries.items()}
-        return entries, _Offer(told, {name: saved.state for name, saved in own.items()}, sent)
-
-    entries, offer = on_all_ranks(dump)
+    entries, offer = on_all_ranks(lambda: _dump(components, differing, is_writer))
     offers = ranks.from_every_rank(offer)
-    writers = {key: index for index, own in reversed(list(enumerate(offers))) for key in own.tensors}
+    # The lowest rank that has a tensor writes it.
+    writers: dict[str, int] = {}
+    for offering_rank in reversed(range(len(offers))):
+        writers |= dict.fromkeys(offers[offering_rank].tensors, offering_rank)
     require_whole(writers)
     if is_split:
         entries = {key: entry for key, entry in entries.items() if writers[key] == rank}
     else:
-        sent = {key: array for own in offers[1:] for key, array in own.tensors.items()}
-        entries |= {key: Entry(str(own.dtype), list(own.shape), own.view) for key, own in sent.items()}
-    state = {"shared": reduce(_joined, (own.shared for own in offers)), "ranks": [own.own for own in offers]}
-    _write(path, state, entries if is_split or not rank else None, is_split, partial(approve, weights))
+        for offer in offers[1:]:
+            for key, array in offer.tensors.items():
+                entries[key] = Entry(str(array.dtype), list(array.shape), array.view)
+    state = {
+        "shared": reduce(_joined, (offer.shared for offer in offers)),
+        "ranks": [offer.per_rank for offer in offers],
+    }
+    _write(path, state, entries if is_writer else None, is_split, partial(approve, weights))
 
 
 class _Offer(NamedTuple):
-    """A rank's states, and the keys of its tensors. One that writes no file sends their values along."""
+    """A rank's states, and the keys of its tensors. A rank that writes no file sends their values along."""
 
     shared: dict[str, Any]
-    own: dict[str, Any]
+    per_rank: dict[str, Any]
     tensors: dict[str, Any]
 
 
+def _dump(components: Mapping[str, Any], differing: list[str], is_writer: bool) -> tuple[dict[str, Entry], _Offer]:
+    """Return this rank's tensors, and what it tells the others. `differing` names the buffers that it keeps apart."""
+    rank = paddle.distributed.get_rank()
+    weights = components["model"]
+    per_rank = {name: component.dump() for name, component in components.items() if component.is_per_rank}
+    for name, component in components.items():
+        arrays = component.rank_arrays()
+        if arrays:
+            per_rank[name] = Saved(None, arrays)
+    per_rank["model"] = Saved(None, {name: resident(weights.tensors[name]) for name in differing})
+    shared = {}
+    if is_writer:
+        shared = {name: component.dump() for name, component in components.items() if not component.is_per_rank}
+    entries = entries_of(shared, per_rank, rank)
+
+    leads_stage = weights.is_stage and leads_its_stage()
+    shared_states = {}
+    for name, saved in shared.items():
+        if rank == 0 or (leads_stage and components[name].is_per_stage):
+            shared_states[name] = saved.state
+    rank_states = {name: saved.state for name, saved in per_rank.items()}
+    tensors = {key: None if is_writer else np.array(entry.fetch()) for key, entry in entries.items()}
+    return entries, _Offer(shared_states, rank_states, tensors)
+
+
 def _joined(first: Any, second: Any) -> Any:
-    """Two stages' states have names as keys, or in lists."""
+    """Join the states of two stages, which have the names of tensors as keys or in lists."""
     if isinstance(first, dict) and isinstance(second, dict):
-        return first | {key: _joined(first[key], own) if key in first else own for key, own in second.items()}
-    are_names = isinstance(first, list) and first != second and all(isinstance(own, str) for own in (*first, *second))
-    return list(dict.fromkeys((*first, *second))) if are_names else first
+        joined = dict(first)
+        for key, value in second.items():
+            joined[key] = _joined(first[key], value) if key in first else value
+        return joined
+    if isinstance(first, list) and first != second:
+        items = [*first, *second]
+        if all(isinstance(item, str) for item in items):
+            return list(dict.fromkeys(items))
+    return first
 
 
 def _write(
     path: Path, state: Any, entries: Mapping[str, Entry] | None, is_split: bool, approve: Callable[[], None]
 ) -> None:
     rank = paddle.distributed.get_rank()
-    name = folder.tensor_file_name(rank if is_split else None)
+    file_name = folder.tensor_file_name(rank if is_split else None)
     with ExitStack() as stack:
-        own = on_all_ranks(lambda: None if rank else stack.enter_context(folder.new_subfolder(path)).name)
-        subfolder = path / str(ranks.from_every_rank(own)[0])
-        written = on_all_ranks(
-            lambda: {} if entries is None else {name: folder.write_tensors(subfolder / name, entries, approve)}
-        )
-        files = {name: entry for own in ranks.from_every_rank(written) for name, entry in own.items()}
-        on_all_ranks(lambda: None if rank else folder.commit(subfolder, state, files))
+        created = on_all_ranks(lambda: stack.enter_context(folder.new_subfolder(path)).name if rank == 0 else None)
+        subfolder = path / str(ranks.from_every_rank(created)[0])
+
+        def write_file() -> dict[str, Any]:
+            if entries is None:
+                return {}
+            return {file_name: folder.write_tensors(subfolder / file_name, entries, approve)}
+
+        files: dict[str, Any] = {}
+        for written in ranks.from_every_rank(on_all_ranks(write_file)):
+            files |= written
+        on_all_ranks(lambda: folder.commit(subfolder, state, files) if rank == 0 else None)
 
 
 def require_finite(weights: Weights) -> None:
-    if problem := _not_finite(weights):
+    problem = _not_finite(weights)
+    if problem:
         raise ValueError(f"{problem}, so the last checkpoint is kept; go back to it, with a lower learning rate")
 
 

@@ -14,7 +14,7 @@ from .tensor_files import Mapped
 
 
 class Reader:
-    """Lets go of a file's pages at the next read, so that a load holds one tensor at a time."""
+    """A reader releases a file's pages at the next read, so that a load holds one tensor at a time."""
 
     _last: Mapped | None = None
 
@@ -26,7 +26,7 @@ class Reader:
 
 @dataclass
 class Stored:
-    """The whole tensor, for NumPy and for `named_state.staged`."""
+    """A whole stored tensor, which NumPy and `named_state.staged` can read."""
 
     reader: Reader
     pieces: list[tuple[Part, np.ndarray, Mapped]] = field(default_factory=list)
@@ -40,15 +40,16 @@ class Stored:
         return self.pieces[0][1].dtype
 
     def read(self, part: Part) -> np.ndarray:
-        """Its elements, flat. If a rank saved just this part, they are a view of the file."""
-        for own, elements, file in self.pieces:
-            if own == part:
+        """Return the elements of `part`, flat. If a rank saved just this part, they are a view of the file."""
+        for saved_part, elements, file in self.pieces:
+            if saved_part == part:
                 self.reader.turn_to(file)
                 return elements.reshape(-1)
-        result, found = np.empty(part.length, self.dtype), 0
-        for own, elements, file in self.pieces:
+        result = np.empty(part.length, self.dtype)
+        found = 0
+        for saved_part, elements, file in self.pieces:
             self.reader.turn_to(file)
-            found += copy_overlap(own, elements.reshape(-1), part, result)
+            found += copy_overlap(saved_part, elements.reshape(-1), part, result)
         assert found == part.length, "a save checks that the parts cover the tensor"
         return result
 
@@ -59,7 +60,9 @@ class Stored:
         return self.read(Part.whole(self.shape))
 
     def __getitem__(self, box: Sequence[slice]) -> np.ndarray:
-        part = Part.box(self.shape, [own.start for own in box], [own.stop - own.start for own in box])
+        corner = [span.start for span in box]
+        size = [span.stop - span.start for span in box]
+        part = Part.box(self.shape, corner, size)
         return self.read(part).reshape(part.size)
 
 
@@ -80,4 +83,7 @@ class Portion:
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         padding = math.prod(self.shape) - self.part.length
-        return (np.pad(self.elements(), (0, padding)) if padding else self.elements()).reshape(self.shape)
+        elements = self.elements()
+        if padding:
+            elements = np.pad(elements, (0, padding))
+        return elements.reshape(self.shape)

@@ -13,20 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-_CODES = {
-    **{
-        f"{kind}{8 * size}": f"{kind[0].upper()}{8 * size}"
-        for kind in ("int", "uint", "float")
-        for size in (1, 2, 4, 8)
-    },
-    **{"complex64": "C64", "bool": "BOOL"},
-}
+_CODES = {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)}
+_CODES |= {"complex64": "C64", "bool": "BOOL"}
 _DTYPES = {code: name for name, code in _CODES.items()}
 _STRIDE = 2**23
 
 
 class Entry(NamedTuple):
-    """`fetch` gives the contiguous array, which for a device's tensor is a copy."""
+    """A tensor to write. `fetch` returns the contiguous array, which for a device's tensor is a copy."""
 
     dtype: str
     shape: list[int]
@@ -38,14 +32,17 @@ class Entry(NamedTuple):
 
 
 def write(file: Path, entries: Mapping[str, Entry]) -> dict[str, Any]:
-    """Gives the file's size and checksum."""
+    """Write the file, and return its size and checksum."""
     keys = sorted(entries, key=lambda key: -np.dtype(entries[key].dtype).itemsize)  # So that each is aligned.
-    header, end, checksum = {}, 0, xxhash.xxh3_128()
+    header = {}
+    end = 0
     for key in keys:
-        offsets = [end, end := end + entries[key].bytes]
+        offsets = [end, end + entries[key].bytes]
+        end = offsets[1]
         header[key] = {"dtype": _CODES[entries[key].dtype], "shape": entries[key].shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    checksum = xxhash.xxh3_128()
     with file.open("wb") as stream:
 
         def add(data: Any) -> None:
@@ -60,14 +57,15 @@ def write(file: Path, entries: Mapping[str, Entry]) -> dict[str, Any]:
 
 
 class Mapped:
-    """It stays readable when the file is removed. Pages that were read count as memory until `release`."""
+    """A memory-mapped file, which stays readable when it is removed. Read pages count as memory until `release`."""
 
     def __init__(self, file: Path) -> None:
         with file.open("rb") as stream:
             self._pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
     def checksum(self) -> str:
-        checksum, data = xxhash.xxh3_128(), memoryview(self._pages)
+        checksum = xxhash.xxh3_128()
+        data = memoryview(self._pages)
         for first in range(0, len(data), _STRIDE):
             checksum.update(data[first : first + _STRIDE])
             self.release()
@@ -76,10 +74,11 @@ class Mapped:
     def views(self) -> dict[str, np.ndarray]:
         start = 8 + int.from_bytes(self._pages[:8], "little")
         data = np.frombuffer(self._pages, np.uint8, offset=start)
-        return {
-            key: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-            for key, entry in json.loads(self._pages[8:start]).items()
-        }
+        views = {}
+        for key, entry in json.loads(self._pages[8:start]).items():
+            first, end = entry["data_offsets"]
+            views[key] = data[first:end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        return views
 
     def release(self) -> None:
         if os.name == "posix":

@@ -12,7 +12,7 @@ from ..config.errors import shown
 from ..paddle_internals.dtypes import numbers_of
 
 _DEEPEST = 100
-_STORED_DTYPES = {*"?bBhHiIlLqQefdF"}
+_STORED_DTYPES = set("?bBhHiIlLqQefdF")
 
 
 def _check_depth(name: str, depth: int) -> None:
@@ -23,17 +23,18 @@ def _check_depth(name: str, depth: int) -> None:
 
 
 def as_json(value: Any, name: str, depth: int = 0) -> Any:
-    """Arrays and tensors become numbers or lists. What JSON would change in silence is refused."""
+    """Return `value` with its arrays and tensors as numbers or lists. What JSON would silently change is refused."""
     _check_depth(name, depth)
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     elif paddle.is_tensor(value):
         value = numbers_of(value).tolist()
     if isinstance(value, Mapping):
-        if keys := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(
-                f"{name} has the key {shown(keys[0])}, and the keys of JSON are strings; convert it with str()"
-            )
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(
+                    f"{name} has the key {shown(key)}, and the keys of JSON are strings; convert it with str()"
+                )
         return {key: as_json(item, f"{name}[{key!r}]", depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [as_json(item, f"{name}[{index}]", depth + 1) for index, item in enumerate(value)]
@@ -46,29 +47,35 @@ def as_json(value: Any, name: str, depth: int = 0) -> Any:
 
 
 def packed(value: Any, name: str, arrays: dict[str, Any], depth: int = 0) -> Any:
-    """JSON from which `unpacked` gives the same types again. Each tensor, array or `bytes` is added to `arrays`."""
+    """Return JSON from which `unpacked` restores the same types. Tensors, arrays and `bytes` are added to `arrays`."""
     _check_depth(name, depth)
     if isinstance(value, Mapping):
-        items = (
-            (packed(key, name, arrays, depth + 1), packed(item, f"{name}[{key!r}]", arrays, depth + 1))
+        items = [
+            [packed(key, name, arrays, depth + 1), packed(item, f"{name}[{key!r}]", arrays, depth + 1)]
             for key, item in value.items()
-        )
-        return {"dict": list(map(list, items))}
+        ]
+        return {"dict": items}
     if isinstance(value, (list, tuple)):
         listed = [packed(item, f"{name}[{index}]", arrays, depth + 1) for index, item in enumerate(value)]
         return {"tuple": listed} if isinstance(value, tuple) else listed
-    kinds = {"tensor": paddle.Tensor, "array": np.ndarray, "scalar": np.generic, "bytes": bytes}
-    kind = None if isinstance(value, str) else next((own for own, cls in kinds.items() if isinstance(value, cls)), None)
-    if kind is None:
-        return as_json(value, name)
-    array = (
-        value.numpy() if kind == "tensor" else np.frombuffer(value, np.uint8) if kind == "bytes" else np.array(value)
-    )
+    if isinstance(value, paddle.Tensor):
+        return {"tensor": _set_aside(value.numpy(), name, arrays)}
+    if isinstance(value, np.ndarray):
+        return {"array": _set_aside(np.array(value), name, arrays)}
+    if isinstance(value, np.generic) and not isinstance(value, str):
+        return {"scalar": _set_aside(np.array(value), name, arrays)}
+    if isinstance(value, bytes):
+        return {"bytes": _set_aside(np.frombuffer(value, np.uint8), name, arrays)}
+    return as_json(value, name)
+
+
+def _set_aside(array: np.ndarray, name: str, arrays: dict[str, Any]) -> str:
+    """Add `array` to `arrays`, and return its key."""
     if array.dtype.char not in _STORED_DTYPES:
         raise TypeError(f"{name} is an array of {array.dtype}, which cannot be saved; convert it to numbers or a list")
     key = str(len(arrays))
     arrays[key] = array
-    return {kind: key}
+    return key
 
 
 def unpacked(tree: Any, arrays: Mapping[str, Any]) -> Any:
@@ -77,12 +84,15 @@ def unpacked(tree: Any, arrays: Mapping[str, Any]) -> Any:
     if not isinstance(tree, dict):
         return tree
     ((kind, content),) = tree.items()
-    if kind in ("dict", "tuple"):
-        return (dict if kind == "dict" else tuple)(unpacked(content, arrays))
+    if kind == "dict":
+        return dict(unpacked(content, arrays))
+    if kind == "tuple":
+        return tuple(unpacked(content, arrays))
     array = np.asarray(arrays[content]).copy()
-    return {
-        "tensor": paddle.to_tensor,
-        "array": np.asarray,
-        "scalar": lambda own: own[()],
-        "bytes": np.ndarray.tobytes,
-    }[kind](array)
+    if kind == "tensor":
+        return paddle.to_tensor(array)
+    if kind == "scalar":
+        return array[()]
+    if kind == "bytes":
+        return array.tobytes()
+    return array

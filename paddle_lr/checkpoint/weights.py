@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..paddle_internals.ops import cast_array, checksum_of, fill_from
 from ..paddle_internals.optimizers import innermost
 from ..paddle_internals.pipeline import shared_parameters, stages_in
 from ..paddle_internals.sharding import all_parameters, sharding_of, sharding_of_model
-from ..paddle_internals.wrappers import optimizer_wrappers, without_prefixes
+from ..paddle_internals.wrappers import optimizer_wrappers
 from .changes import warn_of_changes
 from .protocol import Commit, Component, Saved
 
@@ -32,10 +32,10 @@ _WIDER = {"float16": ("float32", "float64"), "bfloat16": ("float32", "float64"),
 
 
 def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Tensor]:
-    """For what works only if each rank has all of the model and its state."""
+    """Return the model's tensors, for a caller that needs each rank to have all of the model and its state."""
     tensors = all_tensors(model, optimizers)
     is_split = any(getattr(tensor, "is_distributed", False) or tensor.is_dist() for tensor in tensors.values())
-    if is_split or splits_the_model() or any(sharding_of(own).is_sharded for own in optimizers):
+    if is_split or splits_the_model() or any(sharding_of(optimizer).is_sharded for optimizer in optimizers):
         raise ValueError(
             "this works for data-parallel runs; here a rank has only a part of the model or its state. "
             "Do this in a run without sharding"
@@ -44,7 +44,7 @@ def whole_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.T
 
 
 def all_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Tensor]:
-    """The model's tensors, once it is clear that they are all there is to save or to load."""
+    """Return the model's tensors, after checking that they are all there is to save or to load."""
     ranks.require_connection()
     tensors = without_ties(stored_tensors(model))
     for name, tensor in tensors.items():
@@ -55,14 +55,15 @@ def all_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Ten
             raise TypeError(f"optimizer must be a paddle.optimizer.Optimizer, got {type(optimizer).__name__}")
         if isinstance(innermost(optimizer), paddle.optimizer.LBFGS):
             raise TypeError("the history of LBFGS belongs to no single parameter, and cannot be saved; use paddle.save")
-        if any("inner_optimizer" in vars(own) for own in optimizer_wrappers(optimizer)):
+        if any("inner_optimizer" in vars(wrapper) for wrapper in optimizer_wrappers(optimizer)):
             raise TypeError(
                 f"{type(optimizer).__name__} keeps state outside its state_dict(), which cannot be saved; "
                 "train without this wrapper"
             )
         sharding_of(optimizer)  # Its refusals name the cause better.
-        if strays := set(all_parameters(optimizer)).difference(tensors.values()):
-            names = shown(sorted(name_in(innermost(optimizer), own) for own in strays))
+        strays = set(all_parameters(optimizer)).difference(tensors.values())
+        if strays:
+            names = shown(sorted(name_in(innermost(optimizer), parameter) for parameter in strays))
             raise ValueError(
                 f"the optimizer updates {names}, which the model lacks; pass the same layers as to the builder"
             )
@@ -70,49 +71,58 @@ def all_tensors(model: Model, optimizers: Sequence[Any]) -> dict[str, paddle.Ten
 
 
 class Weights(Component):
-    """With `trainable_only`, a parameter that has not been trained is left out, and its checksum is kept."""
+    """The model's tensors. With `trainable_only`, only the checksum of a parameter that was never trained is kept."""
 
     is_per_stage = True
 
     def __init__(self, model: Model, optimizers: Sequence[Any], trainable_only: bool = False) -> None:
-        tensors, self._is_resuming = all_tensors(model, optimizers), bool(optimizers)
+        tensors = all_tensors(model, optimizers)
+        self._is_resuming = bool(optimizers)
         stages = stages_in(bare(model)) if ranks.are_connected() else []
-        copies = [own for stage in stages for own in shared_parameters(stage) if own[1]]
-        suffixes = {tensor: f"{_COPY}{earlier}" for tensor, earlier, is_tied in copies if not is_tied}
-        tied = {tensor for tensor, _, is_tied in copies if is_tied}
+        suffixes = {}
+        tied = set()
+        for stage in stages:
+            for tensor, earlier_stages, is_tied in shared_parameters(stage):
+                if earlier_stages and is_tied:
+                    tied.add(tensor)
+                elif earlier_stages:
+                    suffixes[tensor] = f"{_COPY}{earlier_stages}"
         self.tensors = {name + suffixes.get(tensor, ""): tensor for name, tensor in tensors.items()}
         # The first stage saves these. Under sharding, its ranks may cut them in other places.
         self.tied_copies = {name for name, tensor in tensors.items() if tensor in tied}
         if optimizers:
             require_training_weights(self.tensors.values(), "save or load a checkpoint")
-        shardings = [(sharding_of(own), set(trained_by(own))) for own in optimizers]
-        of_model = next((own for own, _ in shardings if own.is_sharded), None) or sharding_of_model(layers_of(model))
-        self._held = {name: of_model.held(tensor) for name, tensor in self.tensors.items()}
-        self._updaters = {name: own for own, its in shardings for name, it in self.tensors.items() if it in its}
-        self.trained = {name: self.tensors[name] for name in self._updaters}
+
+        shardings = [sharding_of(optimizer) for optimizer in optimizers]
+        sharded = [sharding for sharding in shardings if sharding.is_sharded]
+        model_sharding = sharded[0] if sharded else sharding_of_model(layers_of(model))
+        self._shards = {name: model_sharding.held(tensor) for name, tensor in self.tensors.items()}
+        # For each trained tensor, the sharding of the optimizer that updates it.
+        self._shardings = {}
+        for optimizer, sharding in zip(optimizers, shardings):
+            trained = set(trained_by(optimizer))
+            self._shardings.update({name: sharding for name, tensor in self.tensors.items() if tensor in trained})
+        self.trained = {name: self.tensors[name] for name in self._shardings}
+
         self.is_stage = bool(stages)
-        are_parts = any(not own.is_whole or own.part is None for own in self._held.values())
-        self.is_sharded = of_model.is_sharded or any(own.is_dist() for own in self.tensors.values())
-        self.is_split = self.is_stage or self.is_sharded or are_parts
+        has_parts = any(not shard.is_whole or shard.part is None for shard in self._shards.values())
+        self.is_sharded = model_sharding.is_sharded or any(tensor.is_dist() for tensor in self.tensors.values())
+        self.is_split = self.is_stage or self.is_sharded or has_parts
         self._left_out: set[str] = set()
         if trainable_only:
             mark_as_trained(self.trained.values())
-            layers = bare(model).sublayers(include_self=True)
-            still = {
-                id(own) for layer in layers for own in direct_parameters(layer) if not hasattr(own, "_was_trained")
-            }
-            still -= {id(own) for layer in layers for own in running_statistics_of(layer)}
+            untrained = _untrained_ids(model)
             # The checksum of a part would mean nothing to another layout.
-            self._left_out = {name for name in self._whole_names() if id(self.tensors[name]) in still}
+            self._left_out = {name for name in self._whole_names() if id(self.tensors[name]) in untrained}
 
     def _whole_names(self) -> list[str]:
-        return [name for name, held in self._held.items() if held.part is not None and held.is_whole]
+        return [name for name, shard in self._shards.items() if shard.part is not None and shard.is_whole]
 
     def _descriptions(self) -> dict[str, list[Any]]:
-        return {name: [dtype_of(held.tensor), held.whole_shape] for name, held in self._held.items()}
+        return {name: [dtype_of(shard.tensor), shard.whole_shape] for name, shard in self._shards.items()}
 
     def _checksum(self, name: str, dtype: str | None = None) -> str:
-        tensor = self._held[name].tensor
+        tensor = self._shards[name].tensor
         return checksum_of(tensor if dtype is None else tensor.detach().astype(dtype))
 
     def dump(self) -> Saved:
@@ -120,14 +130,15 @@ class Weights(Component):
             "tensors": self._descriptions(),
             "stop_gradient": [name for name, tensor in self.tensors.items() if tensor.stop_gradient],
             "left_out": {name: self._checksum(name) for name in sorted(self._left_out)},
-            "per_rank": {name: rank_layout() for name, held in self._held.items() if held.part is None},
+            "per_rank": {name: rank_layout() for name, shard in self._shards.items() if shard.part is None},
         }
-        own = self._held | {name: it.local_weight(self.tensors[name]) for name, it in self._updaters.items()}
+        updated = {name: sharding.local_weight(self.tensors[name]) for name, sharding in self._shardings.items()}
+        shards = self._shards | updated
         unsaved = self._left_out | self.tied_copies
-        return Saved(state, {name: held for name, held in own.items() if held and name not in unsaved})
+        return Saved(state, {name: shard for name, shard in shards.items() if shard and name not in unsaved})
 
     def untrained_checksums(self) -> dict[str, str]:
-        """Of what no gradient keeps alike on all ranks, such as the statistics of a BatchNorm."""
+        """Return the checksums of what no gradient keeps alike on all ranks, such as the statistics of a BatchNorm."""
         names = [
             name for name in self._whole_names() if self.tensors[name].stop_gradient and name not in self._left_out
         ]
@@ -136,23 +147,23 @@ class Weights(Component):
     def check(self, saved: Saved | None) -> Commit:
         assert saved is not None
         require_training_weights(self.tensors.values(), "load a checkpoint")
-        described = self._by_own_names(saved, saved.state["tensors"])
-        if others := [name for name, layout in saved.state.get("per_rank", {}).items() if layout != rank_layout()]:
+        described = self._with_new_copies(saved, saved.state["tensors"])
+        layouts = saved.state["per_rank"]
+        others = [name for name, layout in layouts.items() if layout != rank_layout()]
+        if others:
             raise ValueError(
-                f"it has other values of {shown(others)} for each of {saved.state['per_rank'][others[0]][0]} ranks, "
+                f"it has other values of {shown(others)} for each of {layouts[others[0]][0]} ranks, "
                 "so it needs the same ranks in the same layout"
             )
         narrower = {} if self._is_resuming else self._narrower_dtypes(described)
         described |= {name: [dtype_of(self.tensors[name]), described[name][1]] for name in narrower}
-        check_descriptions(self._descriptions(), {n: it for n, it in described.items() if self.expects(n)})
-        left_out = {
-            name: own
-            for name, own in self._by_own_names(saved, saved.state["left_out"]).items()
-            if name in self.tensors
-        }
+        expected = {name: description for name, description in described.items() if self.expects(name)}
+        check_descriptions(self._descriptions(), expected)
+        checksums = self._with_new_copies(saved, saved.state["left_out"])
+        left_out = {name: checksum for name, checksum in checksums.items() if name in self.tensors}
         self._check_frozen(left_out, narrower)
-        arrays = self._by_own_names(saved, saved.arrays)
-        stored = {name: held for name, held in self._held.items() if name not in left_out}
+        arrays = self._with_new_copies(saved, saved.arrays)
+        stored = {name: shard for name, shard in self._shards.items() if name not in left_out}
 
         def restore() -> None:
             for name, (tensor, part) in stored.items():
@@ -164,32 +175,35 @@ class Weights(Component):
         return restore
 
     def _narrower_dtypes(self, described: Mapping[str, list[Any]]) -> dict[str, str]:
-        """The saved dtypes of the tensors that the model has in a wider one."""
+        """Return the saved dtypes of the tensors that the model has in a wider one."""
         saved = {name: dtype for name, (dtype, _) in described.items() if name in self.tensors}
         return {name: dtype for name, dtype in saved.items() if dtype_of(self.tensors[name]) in _WIDER.get(dtype, ())}
 
-    def _by_own_names(self, saved: Saved, values: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy that the saved run did not have gets the value of the first stage."""
-        found = dict(zip(map(self.naming(saved), values), values.values()))
-        new = {name: name.partition(_COPY)[0] for name in self.tensors if name not in saved.state["tensors"]}
-        return found | {name: found[first] for name, first in new.items() if first in found}
-
-    def naming(self, saved: Saved) -> Callable[[str], str]:
-        """From a saved name to today's. The first release stored the prefix of some wrappers."""
-        names = saved.state["tensors"]
-        return without_prefixes if self.tensors.keys().isdisjoint(names) and not self.is_stage else str
+    def _with_new_copies(self, saved: Saved, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `values`, with the first stage's value for each copy that the saved run did not have."""
+        completed = dict(values)
+        for name in self.tensors:
+            original = name.partition(_COPY)[0]
+            if name not in saved.state["tensors"] and original in values:
+                completed[name] = values[original]
+        return completed
 
     def expects(self, name: str) -> bool:
-        """A stage leaves the other tensors to the other stages."""
+        """Return whether a saved tensor is for this rank. A stage leaves the other tensors to the other stages."""
         return name in self.tensors or not (self.is_stage or _COPY in name)
 
     def check_all_stages(self, saved: Saved) -> None:
-        """All ranks must call this."""
-        stages = ranks.from_every_rank([*self.tensors] * leads_its_stage()) if self.is_stage else [self.tensors]
-        unused = sorted(saved.state["tensors"].keys() - {name for own in stages for name in own})
-        if self.is_stage and (surplus := [name for name in unused if _COPY not in name]):
+        """Raise or warn if no stage takes a saved tensor. All ranks must call this."""
+        used = set(self.tensors)
+        if self.is_stage:
+            names_by_rank = ranks.from_every_rank(list(self.tensors) if leads_its_stage() else [])
+            used = {name for names in names_by_rank for name in names}
+        unused = sorted(saved.state["tensors"].keys() - used)
+        surplus = [name for name in unused if _COPY not in name]
+        if self.is_stage and surplus:
             raise ValueError(f"it is for another model: it has a surplus {shown(surplus)}")
-        if copies := [name.partition(_COPY)[0] for name in unused if _COPY in name]:
+        copies = [name.partition(_COPY)[0] for name in unused if _COPY in name]
+        if copies:
             warnings.warn(
                 f"the stages of the saved pipeline each had their own {shown(copies)}, and this model takes that of "
                 "the first stage; if a later stage trained one of them, load into a pipeline that shares them too",
@@ -198,13 +212,15 @@ class Weights(Component):
 
     def _check_frozen(self, checksums: Mapping[str, str], narrower: Mapping[str, str]) -> None:
         whole = set(self._whole_names())
-        present = {name: self._checksum(name, narrower.get(name)) for name in checksums if name in whole}
-        if others := [name for name, checksum in present.items() if checksum != checksums[name]]:
+        current = {name: self._checksum(name, narrower.get(name)) for name in checksums if name in whole}
+        others = [name for name, checksum in current.items() if checksum != checksums[name]]
+        if others:
             raise ValueError(
                 f"it has only the trainable weights, and the model's frozen ones are not those of the saved run: "
                 f"{shown(others)}. Load the same pretrained model first, with the same seed for any new frozen layers"
             )
-        if split := [name for name in checksums if name not in whole]:
+        split = [name for name in checksums if name not in whole]
+        if split:
             warnings.warn(
                 f"the checkpoint has only the trainable weights. The ranks now divide {shown(split)}, so it cannot be "
                 "checked that those are the frozen weights of the saved run",
@@ -214,7 +230,7 @@ class Weights(Component):
     def report(self, saved: Saved | None) -> None:
         if saved is None or not self._is_resuming or saved.state["stop_gradient"] is None:
             return
-        before = set(map(self.naming(saved), saved.state["stop_gradient"]))
+        before = set(saved.state["stop_gradient"])
         changes = {
             name: f"stop_gradient from {name in before} to {tensor.stop_gradient}"
             for name, tensor in self.tensors.items()
@@ -228,9 +244,19 @@ def rank_layout() -> list[int]:
 
 
 def mark_as_trained(tensors: Iterable[paddle.Tensor]) -> None:
-    """A trained tensor differs from the pretrained one, so `trainable_only` saves it even while it is frozen."""
+    """Mark tensors so that `trainable_only` saves them even while frozen, as they differ from the pretrained ones."""
     for tensor in tensors:
-        tensor._was_trained = True
+        tensor._was_trained = True  # noqa: SLF001 (The mark is ours, and is private so that users do not see it.)
+
+
+def _untrained_ids(model: Model) -> set[int]:
+    """Return the ids of the parameters that were never trained, and are not running statistics."""
+    untrained: set[int] = set()
+    statistics: set[int] = set()
+    for layer in bare(model).sublayers(include_self=True):
+        untrained.update(id(tensor) for tensor in direct_parameters(layer) if not hasattr(tensor, "_was_trained"))
+        statistics.update(map(id, running_statistics_of(layer)))
+    return untrained - statistics
 
 
 def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> named_state.State:
@@ -243,14 +269,20 @@ def description_of(value: Any) -> list[Any]:
 
 
 def check_descriptions(tensors: Mapping[str, list[Any]], saved: Mapping[str, list[Any]]) -> None:
-    """Both have the `description_of` each tensor."""
-    missing, surplus = sorted(tensors.keys() - saved.keys()), sorted(saved.keys() - tensors.keys())
-    if missing or surplus:
-        sides = [f"{verb} {shown(names)}" for verb, names in (("lacks", missing), ("has a surplus", surplus)) if names]
-        raise ValueError(f"it is for another model: it {' and '.join(sides)}")
-    for name, own in tensors.items():
-        if saved[name] != own:
-            theirs, ours = ("{} {}".format(*both) for both in (saved[name], own))
+    """Raise unless the model's tensors match the saved ones. Both mappings hold the `description_of` each tensor."""
+    missing = sorted(tensors.keys() - saved.keys())
+    surplus = sorted(saved.keys() - tensors.keys())
+    problems = []
+    if missing:
+        problems.append(f"lacks {shown(missing)}")
+    if surplus:
+        problems.append(f"has a surplus {shown(surplus)}")
+    if problems:
+        raise ValueError(f"it is for another model: it {' and '.join(problems)}")
+    for name, description in tensors.items():
+        if saved[name] != description:
+            theirs = "{} {}".format(*saved[name])
+            ours = "{} {}".format(*description)
             raise ValueError(f"it is for another model: its {name} is {theirs}, and the model's is {ours}")
 
 

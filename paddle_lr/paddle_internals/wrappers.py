@@ -19,22 +19,26 @@ WRAPPER_PREFIXES = ("_layers.", "_layer.")
 
 
 def model_wrappers(layer: paddle.nn.Layer) -> Iterator[paddle.nn.Layer]:
-    """From the outermost to the model itself."""
+    """Yield each wrapper from the outermost on, and then the model itself."""
     yield layer
     if isinstance(layer, _MODEL_WRAPPERS):
         yield from model_wrappers(next(layer.children()))
 
 
 def optimizer_wrappers(optimizer: Any) -> Iterator[Any]:
-    """From the outermost to the optimizer itself: fleet's, `LookAhead`, and those of `group_sharded_parallel`."""
+    """Yield each wrapper from the outermost on, and then the optimizer itself.
+
+    The wrappers are fleet's, `LookAhead`, and those of `group_sharded_parallel`.
+    """
     yield optimizer
-    own = getattr(optimizer, "__dict__", {})
-    # Stage 3 wraps nothing, and makes the optimizer its own `_optim`.
-    inner = (
-        own[name] for name in ("_inner_opt", "inner_optimizer", "_optim") if own.get(name, optimizer) is not optimizer
-    )
-    if (found := next(inner, None)) is not None:
-        yield from optimizer_wrappers(found)
+    attributes = getattr(optimizer, "__dict__", {})
+    for name in ("_inner_opt", "inner_optimizer", "_optim"):
+        inner = attributes.get(name, optimizer)
+        # Stage 3 wraps nothing, and makes the optimizer its own `_optim`.
+        if inner is not optimizer:
+            if inner is not None:
+                yield from optimizer_wrappers(inner)
+            return
 
 
 def without_prefixes(name: str) -> str:
@@ -44,6 +48,6 @@ def without_prefixes(name: str) -> str:
 
 
 def for_main_gradients(optimizer: Any) -> Any:
-    """Paddle's optimizers neither read nor clear `main_grad` by themselves."""
-    is_wrapped = any(isinstance(own, MixPrecisionOptimizer) for own in optimizer_wrappers(optimizer))
+    """Return the optimizer in a wrapper that reads and clears `main_grad`, which Paddle's optimizers do not do."""
+    is_wrapped = any(isinstance(wrapper, MixPrecisionOptimizer) for wrapper in optimizer_wrappers(optimizer))
     return optimizer if is_wrapped else MixPrecisionOptimizer(optimizer)

@@ -10,6 +10,7 @@ from typing import Any
 
 import paddle
 
+from ..checkpoint import upgrade
 from ..checkpoint.assembly import Parts
 from ..checkpoint.contents import Contents
 from ..checkpoint.loading import load_components
@@ -25,7 +26,10 @@ _REMEDY = "Choose another output_dir for a new run, or pass allow_changes=True t
 
 @dataclass
 class Past:
-    """`record` is that of the checkpoint in `path`, if there is one. `sections` are those that the run has left."""
+    """What a run did before this process started.
+
+    `record` is that of the checkpoint in `path`, if there is one. `sections` are the run's earlier OPTIMIZER sections.
+    """
 
     path: Path | None = None
     record: Mapping[str, Any] = field(default_factory=dict)
@@ -38,21 +42,25 @@ class Past:
 
 def resume(history: History, parts: Parts, config: Mapping[str, Any], plan: Plan, allow_changes: bool) -> Past:
     """Load the newest checkpoint, if there is one. Nothing changes if the folder is another run's."""
-    contents, past = history.newest(), Past()
+    contents = history.newest()
+    past = Past()
+    has_new_section = False
     if contents is not None:
         saved: Any = contents.get(RECORD)
-        past = Past(contents.path.parent, saved.state, list(saved.state.get("earlier_sections", ())))
+        past = Past(contents.path.parent, saved.state)
         changes = section_record.difference(past.record["section"], config, plan)
         if changes and not allow_changes:
             raise ValueError(f"{past.path} is from another OPTIMIZER section. {_REMEDY} with these changes:{changes}")
-        if changes:
-            past.sections.append(past.record["section"])
+        has_new_section = bool(changes)
         if not allow_changes:
             ranks.all_or_none(lambda: _check_data(contents, parts.loader))
-    if (best := history.best_record()) is not None:
+    best = history.best_record()
+    if contents is not None:
+        past.sections = upgrade.earlier_sections(past.record, best)
+    if has_new_section:
+        past.sections.append(past.record["section"])
+    if best is not None:
         changes = section_record.difference(best["section"], config, plan)
-        if changes and contents is not None and "earlier_sections" not in past.record:
-            past.sections.append(best["section"])  # Earlier releases did not record the sections of a run.
         if not changes or any(best["section"]["keys"] == section["keys"] for section in past.sections):
             past.best = best.get("best") or {}
         elif not allow_changes:
