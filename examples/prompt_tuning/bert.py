@@ -71,7 +71,7 @@ def load_masked_lm(model: str) -> ErnieForMaskedLM:
     network = ErnieForMaskedLM(ErnieConfig(**{key: config[key] for key in _SIZES}, use_task_id=False))
     for layer in network.sublayers():
         if isinstance(layer, paddle.nn.LayerNorm):
-            layer._epsilon = config.get("layer_norm_eps", 1e-12)  # ErnieConfig has no setting for it.
+            layer._epsilon = config.get("layer_norm_eps", 1e-12)  # ErnieConfig has no setting for it.  # noqa: SLF001  ErnieConfig has no setting for it.
     # The masked-LM head does not read the pooler, and DataParallel waits for every trainable weight's gradient.
     for parameter in network.ernie.pooler.parameters():
         parameter.stop_gradient = True

@@ -14,7 +14,7 @@ from ..optim.settings.table import trained_by
 from ..paddle_internals.gradients import gradient_of, has_main_gradient, set_gradient, squared_norm, zero_gradient
 from ..paddle_internals.ops import copy_to, dense
 from ..paddle_internals.optimizers import innermost
-from ..paddle_internals.sharding import drop_gradients, resident
+from ..paddle_internals.sharding import drop_gradients, local_tensor
 from .protocol import Commit, Component, Saved, nothing
 from .weights import Weights, rank_layout
 
@@ -112,7 +112,7 @@ def _gradients_if_any(optimizer: Any) -> dict[paddle.Tensor, paddle.Tensor]:
     present = {parameter: gradient_of(parameter) for parameter in trained_by(optimizer)}
     gradients = {parameter: gradient for parameter, gradient in present.items() if gradient is not None}
     with paddle.no_grad():
-        if not squared_norm(resident(gradient) for gradient in gradients.values() if not gradient.is_complex()):
+        if not squared_norm(local_tensor(gradient) for gradient in gradients.values() if not gradient.is_complex()):
             return {}
     return {
         parameter: dense(gradient, parameter) if gradient.is_selected_rows() else gradient

@@ -20,8 +20,7 @@ from ..optim.settings.table import updater_of
 from ..optim.traits import NUMBER_SLOTS, traits_of
 from ..optim.updater import stage_plain_values, stage_state
 from ..paddle_internals.optimizers import innermost, keeps_masters, rate_attribute_of, scheduler_of
-from ..paddle_internals.sharding import LocalShard, box_of, resident, sharding_of
-from ..paddle_internals.wrappers import without_prefixes
+from ..paddle_internals.sharding import LocalShard, box_of, local_tensor, sharding_of
 from ..schedules.adapters import is_constant
 from ..schedules.scheduler import Scheduler
 from .changes import warn_of_changes
@@ -46,7 +45,7 @@ class OptimizerState(Component):
         """Every rank averages the statistics, whoever updates the layer."""
         tensor = self._tensors[name]
         is_statistic = self._average is not None and tensor in self._average.statistics
-        return self._sharding.held(tensor) if is_statistic else self._sharding.updated(tensor)
+        return self._sharding.local_shard(tensor) if is_statistic else self._sharding.updated(tensor)
 
     def dump(self) -> Saved:
         optimizer, scheduler = self._optimizer, scheduler_of(self._optimizer)
@@ -79,7 +78,7 @@ class OptimizerState(Component):
         return {
             f"{_AVERAGE}/{names[tensor]}": averaged
             for tensor, averaged in average.averages()
-            if tensor in average.statistics and self._sharding.held(tensor).is_whole
+            if tensor in average.statistics and self._sharding.local_shard(tensor).is_whole
         }
 
     def check(self, saved: Saved | None) -> Commit:
@@ -89,7 +88,7 @@ class OptimizerState(Component):
         for key, array in saved.arrays.items():
             slot, _, name = key.partition("/")
             if name:  # The others are inside the plain values.
-                stored[name if name in self._tensors else without_prefixes(name)][slot] = array
+                stored[name][slot] = array
         own = {name: updated for name in stored if name in self._tensors and (updated := self._updated(name))}
         state = {
             name: slots for name, slots in stored.items() if name not in self._tensors and self._weights.expects(name)
@@ -162,8 +161,10 @@ def _is_number(slot: str, shape: Sequence[int]) -> bool:
 def _held(name: str, slot: str, value: paddle.Tensor, updated: LocalShard) -> LocalShard:
     """A slot has a value for each element of what is updated, or else belongs to the whole parameter."""
     if value.is_dist() or (updated.tensor.is_dist() and slot != _AVERAGE):
-        return LocalShard(resident(value), box_of(value))
-    if updated.part is None or (value.shape == resident(updated.tensor).shape and not _is_number(slot, value.shape)):
+        return LocalShard(local_tensor(value), box_of(value))
+    if updated.part is None or (
+        value.shape == local_tensor(updated.tensor).shape and not _is_number(slot, value.shape)
+    ):
         return LocalShard(value, updated.part)
     if math.prod(value.shape) != 1 and not (updated.is_whole and list(updated.part.shape) == updated.tensor.shape):
         raise ValueError(
@@ -178,7 +179,7 @@ def _portion(slot: str, stored: Stored, updated: LocalShard) -> Any:
     is_elementwise = part is not None and stored.shape == part.shape and not _is_number(slot, stored.shape)
     if part is None or not is_elementwise or (tensor.is_dist() and slot != _AVERAGE):
         return stored
-    return Portion(stored, part, resident(tensor).shape)
+    return Portion(stored, part, local_tensor(tensor).shape)
 
 
 def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

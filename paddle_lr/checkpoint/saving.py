@@ -22,7 +22,7 @@ from ..optim.settings.names import Model
 from ..paddle_internals.dtypes import numbers_of
 from ..paddle_internals.fleet import leads_its_stage
 from ..paddle_internals.gradients import squared_norm
-from ..paddle_internals.sharding import resident
+from ..paddle_internals.sharding import local_tensor
 from . import folder
 from .assembly import Parts, on_all_ranks
 from .contents import entries_of, require_whole
@@ -172,7 +172,7 @@ def _dump(components: Mapping[str, Any], differing: list[str], is_writer: bool) 
         arrays = component.rank_arrays()
         if arrays:
             per_rank[name] = Saved(None, arrays)
-    per_rank["model"] = Saved(None, {name: resident(weights.tensors[name]) for name in differing})
+    per_rank["model"] = Saved(None, {name: local_tensor(weights.tensors[name]) for name in differing})
     shared = {}
     if is_writer:
         shared = {name: component.dump() for name, component in components.items() if not component.is_per_rank}
@@ -230,8 +230,10 @@ def require_finite(weights: Weights) -> None:
 
 def _not_finite(weights: Weights) -> str | None:
     with paddle.no_grad():
-        real = [resident(tensor) for tensor in weights.trained.values() if not tensor.is_complex()]
+        real = [local_tensor(tensor) for tensor in weights.trained.values() if not tensor.is_complex()]
         if math.isfinite(squared_norm(real)):
             return None
-    names = [name for name, tensor in weights.trained.items() if not np.isfinite(numbers_of(resident(tensor))).all()]
+    names = [
+        name for name, tensor in weights.trained.items() if not np.isfinite(numbers_of(local_tensor(tensor))).all()
+    ]
     return f"the weights {shown(names)} have NaN or infinity" if names else None

@@ -96,7 +96,7 @@ class Weights(Component):
         shardings = [sharding_of(optimizer) for optimizer in optimizers]
         sharded = [sharding for sharding in shardings if sharding.is_sharded]
         model_sharding = sharded[0] if sharded else sharding_of_model(layers_of(model))
-        self._shards = {name: model_sharding.held(tensor) for name, tensor in self.tensors.items()}
+        self._shards = {name: model_sharding.local_shard(tensor) for name, tensor in self.tensors.items()}
         # For each trained tensor, the sharding of the optimizer that updates it.
         self._shardings = {}
         for optimizer, sharding in zip(optimizers, shardings):
@@ -259,7 +259,7 @@ def _untrained_ids(model: Model) -> set[int]:
     return untrained - statistics
 
 
-def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> named_state.State:
+def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> named_state.NamedState:
     generated_names = {name: tensor.name for name, tensor in tensors.items()}
     return named_state.by_parameter(innermost(optimizer).state_dict(), generated_names)
 

@@ -107,7 +107,7 @@ def schema_of(cls: type) -> Schema:
     for parent in cls.__mro__[:-1]:
         if "__init__" in vars(parent):
             init = vars(parent)["__init__"]
-            signatures.append(list(inspect.signature(getattr(init, "_with_checks", init)).parameters.values())[1:])
+            signatures.append(list(inspect.signature(getattr(init, "annotated_init", init)).parameters.values())[1:])
             if not _has_kwargs(signatures[-1]):
                 break
     parameters: dict[str, Parameter] = {}

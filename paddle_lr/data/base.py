@@ -73,7 +73,7 @@ class BaseLoader(paddle.io.DataLoader):
         """Return a saved position as the same share of an epoch of this loader's data."""
         return saved
 
-    def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
+    def batches_from(self, start: Position, ignores_signals: bool = False) -> Generator[Batch, None, None]:
         """Yield the rest of an epoch, without moving the loader."""
         raise NotImplementedError
 

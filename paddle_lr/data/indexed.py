@@ -63,7 +63,7 @@ class IndexedLoader(BaseLoader):
         with closing(batcher.track(self.batches_from(self.position()))) as batches:
             for batch in batches:
                 if batcher.shuffle:
-                    self.counts.hand_out(is_last=batch.is_last)
+                    self.counts.count_batch(is_last=batch.is_last)
                 yield batch.data
                 if self._loads != loads:
                     return True
@@ -84,7 +84,7 @@ class IndexedLoader(BaseLoader):
     def requested_position(self) -> Position | None:
         return self.position() if self._batcher.is_requested else None
 
-    def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
+    def batches_from(self, start: Position, ignores_signals: bool = False) -> Generator[Batch, None, None]:
         batcher = self._batcher
         remaining = batcher.batch_count(start.samples)
         if not remaining:
@@ -92,7 +92,7 @@ class IndexedLoader(BaseLoader):
         _, short_batch = batcher.split(start.samples)
         last_size = len(short_batch) or batcher.batch_size
         indices = batcher.batches(start.epoch, start.samples)
-        for done, data in enumerate(read_indices(self, indices, start.epoch, is_shielded), start=1):
+        for done, data in enumerate(read_indices(self, indices, start.epoch, ignores_signals), start=1):
             if done < remaining:
                 position = Position(start.epoch, start.samples + done * batcher.round_size, start.batches + done)
                 yield Batch(data, batcher.batch_size, position)
@@ -151,7 +151,7 @@ class IndexedLoader(BaseLoader):
 
 
 def read_indices(
-    loader: IndexedLoader, index_lists: Iterable[list[int]], epoch: int, is_shielded: bool = False
+    loader: IndexedLoader, index_lists: Iterable[list[int]], epoch: int, ignores_signals: bool = False
 ) -> Iterator[Any]:
     """Return an iterator that makes a batch of each list of indices, without moving the loader."""
     batcher = batcher_of(loader.batch_sampler)
@@ -160,7 +160,7 @@ def read_indices(
         jobs = (Job(indices, (seed, epoch, indices[0])) for indices in index_lists)
     else:  # A sample comes several times in an epoch, and the whole batch tells those apart.
         jobs = (Job(indices, (seed, epoch, *indices)) for indices in index_lists)
-    return read_batches(loader, jobs, partial(_batch_of, loader.dataset, loader.collate_fn), is_shielded)
+    return read_batches(loader, jobs, partial(_batch_of, loader.dataset, loader.collate_fn), ignores_signals)
 
 
 def _checksum(array: np.ndarray | None) -> str | None:

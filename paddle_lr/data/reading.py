@@ -44,11 +44,11 @@ class _PassThroughDataset:
 
 
 def read_batches(
-    loader: paddle.io.DataLoader, jobs: Iterable[Job], make_batch: Callable[[Any], Any], is_shielded: bool = False
+    loader: paddle.io.DataLoader, jobs: Iterable[Job], make_batch: Callable[[Any], Any], ignores_signals: bool = False
 ) -> Iterator[Any]:
     """Yield a batch for each job.
 
-    With `is_shielded`, the workers outlive a signal to the whole process group, so that an update can finish.
+    With `ignores_signals`, the workers outlive a signal to the whole process group, so that an update can finish.
     """
     if not loader.num_workers:  # Paddle's reading thread would draw from the global generators beside the loop.
         yield from (_make_here(make_batch, job) for job in jobs)
@@ -57,15 +57,15 @@ def read_batches(
     prefetcher.batch_sampler = ([job] for job in jobs)
     prefetcher.dataset = _PassThroughDataset()
     prefetcher.collate_fn = partial(_make_in_worker, make_batch)
-    if is_shielded:
+    if ignores_signals:
         prefetcher.worker_init_fn = partial(_end_only_with_parent, os.getpid())
     # Starting workers draws from NumPy, and a resumed run starts them at another moment.
     state = np.random.get_state()
-    with signals_blocked(_ENDING_SIGNALS if is_shielded else ()):
+    with signals_blocked(_ENDING_SIGNALS if ignores_signals else ()):
         batches = paddle.io.DataLoader.__iter__(prefetcher)
     np.random.set_state(state)
     # Python ends the workers that are left at its exit with SIGTERM, and would wait for shielded ones for ever.
-    stop_workers = Finalize(None, stop_reading, (batches,), exitpriority=100) if is_shielded else None
+    stop_workers = Finalize(None, stop_reading, (batches,), exitpriority=100) if ignores_signals else None
     try:
         for _, batch in batches:
             if isinstance(batch, _Failure):

@@ -80,7 +80,7 @@ class StreamLoader(BaseLoader):
         while sampler.position is not reached and sampler.epoch <= epoch:  # Until no load has moved it.
             start = sampler.position
             for batch in self.batches_from(start):
-                self.counts.hand_out(is_last=batch.is_last)
+                self.counts.count_batch(is_last=batch.is_last)
                 reached = batch.position
                 self.move_to(reached)
                 yield batch.data
@@ -100,7 +100,7 @@ class StreamLoader(BaseLoader):
     def requested_position(self) -> Position | None:
         return self.position() if self.batch_sampler.is_requested else None
 
-    def batches_from(self, start: Position, is_shielded: bool = False) -> Generator[Batch, None, None]:
+    def batches_from(self, start: Position, ignores_signals: bool = False) -> Generator[Batch, None, None]:
         make_batch = partial(_batch_of, self._transform, self.collate_fn)
         pack: Callable[[Any], Any] = list
         if self.num_workers:
@@ -122,7 +122,7 @@ class StreamLoader(BaseLoader):
             except BaseException as error:  # Paddle would lose it, or hang.
                 failures.append(error)
 
-        for data in read_batches(self, jobs(), make_batch, is_shielded):
+        for data in read_batches(self, jobs(), make_batch, ignores_signals):
             yield Batch(data, *sent.popleft())
         if failures:
             raise failures[0]

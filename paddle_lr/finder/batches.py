@@ -14,7 +14,7 @@ import paddle
 from ..data.base import BaseLoader, Position
 from ..data.indexed import IndexedLoader, read_indices
 from ..data.sampler import batcher_of
-from ..paddle_internals.loaders import twin_of
+from ..paddle_internals.loaders import copy_with_sampler
 
 
 @dataclass
@@ -52,7 +52,7 @@ def _endless_batches(loader: Any) -> Generator[Any, None, None]:
             tap.is_open = False
             batches = (batch.data for batch in loader.batches_from(Position(sampler.epoch + turn)))
         elif isinstance(loader, paddle.io.DataLoader) and sampler is not None:
-            batches = iter(twin_of(loader, tap))
+            batches = iter(copy_with_sampler(loader, tap))
         else:
             tap.is_open = False
             batches = iter(loader)

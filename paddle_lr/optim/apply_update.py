@@ -12,7 +12,7 @@ from ..distributed import ranks
 from ..paddle_internals.gradients import LARGEST_NORM, gradient_of, outside_auto_cast, squared_norm
 from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..paddle_internals.scalers import has_skipped, has_turned_itself_off, printable_scale, scale_of
-from ..paddle_internals.sharding import is_sharded, resident
+from ..paddle_internals.sharding import is_sharded, local_tensor
 from .history import history_of, record_update
 from .settings.table import name_in, trained_by, updater_of
 
@@ -94,7 +94,7 @@ def first_not_finite(optimizer: Any) -> str:
     """Name the first gradient with NaN or infinity, for a message."""
     for parameter in trained_by(optimizer):
         gradient = gradient_of(parameter)
-        if gradient is not None and not squared_norm([resident(gradient)]) < LARGEST_NORM**2:
+        if gradient is not None and not squared_norm([local_tensor(gradient)]) < LARGEST_NORM**2:
             return f"the gradient of {printable(name_in(optimizer, parameter))}"
     return "the gradient"
 
@@ -103,7 +103,7 @@ def _are_gradients_finite(optimizer: Any) -> bool:
     """The answer is the same on all ranks."""
     gradients = (gradient_of(parameter) for parameter in trained_by(optimizer))
     with paddle.no_grad(), outside_auto_cast():
-        squares = squared_norm(resident(gradient) for gradient in gradients if gradient is not None)
+        squares = squared_norm(local_tensor(gradient) for gradient in gradients if gradient is not None)
     return math.isfinite(ranks.summed([squares])[0])
 
 

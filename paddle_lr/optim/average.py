@@ -14,7 +14,7 @@ from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
 from ..paddle_internals.ops import as_array, copy_of, copy_to
-from ..paddle_internals.sharding import has_passing_slices, may_be_sliced, placed_like, resident
+from ..paddle_internals.sharding import has_temporary_slices, local_tensor, may_be_sliced, placed_like
 from .engine import fused as fused_step
 from .engine import tensor_ops
 from .engine.buckets import Bucket, ParameterState, layout_of
@@ -87,14 +87,14 @@ class Average:
     def _noted(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Its parameter."""
         if (whole := self._splits.whole(tensor)) is not tensor:
-            if not has_passing_slices(whole):
+            if not has_temporary_slices(whole):
                 self._slices[whole] = tensor
         elif tensor.is_dist():
             self._placements[whole] = tensor.placements
         return whole
 
     def _local(self, whole: paddle.Tensor) -> paddle.Tensor:
-        return self._slices[whole] if whole in self._slices else resident(whole)
+        return self._slices[whole] if whole in self._slices else local_tensor(whole)
 
     def _weight(self, whole: paddle.Tensor, master_of: MasterOf) -> paddle.Tensor:
         is_placed = whole in self._placements
@@ -110,7 +110,7 @@ class Average:
 
     def leave_to_kernel(self, buckets: Sequence[Bucket]) -> fused_step.Averages:
         """A fused step moves the averages of its parameters, and the next `advance` only the others."""
-        averages = {own.whole: self._slots[own.whole].parameter for bucket in buckets for own in bucket.slots}
+        averages = {own.whole: self._slots[own.whole].parameter for bucket in buckets for own in bucket.states}
         self._left_to_kernel = set(averages)
         return fused_step.Averages(averages, self._share)
 
@@ -126,11 +126,11 @@ class Average:
                         bucket = buckets.get(slot.kind) or buckets.setdefault(
                             slot.kind, Bucket(Share(self._share), [], [])
                         )
-                        bucket.slots.append(slot)
+                        bucket.states.append(slot)
                         bucket.gradients.append(weight)
             engine: Any = fused_step if self._is_fused else tensor_ops
             for bucket in buckets.values():
-                engine.prove(bucket.slots[0])
+                engine.prove(bucket.states[0])
             engine.step(list(buckets.values()))
         for loads in self._started_loads:
             loads.saw_update()
@@ -168,7 +168,7 @@ class Average:
         """Check a state, by parameters or slices. Nothing changes until the result is called."""
         for tensor, saved in averages.items():
             shape = list(saved.shape)
-            if shape != resident(tensor).shape and not (len(shape) == 1 and may_be_sliced(tensor)):
+            if shape != local_tensor(tensor).shape and not (len(shape) == 1 and may_be_sliced(tensor)):
                 raise ValueError(
                     f"{tensor.name} has the shape {tensor.shape}, but its average has {shape}; "
                     "create the EMA after the model is complete"
@@ -177,7 +177,7 @@ class Average:
         def commit() -> None:
             self._slots, self.updates, self._addresses = {}, updates, []
             for tensor, saved in averages.items():
-                self._slots[self._noted(tensor)] = ParameterState(copy_to(saved, resident(tensor).place), _RULE)
+                self._slots[self._noted(tensor)] = ParameterState(copy_to(saved, local_tensor(tensor).place), _RULE)
             for whole in self._slots:
                 if whole not in self._loads:  # The saved run did not freeze it.
                     self._loads[whole] = Loads(whole)

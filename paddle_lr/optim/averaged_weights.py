@@ -12,7 +12,7 @@ import paddle
 from ..paddle_internals.listening import loading
 from ..paddle_internals.ops import checksum_of, fill_from, overwrite
 from ..paddle_internals.optimizers import innermost, replaced
-from ..paddle_internals.sharding import Sharding, resident, sharding_of
+from ..paddle_internals.sharding import Sharding, local_tensor, sharding_of
 from .average import Average
 from .settings.table import updater_of
 from .swapping import any_holds_average, marked_as_averaged
@@ -57,12 +57,12 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
             stack.enter_context(replaced(source, {"is_in_model": True}))
         with paddle.no_grad():
             if sharding.is_sharded:  # Other ranks will send their parts too.
-                training_weights |= {tensor: resident(tensor).numpy() for tensor in tensors}
+                training_weights |= {tensor: local_tensor(tensor).numpy() for tensor in tensors}
             for tensor, target, average in _averages_of(optimizer_or_ema, sharding):
                 if tensor not in training_weights:
-                    training_weights[tensor] = resident(tensor).numpy()
+                    training_weights[tensor] = local_tensor(tensor).numpy()
                 overwrite(target, average.astype(target.dtype))
-            sharding.spread(set(tensors))
+            sharding.broadcast(set(tensors))
         with _refusing_changes(tensors):
             yield
 
@@ -76,12 +76,12 @@ def _put_back(arrays: dict[paddle.Tensor, np.ndarray], sharding: Sharding) -> No
 def _refusing_changes(tensors: list[paddle.Tensor]) -> Iterator[None]:
     """Raise afterwards if a weight has changed. Paddle's own optimizers and `set_state_dict` do not ask us first."""
     trainable = [tensor for tensor in tensors if not tensor.stop_gradient]
-    shapes = [resident(tensor).shape for tensor in trainable]
-    checksums = [checksum_of(resident(tensor)) for tensor in trainable]
+    shapes = [local_tensor(tensor).shape for tensor in trainable]
+    checksums = [checksum_of(local_tensor(tensor)) for tensor in trainable]
     yield
     for tensor, shape, checksum in zip(trainable, shapes, checksums):
         # Another shape means that stage 3 has gathered the tensor, for an export.
-        if resident(tensor).shape == shape and checksum_of(resident(tensor)) != checksum:
+        if local_tensor(tensor).shape == shape and checksum_of(local_tensor(tensor)) != checksum:
             raise RuntimeError(
                 "the weights were changed inside averaged_weights(), and that change is lost; "
                 "make it after the `with` block"
@@ -102,10 +102,10 @@ def adopt_average(optimizer: Any) -> None:
     """Make the averaged weights the model's own. All ranks must call this."""
     tensors = averaged_tensors(optimizer)
     with averaged_weights(optimizer):
-        averages = [resident(tensor).numpy() for tensor in tensors]
+        averages = [local_tensor(tensor).numpy() for tensor in tensors]
     with loading(tensors):
         for tensor, average in zip(tensors, averages):
-            fill_from(resident(tensor), average)
+            fill_from(local_tensor(tensor), average)
 
 
 def averages_any(holder: Any, tensors: Iterable[paddle.Tensor]) -> bool:
@@ -131,14 +131,14 @@ def _averages_of(holder: Any, sharding: Sharding) -> Iterator[tuple[paddle.Tenso
 
     def local_part(parameter: paddle.Tensor) -> paddle.Tensor | None:
         if not sharding.is_sharded:
-            return resident(parameter)
+            return local_tensor(parameter)
         shard = sharding.local_weight(parameter)
         return shard.tensor if shard else None
 
     for source in _sources(holder):
         is_ema = isinstance(source, Average)
         for parameter, average in source.averages() if is_ema else source.averages(local_part):
-            target = resident(parameter) if is_ema and parameter in source.statistics else local_part(parameter)
+            target = local_tensor(parameter) if is_ema and parameter in source.statistics else local_part(parameter)
             if target is None:
                 continue
             if target.shape != average.shape:

@@ -36,7 +36,6 @@ _EMA_KEY = re.compile(rf"(.+?)_(?:fp32_master_\d+_)?({'|'.join(EMA_SLOTS)})_\d+"
 Commit = Callable[[], None]
 # For each parameter, its tensors by slot: `moment1`, `velocity`, `master` and so on.
 NamedState = dict[str, dict[str, Any]]
-State = NamedState  # TEMP
 TensorState = dict[paddle.Tensor, dict[str, Any]]
 _Key = TypeVar("_Key")
 

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 
-def twin_of(loader: paddle.io.DataLoader, batch_sampler: Any) -> paddle.io.DataLoader:
+def copy_with_sampler(loader: paddle.io.DataLoader, batch_sampler: Any) -> paddle.io.DataLoader:
     """Return a loader of the same data. It must not share the persistent workers, which hold `loader`'s position."""
     twin = copy.copy(loader)
     twin.batch_sampler = batch_sampler

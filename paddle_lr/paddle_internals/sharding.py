@@ -56,7 +56,7 @@ def parameter_name(generated_name: str) -> str:
     return generated_name.removeprefix(_SLICE_PREFIX)
 
 
-def resident(tensor: paddle.Tensor) -> paddle.Tensor:
+def local_tensor(tensor: paddle.Tensor) -> paddle.Tensor:
     """Return what this rank has of the tensor, as a plain tensor."""
     if tensor.is_dist():
         return tensor._local_value()
@@ -64,13 +64,13 @@ def resident(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor if storage is None else storage
 
 
-def has_passing_slices(parameter: paddle.Tensor) -> bool:
+def has_temporary_slices(parameter: paddle.Tensor) -> bool:
     """Stage 3 makes a new slice for each update."""
     return hasattr(parameter, "fw_storage")
 
 
 def may_be_sliced(parameter: paddle.Tensor) -> bool:
-    return has_passing_slices(parameter) or fleet.sharding_option("split_param")
+    return has_temporary_slices(parameter) or fleet.sharding_option("split_param")
 
 
 def group_of_slices(slices: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> Any:
@@ -124,7 +124,7 @@ def fill(tensor: paddle.Tensor, value: Any) -> None:
     elif tensor.is_dist():
         box = box_of(tensor)
         value = value[tuple(slice(first, first + size) for first, size in zip(box.corner, box.size))]
-    fill_from(resident(tensor), value.elements() if hasattr(value, "elements") else as_array(value))
+    fill_from(local_tensor(tensor), value.elements() if hasattr(value, "elements") else as_array(value))
 
 
 def placed_like(tensor: paddle.Tensor, placements: Any) -> paddle.Tensor:
@@ -144,7 +144,7 @@ class Sharding:
     def __init__(self, wrapper: Any = None) -> None:
         self._wrapper = wrapper
 
-    def held(self, tensor: paddle.Tensor) -> LocalShard:
+    def local_shard(self, tensor: paddle.Tensor) -> LocalShard:
         """Return this rank's shard of any tensor of the model."""
         is_rank_local = (
             getattr(tensor, "is_distributed", False) and not fleet.is_tensor_parallel(tensor) and not tensor.is_dist()
@@ -155,22 +155,22 @@ class Sharding:
             return LocalShard(tensor, None)
         if not self.is_sharded and getattr(tensor, "fw_storage", None) is not None:
             raise ValueError("the ranks shard the model; pass what group_sharded_parallel returned")
-        return LocalShard(resident(tensor), box_of(tensor))
+        return LocalShard(local_tensor(tensor), box_of(tensor))
 
     def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
         """Return the tensor that the optimizer is given for the parameter, or None if that is left to other ranks."""
-        return self.held(parameter)._replace(tensor=parameter)
+        return self.local_shard(parameter)._replace(tensor=parameter)
 
     def local_weight(self, parameter: paddle.Tensor) -> LocalShard | None:
         """Return the part of the parameter's values that this rank answers for."""
-        return self.held(parameter)
+        return self.local_shard(parameter)
 
-    def spread(self, parameters: Collection[paddle.Tensor]) -> None:
+    def broadcast(self, parameters: Collection[paddle.Tensor]) -> None:
         """Give each rank's own weights, at least of these, to the others. All ranks must call this."""
 
     def put_back(self, tensor: paddle.Tensor, array: Any) -> None:
-        """`array` is an earlier value of `resident(tensor)`. All ranks must call this."""
-        fill_from(resident(tensor), array)
+        """`array` is an earlier value of `local_tensor(tensor)`. All ranks must call this."""
+        fill_from(local_tensor(tensor), array)
 
 
 class _WholeTensors(Sharding):
@@ -186,11 +186,11 @@ class _WholeTensors(Sharding):
         else:
             owners = wrapper.param2rank
             rank = wrapper._rank
-        return self.held(parameter) if owners.get(parameter.name, rank) == rank else None
+        return self.local_shard(parameter) if owners.get(parameter.name, rank) == rank else None
 
     local_weight = updated
 
-    def spread(self, parameters: Collection[paddle.Tensor]) -> None:
+    def broadcast(self, parameters: Collection[paddle.Tensor]) -> None:
         if isinstance(self._wrapper, GroupShardedOptimizerStage2):
             return self._wrapper._broadcast_params()
         group = fleet.axis("sharding").group
@@ -216,8 +216,8 @@ class _Buffers(Sharding):
     def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
         view = self._views.get(parameter.name)
         if view is None:
-            return self.held(parameter)
-        box = self.held(parameter).part
+            return self.local_shard(parameter)
+        box = self.local_shard(parameter).part
         start = view._param_begin - view._index
         stop = view._param_end - view._index
         if start >= stop:
@@ -228,7 +228,7 @@ class _Buffers(Sharding):
 
     local_weight = updated
 
-    def spread(self, parameters: Collection[paddle.Tensor]) -> None:
+    def broadcast(self, parameters: Collection[paddle.Tensor]) -> None:
         for buffer in self._wrapper._comm_buffer_list:
             buffer.sync_params()
 
@@ -238,15 +238,15 @@ class _Slices(Sharding):
 
     is_sharded = True
 
-    def held(self, tensor: paddle.Tensor) -> LocalShard:
-        held = super().held(tensor)
+    def local_shard(self, tensor: paddle.Tensor) -> LocalShard:
+        held = super().local_shard(tensor)
         if held.part is None or getattr(tensor, "fw_storage", None) is None:
             return held
         return held._replace(part=held.part.sliced(*self._range_of(tensor)))
 
     def updated(self, parameter: paddle.Tensor) -> LocalShard | None:
         if not hasattr(parameter, "fw_storage"):
-            return self.held(parameter)
+            return self.local_shard(parameter)
         start, stop = self._range_of(parameter)
         local_slice = EagerParamBase([stop - start], parameter.dtype, name=slice_name(parameter.name))
         storage = parameter.fw_storage
@@ -256,7 +256,9 @@ class _Slices(Sharding):
         return LocalShard(local_slice, box_of(parameter).sliced(start, stop))
 
     def put_back(self, tensor: paddle.Tensor, array: Any) -> None:
-        if list(array.shape) != resident(tensor).shape and resident(tensor) is tensor:  # By get_all_parameters().
+        if (
+            list(array.shape) != local_tensor(tensor).shape and local_tensor(tensor) is tensor
+        ):  # By get_all_parameters().
             slices: list[paddle.Tensor] = []
             dist.all_gather(slices, paddle.to_tensor(array), self._wrapper._group)
             array = paddle.concat(slices).numpy()[: math.prod(tensor.shape)].reshape(tensor.shape)
@@ -290,7 +292,7 @@ def drop_gradients(optimizer: Any) -> None:
     wrapper = _sharding_wrapper(optimizer)
     if not isinstance(wrapper, GroupShardedStage3):
         return optimizer.clear_grad()
-    for parameter in filter(has_passing_slices, wrapper._ori_parameter_list):
+    for parameter in filter(has_temporary_slices, wrapper._ori_parameter_list):
         parameter.bw_storage = None
     for storage in wrapper._grad_storages.values():
         storage.buffer.zero_()

@@ -14,8 +14,6 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 FLEET_MODELS = (MetaParallelBase,)
 GROUP_SHARDED_MODELS = (GroupShardedStage2, GroupShardedStage3)
 _MODEL_WRAPPERS = (paddle.DataParallel, MixPrecisionLayer, *FLEET_MODELS, *GROUP_SHARDED_MODELS)
-# What such a wrapper puts before each name. The first release left it there, except for `DataParallel`.
-WRAPPER_PREFIXES = ("_layers.", "_layer.")
 
 
 def model_wrappers(layer: paddle.nn.Layer) -> Iterator[paddle.nn.Layer]:
@@ -39,12 +37,6 @@ def optimizer_wrappers(optimizer: Any) -> Iterator[Any]:
             if inner is not None:
                 yield from optimizer_wrappers(inner)
             return
-
-
-def without_prefixes(name: str) -> str:
-    while name.startswith(WRAPPER_PREFIXES):
-        name = name.partition(".")[2]
-    return name
 
 
 def for_main_gradients(optimizer: Any) -> Any:

@@ -181,5 +181,5 @@ def _is_whole(path: Path) -> bool:
 
 def _record_in(path: Path) -> Mapping[str, Any] | None:
     with suppress(OSError, ValueError):
-        return folder.manifest_of(path)["state"].get("shared", {}).get(RECORD)
+        return folder.manifest_of(path)["state"]["shared"].get(RECORD)
     return None

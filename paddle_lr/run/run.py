@@ -112,7 +112,7 @@ class Run:
         self._progress = Progress()
         self._loader = loader
         self._interruptions = Interruptions()
-        self._handout: Batch | None = None
+        self._batch: Batch | None = None
         self._leaving: Leaving | None = None
         self._trainable_only = trainable_only
         self._awaits_metric = False
@@ -191,10 +191,10 @@ class Run:
             loss: The batch's mean loss.
             count: What that mean is over, such as tokens. By default, the batch's samples. 0 adds nothing.
         """
-        if (handout := self._handout) is None:
+        if (batch := self._batch) is None:
             raise RuntimeError("run.backward() needs a new batch: call it once for each batch of `for batch in run`")
         require_training_weights(self._parameters, "call run.backward()")
-        count = handout.size if count is None else setup.count_of(count)
+        count = batch.size if count is None else setup.count_of(count)
         if count and (not paddle.is_tensor(loss) or math.prod(loss.shape) != 1 or loss.stop_gradient):
             raise ValueError(
                 f"loss must be a tensor of one number, computed from the model with gradients; got {shown(loss)}"
@@ -206,8 +206,8 @@ class Run:
         self._accumulator.add(loss, count)
         if self._leaving:
             self._leaving.pause()
-        self._handout, self.updated, self.epoch_ended = None, False, False
-        if self._accumulator.batches == self._accumulator.size or handout.is_last:
+        self._batch, self.updated, self.epoch_ended = None, False, False
+        if self._accumulator.batches == self._accumulator.size or batch.is_last:
             rates = group_lrs(self.optimizer) if self._reporter.wants_rates else {}
             outcome = self._accumulator.update()
             if self._trainable_only:
@@ -215,10 +215,10 @@ class Run:
             self.updated = outcome.is_applied
             self.grad_norm = outcome.norm
             self._progress.step += outcome.is_applied
-            self._progress.position = handout.position
+            self._progress.position = batch.position
             self._progress.scheduler_step = self.scheduler.last_epoch
             self._loader.move_to(self._progress.position)
-            self.epoch_ended = handout.is_last or self._is_over
+            self.epoch_ended = batch.is_last or self._is_over
             self._awaits_metric = self.epoch_ended and self._needs_metric
             self._reporter.update(self.step, self._pace.updates_done(self._progress), outcome, rates)
             self._count_skips(outcome)
@@ -292,7 +292,7 @@ class Run:
             stack.enter_context(self._interruptions.caught())
             stack.enter_context(self._accumulator.active())
             stack.enter_context(self._reporter.bar(self._pace.updates_done(self._progress), self._pace.updates))
-            stack.callback(setattr, self, "_handout", None)
+            stack.callback(setattr, self, "_batch", None)
             self._mode_snapshots = list(map(snapshot_modes, self._layers))
             if self._history:
                 self._leaving = Leaving(trained_by(self.optimizer), self._accumulator.statistics)
@@ -307,19 +307,19 @@ class Run:
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """Give its batches, and say whether the loop goes on."""
         self.epoch, first_step = self._progress.position.epoch, None if self._progress.position.samples else self.step
-        with closing(self._loader.batches_from(self._progress.position, is_shielded=True)) as handouts:
-            for handout in handouts:
+        with closing(self._loader.batches_from(self._progress.position, ignores_signals=True)) as batches:
+            for batch in batches:
                 # Each rank may read a stream of its own. The shortest ends the epoch.
-                if self._is_stream and ranks.summed([handout.is_last])[0]:
-                    handout = handout._replace(position=Position(self.epoch + 1))
-                self._handout = handout
+                if self._is_stream and ranks.summed([batch.is_last])[0]:
+                    batch = batch._replace(position=Position(self.epoch + 1))
+                self._batch = batch
                 if self._is_in_evaluation_mode:
                     for restore_modes in self._mode_snapshots:
                         restore_modes()
-                yield handout.data
-                if self._handout is not None:
+                yield batch.data
+                if self._batch is not None:
                     raise RuntimeError("each batch needs one run.backward(loss); to leave one out, pass count=0")
-                if handout.is_last and self.step == first_step and not self._progress.skips and self.grad_norm is None:
+                if batch.is_last and self.step == first_step and not self._progress.skips and self.grad_norm is None:
                     self._warn_once(
                         "idle",
                         f"epoch {self.epoch} made no update, because every count was 0; "
@@ -327,7 +327,7 @@ class Run:
                     )
                 if not self._accumulator.batches and not self._goes_on():
                     return False
-                if handout.is_last:
+                if batch.is_last:
                     return True
         self._progress.position = Position(
             self.epoch + 1

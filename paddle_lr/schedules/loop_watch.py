@@ -22,7 +22,7 @@ class BatchCounts:
     handed_out: int = 0
     finished_epochs: int = 0
 
-    def hand_out(self, *, is_last: bool) -> None:
+    def count_batch(self, *, is_last: bool) -> None:
         self.handed_out += 1
         if is_last:
             self.finished_epochs += 1

@@ -88,7 +88,7 @@ def checked_arguments(cls: _Class) -> _Class:
     types = get_type_hints(init)
     parameters = signature.parameters.values()
     plain = [parameter.replace(annotation=types.get(parameter.name, parameter.empty)) for parameter in parameters]
-    vars(checked_init).update(__signature__=signature.replace(parameters=plain), _with_checks=init)
+    vars(checked_init).update(__signature__=signature.replace(parameters=plain), annotated_init=init)
     for key in kept:
         setattr(cls, key, _WriteOnce(key))
     cls.__init__ = checked_init  # type: ignore[misc]

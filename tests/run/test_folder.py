@@ -121,7 +121,7 @@ def test_another_dataset_size_needs_allow_changes(tmp_path):
         started(config({"max_steps": 9}), data=rows(24), output_dir=tmp_path)
     run, model = started(config({"max_steps": 9}), data=rows(24), output_dir=tmp_path, allow_changes=True)
     finished(run, model)
-    assert (run.step, run._position.epoch, run._position.samples) == (9, 1, 0)
+    assert (run.step, run._progress.position.epoch, run._progress.position.samples) == (9, 1, 0)
 
 
 def test_a_best_of_another_section_is_refused_or_replaced(tmp_path):

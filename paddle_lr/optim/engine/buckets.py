@@ -173,15 +173,15 @@ class Bucket(NamedTuple):
     """Slots of one kind with the same coefficients. None of them is empty."""
 
     coefficients: Any
-    slots: list[ParameterState]
+    states: list[ParameterState]
     gradients: list[paddle.Tensor]
 
     def part(self, indices: list[int]) -> Bucket:
-        return Bucket(self.coefficients, [self.slots[i] for i in indices], [self.gradients[i] for i in indices])
+        return Bucket(self.coefficients, [self.states[i] for i in indices], [self.gradients[i] for i in indices])
 
     @property
     def kind(self) -> Kind:
-        return self.slots[0].kind
+        return self.states[0].kind
 
     @property
     def adapts(self) -> bool:

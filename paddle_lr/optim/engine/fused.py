@@ -72,7 +72,7 @@ def step(buckets: Sequence[Bucket], clip: Clip | None = None, averages: Averages
 
 def squares(bucket: Bucket) -> np.ndarray:
     """Return a row for each tensor, with the squares of the two norms that its trust ratio needs."""
-    backend = _backend(bucket.slots[0].parameter.place)
+    backend = _backend(bucket.states[0].parameter.place)
     with backend.active():
         return backend.squares(_launch([bucket], None, None))
 
@@ -118,8 +118,8 @@ def _table(gradients: Sequence[paddle.Tensor], sizes: Sequence[int]) -> np.ndarr
 
 
 def _launch(buckets: Sequence[Bucket], clip: Clip | None, averages: Averages | None) -> Launch:
-    slots = [slot for bucket in buckets for slot in bucket.slots]
-    counts = [len(bucket.slots) for bucket in buckets]
+    slots = [slot for bucket in buckets for slot in bucket.states]
+    counts = [len(bucket.states) for bucket in buckets]
     gradients = [gradient for bucket in buckets for gradient in bucket.gradients]
     table = _table(gradients, [slot.size for slot in slots])
     addresses = np.fromiter(chain.from_iterable(map(ParameterState.addresses, slots)), np.int64).reshape(len(slots), -1)

@@ -37,7 +37,7 @@ def step(buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
         by_shape: dict[tuple[int, ...], list[int]] = defaultdict(list)
         alone: list[int] = []
-        for index, slot in enumerate(bucket.slots):
+        for index, slot in enumerate(bucket.states):
             if slot.shape and slot.size <= _SMALL_ELEMENTS:
                 by_shape[tuple(slot.shape)].append(index)
             else:
@@ -100,7 +100,7 @@ def _trusted_rates(bucket: Bucket, weight_squares: paddle.Tensor, other_squares:
 
 def _squares_of_each(bucket: Bucket) -> list[paddle.Tensor]:
     measure = Bound(bucket.kind.formula.programs["measure"], bucket.coefficients)
-    pairs = [_squares(measure, slot, gradient) for slot, gradient in zip(bucket.slots, bucket.gradients)]
+    pairs = [_squares(measure, slot, gradient) for slot, gradient in zip(bucket.states, bucket.gradients)]
     return [paddle.concat(column) for column in zip(*pairs)]
 
 

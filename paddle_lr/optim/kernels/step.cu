@@ -1,5 +1,5 @@
 // A rule's step: sum_squares and find_rates if it adapts its rate, and then update_all.
-// cuda.py writes the functions update, measure, trust and towards from the formulas.
+// cuda_source.py writes the functions update, measure, trust and towards from the formulas.
 
 #if HAS_MASTER
 typedef Real Weight;

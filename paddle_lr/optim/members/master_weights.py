@@ -12,7 +12,7 @@ from ...paddle_internals import accumulators
 from ...paddle_internals.dtypes import is_half
 from ...paddle_internals.ops import widened
 from ...paddle_internals.optimizers import Gradients, masters_of, state_of_master
-from ...paddle_internals.sharding import resident
+from ...paddle_internals.sharding import local_tensor
 from ..settings.table import Table
 from ..writes import Edits
 
@@ -37,8 +37,8 @@ class MasterWeights:
     def current(self, optimizer: Any, tensor: paddle.Tensor) -> paddle.Tensor | None:
         """Return the master of a parameter or a slice, with all that was written to that since the last update."""
         master = masters_of(optimizer).get(tensor.name)
-        if master is not None and resident(master).shape == resident(tensor).shape and is_half(tensor):
-            self._edits_of(tensor).update_master(resident(master), resident(tensor))
+        if master is not None and local_tensor(master).shape == local_tensor(tensor).shape and is_half(tensor):
+            self._edits_of(tensor).update_master(local_tensor(master), local_tensor(tensor))
         return master
 
     def _edits_of(self, tensor: paddle.Tensor) -> Edits:
@@ -56,7 +56,7 @@ class MasterWeights:
         masters = masters_of(optimizer)
         for tensor, _ in gradients:
             if tensor.name in masters:
-                self._edits_of(tensor).settle(resident(tensor))
+                self._edits_of(tensor).settle(local_tensor(tensor))
 
     @contextmanager
     def creating_state(self, optimizer: Any, parameters: list[paddle.Tensor]) -> Iterator[None]:

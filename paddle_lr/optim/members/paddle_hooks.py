@@ -54,7 +54,7 @@ class PaddleHooks(UpdaterOwner):
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         optimizer = object.__new__(cls)
-        optimizer._row_states = {}  # noqa: SLF001  It is this class's own, before there is a `self`.
+        optimizer._row_states = {}
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:

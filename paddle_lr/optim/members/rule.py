@@ -20,7 +20,7 @@ from ...paddle_internals.dtypes import dtype_of
 from ...paddle_internals.layers import has_memory
 from ...paddle_internals.ops import as_array, copy_to, dense
 from ...paddle_internals.optimizers import Gradients, coefficient_of, rate_attribute_of, rate_for, scheduler_of
-from ...paddle_internals.sharding import may_be_sliced, resident
+from ...paddle_internals.sharding import local_tensor, may_be_sliced
 from .. import sparse
 from ..clip import is_plain_global_clip
 from ..engine import fused, tensor_ops
@@ -148,13 +148,13 @@ class RuleMember(Member):
             ]
         buckets, new_numbers = self._buckets(gradients)
         idle_numbers = self._idle_numbers(gradients) if self.rule.counts_idle_steps else []
-        for state in {bucket.kind: bucket.slots[0] for bucket in buckets}.values():
+        for state in {bucket.kind: bucket.states[0] for bucket in buckets}.values():
             self.check(state, extras)
 
         def commit() -> None:
             self.run(self._with_whole_norms(buckets, gradients), extras)
             for bucket, numbers in zip(buckets, new_numbers):
-                for state in bucket.slots:
+                for state in bucket.states:
                     state.finish_update(numbers)
             for state, numbers in idle_numbers:
                 state.numbers = numbers
@@ -326,7 +326,7 @@ def stage_states(saved: TensorState, states: Mapping[paddle.Tensor, ParameterSta
     def commit() -> None:
         for parameter, state in states.items():
             slots = saved.get(parameter, {})
-            place = resident(parameter).place
+            place = local_tensor(parameter).place
             state.restore([], None, ())  # The old state goes first, so that the device never has both.
             state.restore(
                 [copy_to(slots[name], place) for name in state.rule.formula.states if name in slots],

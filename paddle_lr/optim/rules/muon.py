@@ -132,15 +132,15 @@ class MuonMember(RuleMember):
         return super().bucket_key(state), state.rule is _MATRICES and tuple(state.whole.shape)
 
     def run(self, buckets: Sequence[Bucket], extras: Extras) -> None:
-        super().run([bucket for bucket in buckets if bucket.slots[0].rule is not _MATRICES], extras)
+        super().run([bucket for bucket in buckets if bucket.states[0].rule is not _MATRICES], extras)
         for bucket in buckets:
-            if bucket.slots[0].rule is not _MATRICES:
+            if bucket.states[0].rule is not _MATRICES:
                 continue
-            height = max(1, _BATCH_ELEMENTS // bucket.slots[0].size)
-            for first in range(0, len(bucket.slots), height):
+            height = max(1, _BATCH_ELEMENTS // bucket.states[0].size)
+            for first in range(0, len(bucket.states), height):
                 rows = slice(first, first + height)
-                batch = Bucket(bucket.coefficients, bucket.slots[rows], bucket.gradients[rows])
-                _step_matrices(batch, self._dtype_for(batch.slots[0]))
+                batch = Bucket(bucket.coefficients, bucket.states[rows], bucket.gradients[rows])
+                _step_matrices(batch, self._dtype_for(batch.states[0]))
 
     def check(self, state: ParameterState, extras: Extras) -> None:
         super().check(state, extras)
@@ -228,7 +228,7 @@ class Muon(RuleOptimizer):
 
 
 def _step_matrices(bucket: Bucket, dtype: str) -> None:
-    (c, slots, gradients), real, shape = bucket, bucket.kind.layout.real, bucket.slots[0].shape
+    (c, slots, gradients), real, shape = bucket, bucket.kind.layout.real, bucket.states[0].shape
     g, m = (ops.cast(ops.stacked_rows(own), real) for own in (gradients, [slot.states[0] for slot in slots]))
     m = c.momentum * m + (1 - c.momentum) * g
     for slot, own in zip(slots, ops.unstacked(m, [len(slots), *shape])):
