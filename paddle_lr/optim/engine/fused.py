@@ -62,7 +62,7 @@ def step(buckets: Sequence[Bucket], clip: Clip | None = None, averages: Averages
     by_kind: dict[Kind, list[Bucket]] = defaultdict(list)
     for bucket in buckets:
         by_kind[bucket.kind].append(bucket)
-    launches = [(alike[0].slots[0].parameter.place, _launch(alike, clip, averages)) for alike in by_kind.values()]
+    launches = [(alike[0].states[0].parameter.place, _launch(alike, clip, averages)) for alike in by_kind.values()]
     factor = _clip_factor(clip, launches) if clip and launches else 1.0
     for place, launch in launches:
         backend = _backend(place)
@@ -143,8 +143,8 @@ def prove(slot: ParameterState, has_average: bool = False) -> None:
     coefficients = formula.coefficients(*np.linspace(0.7, 0.3, formula.width).tolist())
     ours = _sample(slot.parameter.place, slot.rule, layout, coefficients)
     theirs = _sample(slot.parameter.place, slot.rule, layout, coefficients)
-    (first,) = ours.slots
-    (second,) = theirs.slots
+    (first,) = ours.states
+    (second,) = theirs.states
     average = copy_of(first.weight())
     expected_average = copy_of(first.weight())
     norm = float(np.linalg.norm(ours.gradients[0].astype(layout.real).numpy()))

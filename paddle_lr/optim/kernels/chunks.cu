@@ -1,4 +1,4 @@
-// What all kernels share: dtypes, loads and stores, chunks and sums. cuda_source.py defines the names in capitals, and
+// What all kernels share: dtypes, loads, stores, chunks and sums. cuda_source.py defines the names in capitals, and
 // Real, Parameter and Gradient. Every sum has a fixed order and nothing is atomic, so each run gives the same results.
 
 struct float16 { unsigned short bits; };
