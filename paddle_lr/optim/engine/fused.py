@@ -118,31 +118,33 @@ def _table(gradients: Sequence[paddle.Tensor], sizes: Sequence[int]) -> np.ndarr
 
 
 def _launch(buckets: Sequence[Bucket], clip: Clip | None, averages: Averages | None) -> Launch:
-    slots = [slot for bucket in buckets for slot in bucket.states]
+    states = [state for bucket in buckets for state in bucket.states]
     counts = [len(bucket.states) for bucket in buckets]
     gradients = [gradient for bucket in buckets for gradient in bucket.gradients]
-    table = _table(gradients, [slot.size for slot in slots])
-    addresses = np.fromiter(chain.from_iterable(map(ParameterState.addresses, slots)), np.int64).reshape(len(slots), -1)
+    table = _table(gradients, [state.size for state in states])
+    addresses = np.fromiter(chain.from_iterable(map(ParameterState.addresses, states)), np.int64).reshape(
+        len(states), -1
+    )
     table[:, columns.PARAMETER : columns.PARAMETER + addresses.shape[1]] = addresses
     table[:, columns.ADAPTS] = np.repeat([bucket.adapts for bucket in buckets], counts)
     if clip:
-        table[:, columns.CLIPS] = [getattr(slot.whole, "need_clip", True) for slot in slots]
+        table[:, columns.CLIPS] = [getattr(state.whole, "need_clip", True) for state in states]
     if averages:
-        table[:, columns.AVERAGED] = [averages.tensors[slot.whole].data_ptr() for slot in slots]
+        table[:, columns.AVERAGED] = [averages.tensors[state.whole].data_ptr() for state in states]
     coefficients = np.repeat(np.array([bucket.coefficients for bucket in buckets], np.float64), counts, axis=0)
     kind = buckets[0].kind
     return Launch(kind.formula, kind.layout._replace(has_average=bool(averages)), table, coefficients)
 
 
-def prove(slot: ParameterState, has_average: bool = False) -> None:
+def prove(state: ParameterState, has_average: bool = False) -> None:
     """The kernels write through raw pointers, so each first takes two steps that Paddle's ops take too."""
-    if (slot.kind, has_average) in _PROVEN:
+    if (state.kind, has_average) in _PROVEN:
         return
-    formula = slot.kind.formula
-    layout = slot.kind.layout
+    formula = state.kind.formula
+    layout = state.kind.layout
     coefficients = formula.coefficients(*np.linspace(0.7, 0.3, formula.width).tolist())
-    ours = _sample(slot.parameter.place, slot.rule, layout, coefficients)
-    theirs = _sample(slot.parameter.place, slot.rule, layout, coefficients)
+    ours = _sample(state.parameter.place, state.rule, layout, coefficients)
+    theirs = _sample(state.parameter.place, state.rule, layout, coefficients)
     (first,) = ours.states
     (second,) = theirs.states
     average = copy_of(first.weight())
@@ -160,15 +162,15 @@ def prove(slot: ParameterState, has_average: bool = False) -> None:
         found, expected = (tensor.astype(layout.real).numpy() for tensor in pair)
         if not np.allclose(found, expected, rtol=_TOLERANCES[layout.parameter], atol=_TOLERANCES[layout.parameter]):
             raise RuntimeError(f"a fused kernel gives wrong results for {layout} on this machine; use fused=False")
-    _PROVEN.add((slot.kind, has_average))
+    _PROVEN.add((state.kind, has_average))
 
 
 def _sample(place: Any, rule: Rule, layout: Layout, coefficients: Any) -> Bucket:
     ramp = paddle.to_tensor(np.linspace(1, 2, 67, dtype="float32"), place=place)
-    slot = ParameterState(ramp.astype(layout.parameter), rule)
+    state = ParameterState(ramp.astype(layout.parameter), rule)
     gradient = (ramp * ramp).astype(layout.gradient)
-    slot.follow(gradient, layout.has_master)
-    return Bucket(coefficients, [slot], [gradient])
+    state.follow(gradient, layout.has_master)
+    return Bucket(coefficients, [state], [gradient])
 
 
 def _backend(place: Any) -> Any:

@@ -22,16 +22,16 @@ def with_whole_norms(
     kept = []
     split = []
     for bucket in buckets:
-        flags = [bucket.adapts and splits.is_split(slot.parameter) for slot in bucket.states]
+        flags = [bucket.adapts and splits.is_split(state.parameter) for state in bucket.states]
         if not all(flags):
             kept.append(bucket.part([index for index, flag in enumerate(flags) if not flag]))
         if any(flags):
             split.append(bucket.part([index for index, flag in enumerate(flags) if flag]))
-    local_sums = {slot.parameter: row for bucket in split for slot, row in zip(bucket.states, squares_of(bucket))}
+    local_sums = {state.parameter: row for bucket in split for state, row in zip(bucket.states, squares_of(bucket))}
     totals = splits.totals(tensors, local_sums)
     for bucket in split:
-        for slot, gradient in zip(bucket.states, bucket.gradients):
-            norms = np.sqrt(totals[slot.parameter])
+        for state, gradient in zip(bucket.states, bucket.gradients):
+            norms = np.sqrt(totals[state.parameter])
             (rate,) = on_numbers(bucket.kind.formula.programs["trust"], [*bucket.coefficients, *norms])
-            kept.append(Bucket(bucket.coefficients._replace(rate=rate, adapts=False), [slot], [gradient]))
+            kept.append(Bucket(bucket.coefficients._replace(rate=rate, adapts=False), [state], [gradient]))
     return kept

@@ -37,6 +37,7 @@ class PaddleMember(Member):
     Attributes:
         uses_views: Each op runs on a view of the optimizer that has its parameter's settings.
         given_decay: All that tells the decay of an optimizer that applies it in a way of its own.
+        lamb_splits: For Paddle's Lamb on several ranks, tells the tensors that its op must leave to `split_lamb`.
     """
 
     def __init__(
@@ -48,6 +49,9 @@ class PaddleMember(Member):
         self.uses_views = uses_views
         self.given_decay = given_decay
         self.masters = MasterWeights(table, optimizers.knows_masters(optimizer), traits.overrides_op)
+        is_paddles_lamb = isinstance(optimizer, paddle.optimizer.Lamb) and not traits.overrides_op
+        may_be_split = is_paddles_lamb and paddle.distributed.get_world_size() > 1
+        self.lamb_splits = Splits(table.parameters) if may_be_split else None
         self._decays_name = option_of(optimizer, _DECAYS_NAME)
         self._has_distributed_tensors = any(parameter.is_dist() for parameter in table.parameters)
 
@@ -91,11 +95,6 @@ class PaddleMember(Member):
         are_sliced = any(parameter_name(tensor.name) != tensor.name for tensor in tensors)
         if are_sliced and option_of(self.optimizer, "use_multi_tensor"):
             raise ValueError("use_multi_tensor would go on updating the slices of the first step; remove that key")
-        if isinstance(self.optimizer, paddle.optimizer.Lamb) and Splits(self.table.parameters).need_totals(tensors):
-            raise ValueError(
-                f"the ranks divide the tensors, and {self.plain_class.__name__} would take the norms of their parts; "
-                "derive your class from paddle_lr.Lamb, or shard whole tensors"
-            )
 
     def _update(self, gradients: Gradients, clip: Any) -> None:
         optimizer = self.optimizer

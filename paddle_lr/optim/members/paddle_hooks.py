@@ -27,6 +27,7 @@ from ..traits import PADDLES, traits_of
 from ..updater import Updater, UpdaterOwner
 from .paddle import PaddleMember
 from .row_view import NO_DECAY, RowRegularizer, RowState, plain_regularizer
+from .split_lamb import update_split_tensors
 
 _HOOKS = (
     *("_apply_optimize", "_append_optimize_op", "_create_accumulators", "_finish_update", "_create_param_lr"),
@@ -167,6 +168,8 @@ class PaddleHooks(UpdaterOwner):
         if self.updater.average is not None and is_under_shard_optimizer(self):  # It calls only this and the next.
             require_training_weights([param_and_grad[0]], "make an update")
             self.updater.average.start([param_and_grad[0]], member.master_of)
+        if member.lamb_splits and member.lamb_splits.is_split(param_and_grad[0]):
+            return None
         if self._master_weights and paddle.in_dynamic_mode() and not isinstance(param_and_grad, dict):
             parameter, gradient = param_and_grad
             master = member.masters.needed_by_hand(self, parameter)
@@ -198,6 +201,10 @@ class PaddleHooks(UpdaterOwner):
         return result
 
     def _finish_update(self, block: Any, parameters_and_grads: Gradients) -> None:
+        if self._member.lamb_splits:
+            update_split_tensors(
+                self._member, self._member.lamb_splits, parameters_and_grads, self._get_accumulator_master
+            )
         if self._member.uses_views and isinstance(self, paddle.optimizer.Adamax):  # It alone reads an argument here.
             for view, share in self._by_view(parameters_and_grads, lambda pair: pair[0]):
                 view.row_finish(block, share)
