@@ -1,4 +1,4 @@
-"""`find_lr`."""
+"""`find_lr`, the learning rate range test."""
 
 from __future__ import annotations
 
@@ -75,8 +75,10 @@ def find_lr(
         >>> 0.01 < result.suggestion < 0.1
         True
     """
-    start_lr, end_lr = values.positive(start_lr, Place(("start_lr",))), values.positive(end_lr, Place(("end_lr",)))
-    steps, smoothing = values.whole(2)(steps, Place(("steps",))), values.share(smoothing, Place(("smoothing",)))
+    start_lr = values.positive(start_lr, Place(("start_lr",)))
+    end_lr = values.positive(end_lr, Place(("end_lr",)))
+    steps = values.whole(2)(steps, Place(("steps",)))
+    smoothing = values.share(smoothing, Place(("smoothing",)))
     accumulate = values.whole(1)(accumulate, Place(("accumulate",)))
     if end_lr <= start_lr or smoothing == 1 or values.number(divergence, Place(("divergence",))) <= 1:
         raise ValueError("end_lr must be above start_lr, smoothing below 1, and divergence above 1")
@@ -86,13 +88,13 @@ def find_lr(
             "choose another optimizer"
         )
     sweep = curves.Exponential(float(start_lr), (end_lr / start_lr) ** (1 / (steps - 1)))
-    own = scheduler_of(optimizer)
-    scheduler = own.sweeping(sweep) if isinstance(own, SectionScheduler) else Scheduler(sweep, start_lr, -1, False)
+    scheduler = _sweeping_scheduler(optimizer, sweep, start_lr)
     is_shown = progress and paddle.distributed.get_rank() == 0
-    batches, losses = endless_batches(loader), list[float]()
+    batches = endless_batches(loader)
+    losses: list[float] = []
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
     with bar, restored_afterwards(model, optimizer, loss_fn, scheduler, scaler), closing(batches), ExitStack() as stack:
-        accumulator = Accumulator([model], reducers.for_this_mode(optimizer), scaler, accumulate)
+        accumulator = Accumulator([model], reducers.reducer_for(optimizer), scaler, accumulate)
         stack.enter_context(accumulator.active())
         raw, kept = tee(_losses(model, accumulator, batches, _on_batches(loss_fn), scheduler))
         for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):
@@ -104,12 +106,21 @@ def find_lr(
             "the loss of the first batch is not finite, whatever the learning rate; check the data and loss_fn"
         )
     noise = noise_in(list(islice(kept, len(losses))), smoothing)
-    return _result(list(map(sweep.at, range(len(losses)))), losses, noise, steps)
+    lrs = [sweep.at(step) for step in range(len(losses))]
+    return _result(lrs, losses, noise, steps)
+
+
+def _sweeping_scheduler(optimizer: Any, sweep: curves.Exponential, start_lr: float) -> Scheduler:
+    scheduler = scheduler_of(optimizer)
+    if isinstance(scheduler, SectionScheduler):
+        return scheduler.sweeping(sweep)
+    return Scheduler(sweep, start_lr, -1, False)
 
 
 def _on_batches(loss_fn: Callable[..., paddle.Tensor]) -> Callable[[Any, Any], paddle.Tensor]:
+    """Return a function of a model and a batch. Paddle's own losses take an output and a label, so they are wrapped."""
     function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
-    modules = (getattr(own, "__module__", None) for own in (function, *type(function).__mro__))
+    modules = (getattr(source, "__module__", None) for source in (function, *type(function).__mro__))
     if {"paddle.nn.layer.loss", "paddle.nn.functional.loss"}.isdisjoint(modules):
         return loss_fn
 
@@ -124,7 +135,7 @@ def _on_batches(loss_fn: Callable[..., paddle.Tensor]) -> Callable[[Any, Any], p
 def _losses(
     model: Any, accumulator: Accumulator, batches: Iterator[Any], loss_of: Callable[..., Any], scheduler: Scheduler
 ) -> Iterator[float]:
-    """Make one update after another, and give the mean loss of each one's batches over all ranks."""
+    """Make one update after another, and yield the mean loss of each one's batches over all ranks."""
 
     def forward() -> paddle.Tensor:
         loss = loss_of(model, next(batches))
@@ -142,19 +153,24 @@ def _losses(
 
 
 def _smoothed(losses: Iterable[float], smoothing: float) -> Iterator[float]:
-    total = weight = 0.0
+    total = 0.0
+    weight = 0.0
     for loss in losses:
-        total, weight = smoothing * total + loss, smoothing * weight + 1
+        total = smoothing * total + loss
+        weight = smoothing * weight + 1
         yield total / weight
 
 
 def _until_divergence(losses: Iterable[float], divergence: float) -> Iterator[float]:
-    lowest, first = math.inf, None
+    lowest = math.inf
+    first = None
     for loss in losses:
         if not math.isfinite(loss):
             return
         yield loss
-        lowest, first = min(lowest, loss), loss if first is None else first
+        lowest = min(lowest, loss)
+        if first is None:
+            first = loss
         # A loss near 0 is soon several times its lowest, so it must also have lost all that it had gained.
         if loss > max(first, lowest + (divergence - 1) * abs(lowest)):
             return

@@ -1,4 +1,4 @@
-"""Training for a while, and leaving no trace of it."""
+"""Restoring the model, the optimizer and the random state after a trial."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from ..paddle_internals.optimizers import innermost, on_trial
 def restored_afterwards(
     model: paddle.nn.Layer, optimizer: Any, loss_fn: Any, scheduler: Any, scaler: Any
 ) -> Iterator[None]:
-    """Within this, the model is in training mode, and the optimizer follows `scheduler`."""
-    tensors, inner = weights.whole_tensors(model, [optimizer]), innermost(optimizer)
+    """Put the model in training mode, make the optimizer follow `scheduler`, and restore everything on exit."""
+    tensors = weights.whole_tensors(model, [optimizer])
+    inner = innermost(optimizer)
     with ExitStack() as undo:
         undo.callback(generators.snapshot())
         undo.callback(global_random.snapshot())
@@ -37,7 +38,8 @@ def restored_afterwards(
         else:
             state = weights.state_of(inner, tensors)
             undo.enter_context(on_trial(inner, scheduler))
-            stage_state(inner, tensors, state)()  # The trial works on copies.
+            commit = stage_state(inner, tensors, state)
+            commit()  # The trial works on copies.
         if not model.training:  # Else a layer in evaluation mode is meant to be.
             model.train()
         model.clear_gradients()

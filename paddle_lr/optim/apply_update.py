@@ -100,7 +100,7 @@ def first_not_finite(optimizer: Any) -> str:
 
 
 def _are_gradients_finite(optimizer: Any) -> bool:
-    """The answer is the same on all ranks."""
+    """Say whether the gradients of all ranks are finite, so that all get the same answer."""
     gradients = (gradient_of(parameter) for parameter in trained_by(optimizer))
     with paddle.no_grad(), outside_auto_cast():
         squares = squared_norm(local_tensor(gradient) for gradient in gradients if gradient is not None)
@@ -108,7 +108,10 @@ def _are_gradients_finite(optimizer: Any) -> bool:
 
 
 def clear_gradients(optimizer: Any) -> None:
-    """Under LARS, Lion or Muon, an unused layer with a gradient of zeros would go on moving at the full rate."""
+    """Clear the gradients, and drop them if zeros would move a weight.
+
+    Under LARS, Lion or Muon, an unused layer with a gradient of zeros would keep moving at the full rate.
+    """
     updater = updater_of(optimizer)
     # Under sharding, the gradients are parts of buffers, and an unused layer gets zeros anyway.
     if updater is None or updater.is_combined or not updater.first_member.drops_gradients or is_sharded(optimizer):
@@ -119,6 +122,9 @@ def clear_gradients(optimizer: Any) -> None:
 
 
 def counts_updates(scheduler: Any) -> bool:
-    """One that was constructed by hand has no clock, and is taken to count updates, as by Paddle's own loops."""
+    """Say whether the scheduler steps after each update.
+
+    One that was constructed by hand has no clock, and is taken to count updates, as by Paddle's own loops.
+    """
     has_clock = getattr(scheduler, "num_iters", None) is not None
     return scheduler is not None and (not has_clock or getattr(scheduler, "iter_step", True))

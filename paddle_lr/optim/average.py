@@ -31,8 +31,12 @@ _AVERAGE, _UPDATES = EMA_SLOTS
 MasterOf = Callable[[paddle.Tensor], Optional[paddle.Tensor]]
 
 
+def _no_master(parameter: paddle.Tensor) -> None:
+    return None
+
+
 class Average:
-    """The average of a tensor starts at the first `start` that names it, and then goes on.
+    """Keeps a moving average of each tensor, from the first `start` that names the tensor.
 
     It covers what this rank updates, which under sharding is some of the tensors, or slices of them.
     """
@@ -42,51 +46,66 @@ class Average:
     def __init__(
         self, model: ModelIndex, decay: float, warmup: bool, is_fused: bool, frozen: Collection[Any] = ()
     ) -> None:
-        moving = [own for _, own, _ in model.layers if running_mean_of(own) is None or not holds_statistics(own)]
-        self.statistics = {tensor for layer in moving for tensor in running_statistics_of(layer)}
-        self.tensors = [own for own in model.parameters.values() if own in self.statistics or own not in frozen]
-        self.decay, self.warmup, self.updates, self._is_fused = decay, warmup, 0, is_fused
-        self._splits, self._covered = Splits(model.parameters.values()), set(self.tensors)
-        self._slots: dict[paddle.Tensor, ParameterState] = {}
+        self.statistics: set[paddle.Tensor] = set()
+        for _, layer, _ in model.layers:
+            if running_mean_of(layer) is None or not holds_statistics(layer):
+                self.statistics.update(running_statistics_of(layer))
+        parameters = model.parameters.values()
+        self.tensors = [tensor for tensor in parameters if tensor in self.statistics or tensor not in frozen]
+        self.decay = decay
+        self.warmup = warmup
+        self.updates = 0
+        self._is_fused = is_fused
+        self._splits = Splits(parameters)
+        self._covered = set(self.tensors)
+        # The `parameter` of each state is the average. The engine updates it, with the weight as its gradient.
+        self._states: dict[paddle.Tensor, ParameterState] = {}
         self._loads = {tensor: Loads(tensor) for tensor in self.tensors}
-        self._started_loads: list[Loads] = []  # Those of the slots, since a tensor is slow to look up.
+        self._started_loads: list[Loads] = []  # Those of the states, since a tensor is slow to look up.
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
         self._placements: dict[paddle.Tensor, Any] = {}
         self._addresses: list[int] = []
         self._left_to_kernel: set[paddle.Tensor] = set()
 
-    def start(self, tensors: Iterable[paddle.Tensor], master_of: MasterOf = lambda _: None) -> None:
-        """For parameters, or slices of them. `master_of` gives a 16-bit parameter's master weight, if it has one."""
+    def start(self, tensors: Iterable[paddle.Tensor], master_of: MasterOf = _no_master) -> None:
+        """Start the averages of these parameters or slices, where they have none yet.
+
+        `master_of` returns a 16-bit parameter's master weight, if it has one.
+        """
         for tensor in tensors:
-            if (whole := self._noted(tensor)) not in self._slots and whole in self._covered:
+            whole = self._register(tensor)
+            if whole not in self._states and whole in self._covered:
                 weight = self._weight(whole, master_of)
-                self._slots[whole] = ParameterState(
-                    copy_of(weight).astype(layout_of(weight, weight, False).real), _RULE
-                )
+                average = copy_of(weight).astype(layout_of(weight, weight, False).real)
+                self._states[whole] = ParameterState(average, _RULE)
                 self._loads[whole].saw_update()
                 self._started_loads.append(self._loads[whole])
 
-    def start_all(self, master_of: MasterOf = lambda _: None) -> None:
-        self.start((own for own in self.tensors if not own.stop_gradient or own in self.statistics), master_of)
+    def start_all(self, master_of: MasterOf = _no_master) -> None:
+        changing = (tensor for tensor in self.tensors if not tensor.stop_gradient or tensor in self.statistics)
+        self.start(changing, master_of)
 
     def follow_model(self) -> None:
-        """The model may have gone to another device or dtype, or have been loaded with other weights."""
-        tensors = [self._local(whole) for whole in self._slots]
-        if self._addresses != (addresses := list(map(paddle.Tensor.data_ptr, tensors))):
-            for tensor, slot in zip(tensors, self._slots.values()):
-                if str(tensor.place) != str(slot.parameter.place):
-                    slot.parameter = copy_to(slot.parameter, tensor.place)
-                if (real := getattr(paddle, layout_of(tensor, tensor, False).real)) != slot.parameter.dtype:
-                    slot.parameter = slot.parameter.astype(real)
+        """Follow a model that has gone to another device or dtype, or has been loaded with other weights."""
+        tensors = [self._local(whole) for whole in self._states]
+        addresses = list(map(paddle.Tensor.data_ptr, tensors))
+        if addresses != self._addresses:
+            for tensor, state in zip(tensors, self._states.values()):
+                if str(tensor.place) != str(state.parameter.place):
+                    state.parameter = copy_to(state.parameter, tensor.place)
+                dtype = getattr(paddle, layout_of(tensor, tensor, False).real)
+                if dtype != state.parameter.dtype:
+                    state.parameter = state.parameter.astype(dtype)
             self._addresses = addresses
         for loads in self._started_loads:
             if loads.is_pending:
                 whole = loads.parameter
-                loads.restart(self._slots[whole].parameter, self._weight(whole, lambda _: None))
+                loads.restart(self._states[whole].parameter, self._weight(whole, _no_master))
 
-    def _noted(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        """Its parameter."""
-        if (whole := self._splits.whole(tensor)) is not tensor:
+    def _register(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        """Remember how the tensor is sliced or placed, and return its whole parameter."""
+        whole = self._splits.whole(tensor)
+        if whole is not tensor:
             if not has_temporary_slices(whole):
                 self._slices[whole] = tensor
         elif tensor.is_dist():
@@ -97,37 +116,46 @@ class Average:
         return self._slices[whole] if whole in self._slices else local_tensor(whole)
 
     def _weight(self, whole: paddle.Tensor, master_of: MasterOf) -> paddle.Tensor:
-        is_placed = whole in self._placements
-        weight = whole if is_placed else self._local(whole)
-        if (is_half(weight) if is_placed else weight.element_size() == 2) and (master := master_of(whole)) is not None:
-            weight = master
-        return placed_like(weight, self._placements[whole]) if is_placed else weight
+        """Return this rank's part of a weight, or of its master weight if it has one."""
+        if whole in self._placements:
+            master = master_of(whole) if is_half(whole) else None
+            return placed_like(whole if master is None else master, self._placements[whole])
+        weight = self._local(whole)
+        master = master_of(whole) if weight.element_size() == 2 else None
+        return weight if master is None else master
 
     @property
     def _share(self) -> float:
         number = self.updates + 1
-        return 1 - (min(self.decay, number / (number + 9)) if self.warmup else self.decay)
+        decay = min(self.decay, number / (number + 9)) if self.warmup else self.decay
+        return 1 - decay
 
     def leave_to_kernel(self, buckets: Sequence[Bucket]) -> fused_step.Averages:
-        """A fused step moves the averages of its parameters, and the next `advance` only the others."""
-        averages = {own.whole: self._slots[own.whole].parameter for bucket in buckets for own in bucket.states}
+        """Return the averages that a fused step of these buckets moves. The next `advance` moves only the others."""
+        averages = {state.whole: self._states[state.whole].parameter for bucket in buckets for state in bucket.states}
         self._left_to_kernel = set(averages)
         return fused_step.Averages(averages, self._share)
 
-    def advance(self, master_of: MasterOf = lambda _: None) -> None:
+    def advance(self, master_of: MasterOf = _no_master) -> None:
         buckets: dict[Any, Bucket] = {}
-        done, self._left_to_kernel = self._left_to_kernel, set()
+        done = self._left_to_kernel
+        self._left_to_kernel = set()
         with paddle.no_grad(), outside_auto_cast():
-            for tensor, slot in self._slots.items():
-                if not done or tensor not in done:
-                    weight = self._weight(tensor, master_of)
-                    slot.follow(weight := weight if weight.is_contiguous() else weight.contiguous(), False)
-                    if slot.size:
-                        bucket = buckets.get(slot.kind) or buckets.setdefault(
-                            slot.kind, Bucket(Share(self._share), [], [])
-                        )
-                        bucket.states.append(slot)
-                        bucket.gradients.append(weight)
+            for tensor, state in self._states.items():
+                if done and tensor in done:  # A tensor is slow to hash.
+                    continue
+                weight = self._weight(tensor, master_of)
+                if not weight.is_contiguous():
+                    weight = weight.contiguous()
+                state.follow(weight, False)
+                if not state.size:
+                    continue
+                bucket = buckets.get(state.kind)
+                if bucket is None:
+                    bucket = Bucket(Share(self._share), [], [])
+                    buckets[state.kind] = bucket
+                bucket.states.append(state)
+                bucket.gradients.append(weight)
             engine: Any = fused_step if self._is_fused else tensor_ops
             for bucket in buckets.values():
                 engine.prove(bucket.states[0])
@@ -137,11 +165,14 @@ class Average:
         self.updates += 1
 
     def averages(self) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
-        """Only an update restarts them for good, so the old weights may still be put back."""
-        for whole, slot in self._slots.items():
-            average = slot.parameter
+        """Yield each parameter with its average.
+
+        After a load, only an update restarts an average for good, so the old weights may still be put back.
+        """
+        for whole, state in self._states.items():
+            average = state.parameter
             if self._loads[whole].is_pending:
-                average = self._loads[whole].restarted(average, self._weight(whole, lambda _: None))
+                average = self._loads[whole].restarted(average, self._weight(whole, _no_master))
             yield whole, average
 
     def slots(self) -> TensorState:
@@ -175,14 +206,17 @@ class Average:
                 )
 
         def commit() -> None:
-            self._slots, self.updates, self._addresses = {}, updates, []
+            self._states = {}
+            self.updates = updates
+            self._addresses = []
             for tensor, saved in averages.items():
-                self._slots[self._noted(tensor)] = ParameterState(copy_to(saved, local_tensor(tensor).place), _RULE)
-            for whole in self._slots:
+                average = copy_to(saved, local_tensor(tensor).place)
+                self._states[self._register(tensor)] = ParameterState(average, _RULE)
+            for whole in self._states:
                 if whole not in self._loads:  # The saved run did not freeze it.
                     self._loads[whole] = Loads(whole)
                 self._loads[whole].saw_restore()
-            self._started_loads = [self._loads[whole] for whole in self._slots]
+            self._started_loads = [self._loads[whole] for whole in self._states]
 
         return commit
 
@@ -213,11 +247,11 @@ class EMA(Average):
     """
 
     def __init__(self, model: Model, decay: float = 0.9999, *, warmup: bool = True, fused: bool = False) -> None:
-        index, flags = (
-            ModelIndex(model),
-            (values.flag(warmup, argument("warmup")), values.flag(fused, argument("fused"))),
-        )
-        super().__init__(index, values.below_one(decay, argument("decay")), *flags)
+        index = ModelIndex(model)
+        warmup = values.flag(warmup, argument("warmup"))
+        fused = values.flag(fused, argument("fused"))
+        decay = values.below_one(decay, argument("decay"))
+        super().__init__(index, decay, warmup, fused)
         self.named = index.parameters
         if self._is_fused and self.tensors:
             first = self.tensors[0]
@@ -235,7 +269,8 @@ class EMA(Average):
     def state_dict(self) -> dict[str, Any]:
         """`updates` is their number so far, and `averages` has a tensor for each name in the model."""
         averages = dict(self.averages())
-        return {"updates": self.updates, "averages": {n: averages[p] for n, p in self.named.items() if p in averages}}
+        by_name = {name: averages[parameter] for name, parameter in self.named.items() if parameter in averages}
+        return {"updates": self.updates, "averages": by_name}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load an average. One that does not fit is refused, and nothing changes.
@@ -245,10 +280,14 @@ class EMA(Average):
         """
         if not {"updates", "averages"} <= state_dict.keys():
             raise ValueError(f"the state of an EMA has `updates` and `averages`; got {shown(list(state_dict))}")
-        saved, started = state_dict["averages"], self.state_dict()["averages"]
-        if others := (saved.keys() - self.named.keys()) or (started.keys() - saved.keys()):
+        saved = state_dict["averages"]
+        started = self.state_dict()["averages"]
+        unmatched = (saved.keys() - self.named.keys()) or (started.keys() - saved.keys())
+        if unmatched:
             raise ValueError(
-                f"the state is for another model: only one of the two has {shown(sorted(others))}. "
+                f"the state is for another model: only one of the two has {shown(sorted(unmatched))}. "
                 "Load it with the model that it was saved from"
             )
-        self.staged({self.named[name]: own for name, own in saved.items()}, int(state_dict["updates"]))()
+        averages = {self.named[name]: average for name, average in saved.items()}
+        commit = self.staged(averages, int(state_dict["updates"]))
+        commit()

@@ -1,4 +1,4 @@
-"""Evaluating and saving a whole model with its averaged weights, while the others go on training."""
+"""Evaluating and saving a whole model with its averaged weights, while the others continue training."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def restore_training_weights(saved: Mapping[str, Any], parameters: Iterable[padd
 
 
 def use_averages_in(model: paddle.Model) -> None:
-    """Make it use them from now on. Its `.pdparams` files get the average, and its `.pdopt` files the other weights."""
+    """Make the model evaluate and save with its averaged weights from now on.
+
+    Its `.pdparams` files get the average, and its `.pdopt` files the training weights.
+    """
     if not vars(model).get("uses_averages"):
         model.uses_averages = True
         hooks.around_model_passes(model, lambda: averaged_model(model.network, prepared_with(model)[0]))
@@ -45,14 +48,15 @@ def _saving_model(model: paddle.Model, has_optimizer: bool) -> Iterator[None]:
         with averaged_model(model.network, optimizer):
             yield
         return
-    state = {**optimizer.state_dict(), TRAINING_WEIGHTS: {tensor.name: tensor.numpy() for tensor in tensors}}
+    state = dict(optimizer.state_dict())
+    state[TRAINING_WEIGHTS] = {tensor.name: tensor.numpy() for tensor in tensors}
     with replaced(optimizer, {"state_dict": lambda: state}), averaged_model(model.network, optimizer):
         yield
 
 
 @contextmanager
 def averaged_model(model: paddle.nn.Layer, optimizer: Any) -> Iterator[None]:
-    """Like `averaged_weights`, for a model that may merge LoRA adapters as it evaluates."""
+    """Swap in the averages as `averaged_weights` does, for a model that may merge LoRA adapters as it evaluates."""
     if optimizer is None or is_averaged(optimizer) or not averaged_tensors(optimizer):
         yield
         return

@@ -47,10 +47,10 @@ def _clip_each_share(table: Table, clip: Any, gradients: Gradients) -> Gradients
         return clip(gradients)
     # Each rank calls the clip for every group, even with nothing in it.
     shares: dict[tuple[Any, str], Gradients] = {(clip, group): [] for group in table.clip_groups or [DEFAULT]}
-    for pair in gradients:
-        settings = table.settings_of(pair[0])
+    for tensor, gradient in gradients:
+        settings = table.settings_of(tensor)
         group = settings.group if table.clip_groups else DEFAULT
-        shares.setdefault((settings.clip or clip, group), []).append(pair)
+        shares.setdefault((settings.clip or clip, group), []).append((tensor, gradient))
     clipped: Gradients = []
     for (share_clip, _), share in shares.items():
         clipped += share_clip(share) if share_clip else share
@@ -64,7 +64,7 @@ def _scale(gradients: Gradients, factor: float) -> None:
 
 
 class RowClip(paddle.nn.ClipGradByGlobalNorm):
-    """Knows the frozen parameters and the groups by itself, for a wrapper that skips `_apply_optimize`."""
+    """This clip knows the frozen parameters and the groups by itself, for a wrapper that skips `_apply_optimize`."""
 
     def __init__(self, clip_norm: float, table: Table) -> None:
         super().__init__(clip_norm)
@@ -80,7 +80,7 @@ class RowClip(paddle.nn.ClipGradByGlobalNorm):
 
 
 class WholeTensorClip(paddle.nn.ClipGradByNorm):
-    """Paddle's would clip each part of a gradient by that part's norm."""
+    """Clips a split gradient by its whole norm. Paddle's would clip each part by that part's norm."""
 
     def __init__(self, clip_norm: float, parameters: Iterable[paddle.Tensor]) -> None:
         super().__init__(clip_norm)
@@ -88,15 +88,25 @@ class WholeTensorClip(paddle.nn.ClipGradByNorm):
 
     @paddle.no_grad()
     def __call__(self, params_grads: Gradients) -> Gradients:
-        splits, pairs = self._splits, [pair for pair in params_grads if pair[1] is not None]
-        if not splits.need_totals(tensors := [tensor for tensor, _ in pairs]):
+        splits = self._splits
+        pairs = [(tensor, gradient) for tensor, gradient in params_grads if gradient is not None]
+        tensors = [tensor for tensor, _ in pairs]
+        if not splits.need_totals(tensors):
             return self._clip_whole(pairs)
-        chosen = {p: g for p, g in pairs if splits.is_split(p) and getattr(splits.whole(p), "need_clip", True)}
-        squares = [sum_of_squares(cast(own, "float32")) for own in chosen.values()]
-        totals = splits.totals(tensors, dict(zip(chosen, paddle.concat(squares).tolist() if squares else ())))
-        clipped = dict(super().__call__([pair for pair in pairs if not splits.is_split(pair[0])]))
+        unsplit: Gradients = []
+        parts = {}
+        for tensor, gradient in pairs:
+            if not splits.is_split(tensor):
+                unsplit.append((tensor, gradient))
+            elif getattr(splits.whole(tensor), "need_clip", True):
+                parts[tensor] = gradient
+        squares = [sum_of_squares(cast(gradient, "float32")) for gradient in parts.values()]
+        local_squares = paddle.concat(squares).tolist() if squares else []
+        totals = splits.totals(tensors, dict(zip(parts, local_squares)))
+        clipped = dict(super().__call__(unsplit))
         for tensor, (total, _) in totals.items():
-            clipped[tensor] = scaled(chosen[tensor], self.clip_norm / np.maximum(np.sqrt(total), self.clip_norm), False)
+            factor = self.clip_norm / np.maximum(np.sqrt(total), self.clip_norm)
+            clipped[tensor] = scaled(parts[tensor], factor, False)
         return [(tensor, clipped.get(tensor, gradient)) for tensor, gradient in pairs]
 
     def _clip_whole(self, pairs: Gradients) -> Gradients:
@@ -112,20 +122,22 @@ def _to_clip(pairs: Gradients) -> list[paddle.Tensor]:
 
 
 def _norm_on_cpu(pairs: Gradients) -> float | None:
-    """The norm of all together, or None if that would take a wait for a device."""
+    """Return the norm of all gradients together, or None if that would take a wait for a device."""
     gradients = _to_clip(pairs)
-    if not paddle.in_dynamic_mode() or any(one.is_dist() or not one.place.is_cpu_place() for one in gradients):
+    if not paddle.in_dynamic_mode():
+        return None
+    if any(gradient.is_dist() or not gradient.place.is_cpu_place() for gradient in gradients):
         return None
     with paddle.no_grad():
         return math.sqrt(squared_norm(gradients))
 
 
 def _shrink_if_huge(pairs: Gradients, norm: float, limit: float) -> None:
-    """Paddle's clip would overflow on such gradients, and give zeros."""
+    """Scale huge gradients down to the limit. Paddle's clip would overflow on them, and give zeros."""
     if LARGEST_NORM < norm < math.inf:
         _scale(pairs, limit / norm)
 
 
 def _is_well_below(norm: float | None, limit: float) -> bool:
-    """Near the limit, Paddle's own rounding decides."""
+    """Say whether the clip can be skipped. Near the limit, Paddle's own rounding decides."""
     return norm is not None and norm < 0.99 * limit

@@ -23,7 +23,7 @@ _UPDATING_METHODS = (*_STEPPING_METHODS, "_apply_optimize", "_append_optimize_op
 
 @dataclass(frozen=True)
 class Traits:
-    """The defaults are those of a class that we know nothing about.
+    """What a class of optimizer can do. The defaults are those of a class that we know nothing about.
 
     Attributes:
         arguments: What a group may set, and the attribute in which the optimizer keeps each.
@@ -85,7 +85,9 @@ _PADDLES = {
     "LBFGS": Traits(decay_argument=None, follows_schedule=False, clips=False),
 }
 # Paddle 2.6 lacks some of them.
-PADDLES = {getattr(paddle.optimizer, name): own for name, own in _PADDLES.items() if hasattr(paddle.optimizer, name)}
+PADDLES = {
+    getattr(paddle.optimizer, name): traits for name, traits in _PADDLES.items() if hasattr(paddle.optimizer, name)
+}
 # What `fused: true` puts in the place of Paddle's class.
 FUSED = {paddle.optimizer.AdamW: AdamW, paddle.optimizer.Lamb: Lamb}
 
@@ -111,12 +113,16 @@ NUMBER_SLOTS = {
 
 
 def traits_of(cls: type) -> Traits:
-    """A subclass has those of its base. If it changes the update, it takes groups only by `takes_groups = True`."""
+    """Return the traits of a class of optimizer.
+
+    A subclass has those of its base. If it changes the update, it takes groups only by `takes_groups = True`.
+    """
     if "declared_traits" in vars(cls):
         return vars(cls)["declared_traits"]
-    base = next((own for own in cls.__mro__ if own in _KNOWN), paddle.optimizer.Optimizer)
+    base = next((ancestor for ancestor in cls.__mro__ if ancestor in _KNOWN), paddle.optimizer.Optimizer)
     traits = _KNOWN.get(base, Traits())
-    added = {name for own in cls.__mro__ if own not in base.__mro__ for name in vars(own)}
+    subclasses = [ancestor for ancestor in cls.__mro__ if ancestor not in base.__mro__]
+    added = {name for subclass in subclasses for name in vars(subclass)}
     is_inherited = traits.takes_groups and added.isdisjoint(_UPDATING_METHODS)
     takes_groups = traits.follows_schedule and bool(getattr(cls, "takes_groups", is_inherited))
     return replace(

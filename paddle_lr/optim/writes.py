@@ -12,12 +12,12 @@ from ..paddle_internals.ops import copy_of, overwrite
 
 
 def master_for(weight: paddle.Tensor, old_master: paddle.Tensor) -> paddle.Tensor:
-    """A 16-bit weight in float32. An element that is still a rounding of the old master keeps the master's low bits."""
+    """Return a 16-bit weight in float32. An element that is still a rounding of the old master keeps its low bits."""
     with paddle.no_grad(), outside_auto_cast():
-        present = weight.astype("float32")
+        current = weight.astype("float32")
         # Paddle and our kernels may round differently, so a weight that is nearer than Paddle's rounding counts too.
         rounding_error = (old_master - old_master.astype(weight.dtype).astype("float32")).abs()
-        return paddle.where((old_master - present).abs() <= rounding_error, old_master, present)
+        return paddle.where((old_master - current).abs() <= rounding_error, old_master, current)
 
 
 class Edits(WriteListener):
@@ -66,14 +66,14 @@ class Loads(WriteListener):
         self._before: np.ndarray | None = None
 
     def saw_update(self) -> None:
-        """The average now goes with the weight."""
+        """Note that the average now belongs to the current weight."""
         if self.is_pending or self._expects_load:
             self._reset()
         self._has_average = True
         self._has_seen_load = False
 
     def saw_restore(self) -> None:
-        """Unless weights were loaded before this average, the next ones are those that go with it."""
+        """Note that the average was restored. Unless weights were loaded before it, the next ones belong to it."""
         expects_load = not self._has_seen_load
         self.saw_update()
         self._expects_load = expects_load
@@ -95,10 +95,11 @@ class Loads(WriteListener):
     def after_load(self) -> None:
         self._has_seen_load = not self._expects_load
         self._reset()
-        self.is_pending = self._is_load = self._has_seen_load and self._has_average
+        self.is_pending = self._has_seen_load and self._has_average
+        self._is_load = self.is_pending
 
     def restarted(self, average: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
-        """Give the average with the weight in it: all of that after a load, and else the elements that have changed."""
+        """Return the average, restarted at the weight: wholly after a load, and else where the weight has changed."""
         if not self.is_pending:
             return average
         is_changed = np.array(True) if self._before is None else self._before != self.parameter.numpy()
@@ -111,7 +112,8 @@ class Loads(WriteListener):
             return paddle.where(paddle.to_tensor(is_changed, place=average.place), values, average)
 
     def restart(self, average: paddle.Tensor, weight: paddle.Tensor) -> None:
-        if (values := self.restarted(average, weight)) is not average:
+        values = self.restarted(average, weight)
+        if values is not average:
             with paddle.no_grad():
                 overwrite(average, values)
         self._reset()

@@ -12,21 +12,32 @@ from paddle.base.layer_helper import LayerHelper
 
 
 def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
-    entries = optimizer._parameter_list
-    return [p for entry in entries for p in (entry["params"] if isinstance(entry, dict) else [entry])]
+    parameters = []
+    for entry in optimizer._parameter_list:
+        if isinstance(entry, dict):
+            parameters.extend(entry["params"])
+        else:
+            parameters.append(entry)
+    return parameters
 
 
 def with_state_for(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> Any:
-    """A shallow copy with state for just these parameters. `adopt` makes that the optimizer's.
+    """Return a shallow copy with state for just these parameters. `adopt` makes that the optimizer's.
 
     It shares the tensors that the optimizer already has for them, and only the others are new.
     """
-    scratch, names = copy.copy(optimizer), {parameter.name for parameter in parameters}
-    masters = {name: own for name, own in vars(optimizer).get("_master_weights", {}).items() if name in names}
-    owners = names | {own.name for own in masters.values()}
-    kept = {slot: {n: it for n, it in own.items() if n in owners} for slot, own in optimizer._accumulators.items()}
-    scratch._accumulators = defaultdict(dict, {slot: own for slot, own in kept.items() if own})
-    scratch._accumulators_holder, scratch._opti_name_list = {}, []
+    scratch = copy.copy(optimizer)
+    names = {parameter.name for parameter in parameters}
+    all_masters = vars(optimizer).get("_master_weights", {})
+    masters = {name: master for name, master in all_masters.items() if name in names}
+    owners = names | {master.name for master in masters.values()}
+    scratch._accumulators = defaultdict(dict)
+    for slot, by_owner in optimizer._accumulators.items():
+        kept = {owner: tensor for owner, tensor in by_owner.items() if owner in owners}
+        if kept:
+            scratch._accumulators[slot] = kept
+    scratch._accumulators_holder = {}
+    scratch._opti_name_list = []
     for name, value in vars(optimizer).items():
         if name == "_master_weights":
             scratch._master_weights = masters
@@ -35,27 +46,36 @@ def with_state_for(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> Any:
         elif isinstance(value, dict) and any(str(key).startswith("FP32_") for key in value):
             # The lists of `use_multi_tensor`, which it fills again when they are empty.
             setattr(scratch, name, {key: lists and [[] for _ in lists] for key, lists in value.items()})
-    scratch.helper, creator = LayerHelper(type(optimizer).__name__), scratch
+    scratch.helper = LayerHelper(type(optimizer).__name__)
+    creator = scratch
     if is_under_shard_optimizer(optimizer):  # That wrapper places the state, and has no attributes of its own.
-        vars(creator := object.__new__(paddle.distributed.auto_parallel.api._ShardOptimizer))["_inner_opt"] = scratch
+        creator = object.__new__(paddle.distributed.auto_parallel.api._ShardOptimizer)
+        vars(creator)["_inner_opt"] = scratch
     with paddle.no_grad():
         creator._create_accumulators(paddle.base.framework.default_main_program().global_block(), list(parameters))
     return scratch
 
 
 def add_master(optimizer: Any, parameter: paddle.Tensor, moves_state: bool) -> None:
-    """Paddle makes a master only with a parameter's first state, and keeps that state under the master's name."""
+    """Give a parameter a master weight, and with `moves_state` move its state to the master's name.
+
+    Paddle makes a master only with a parameter's first state, and keeps that state under the master's name.
+    """
     master = optimizer._create_master_weight(parameter)
     if moves_state:
         _move_state(optimizer, parameter.name, master.name)
 
 
 def drop_master(optimizer: Any, parameter: paddle.Tensor) -> None:
-    _move_state(optimizer, optimizer._master_weights.pop(parameter.name).name, parameter.name)
+    master = optimizer._master_weights.pop(parameter.name)
+    _move_state(optimizer, master.name, parameter.name)
 
 
 def widen_state(optimizer: Any, master: paddle.Tensor) -> None:
-    """ASGD and Rprop keep their state in the 16 bits of the parameter, which their op on a master cannot read."""
+    """Cast the 16-bit state of a master weight to float32.
+
+    ASGD and Rprop keep their state in the 16 bits of the parameter, which their op on a master cannot read.
+    """
     for by_owner in optimizer._accumulators.values():
         state = by_owner.get(master.name)
         if state is not None and state.element_size() == 2:
@@ -66,7 +86,8 @@ def widen_state(optimizer: Any, master: paddle.Tensor) -> None:
 def _move_state(optimizer: Any, old_owner: str, new_owner: str) -> None:
     for by_owner in optimizer._accumulators.values():
         if old_owner in by_owner:
-            state = by_owner[new_owner] = by_owner.pop(old_owner)
+            state = by_owner.pop(old_owner)
+            by_owner[new_owner] = state
             state.name = new_owner + state.name.removeprefix(old_owner)
 
 
@@ -79,5 +100,5 @@ def adopt(optimizer: Any, scratch: Any) -> None:
 
 
 def forget_loaded_state(optimizer: Any) -> None:
-    """After `set_state_dict`, Paddle would look there for the state of each parameter that has none yet."""
+    """Drop what `set_state_dict` has left. Paddle would look there for each parameter that has no state yet."""
     optimizer._accumulators_holder = {}

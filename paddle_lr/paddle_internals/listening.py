@@ -26,21 +26,21 @@ class WriteListener:
             _WriteHook.add(parameter, method, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy of a parameter has no hooks."""
+        """Add the hooks again, as a copy of a parameter has none."""
         vars(self).update(state)
         WriteListener.__init__(self, self.parameter)
 
     def before_write(self, is_load: bool) -> None:
-        """`is_load` is true within a layer's `set_state_dict`."""
+        """This is called before each write. `is_load` is true within a layer's `set_state_dict`."""
 
     def before_load(self) -> None:
-        """We are about to load the parameter ourselves."""
+        """This is called before we load the parameter ourselves."""
 
     def after_load(self) -> None:
-        """We have loaded the parameter ourselves."""
+        """This is called after we have loaded the parameter ourselves."""
 
     def after_averaging(self, holder: Any) -> None:
-        """The parameter holds the average of this optimizer or EMA, for a while."""
+        """This is called when the average of `holder`, an optimizer or EMA, has been swapped into the parameter."""
 
 
 class ClearListener:
@@ -55,7 +55,7 @@ class ClearListener:
             _ClearHook.add(parameter, "clear_gradient", self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy of a parameter has no hooks."""
+        """Add the hooks again, as a copy of a parameter has none."""
         ClearListener.__init__(self, state["_parameters"])
         vars(self).update(state)
 

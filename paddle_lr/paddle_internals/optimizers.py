@@ -19,13 +19,13 @@ Mixin: Any = paddle.optimizer.Optimizer if TYPE_CHECKING else object
 
 
 def scheduler_of(optimizer: Any) -> Any:
-    """The scheduler that an optimizer, or fleet's wrapper of one, follows; else None."""
+    """Return the scheduler that an optimizer, or fleet's wrapper of one, follows; else None."""
     rate = optimizer._learning_rate
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
 
 
 def innermost(optimizer: Any) -> Any:
-    """The optimizer inside all wrappers. Those pass reads on to it, if anything, but keep writes."""
+    """Return the optimizer inside all wrappers. Those pass reads on to it, if anything, but keep writes."""
     *_, inner = optimizer_wrappers(optimizer)
     return inner
 
@@ -34,9 +34,9 @@ def innermost(optimizer: Any) -> Any:
 def on_trial(optimizer: Any, scheduler: Any) -> Iterator[None]:
     """Make the optimizer follow `scheduler`, and give it back its attributes afterwards. Tensors are not copied."""
     before = dict(vars(optimizer))
-    vars(optimizer).update(
-        {name: copy.copy(value) for name, value in before.items() if isinstance(value, (dict, list))}
-    )
+    for name, value in before.items():
+        if isinstance(value, (dict, list)):
+            vars(optimizer)[name] = copy.copy(value)
     optimizer._learning_rate = scheduler
     optimizer._learning_rate_map = {}
     vars(optimizer).pop("update_history", None)
@@ -53,15 +53,15 @@ def on_trial(optimizer: Any, scheduler: Any) -> Iterator[None]:
 @contextmanager
 def replaced(holder: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
     """Set attributes of one object, and restore them on exit."""
-    own = vars(holder)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    current = vars(holder)
+    before = {name: current[name] for name in attributes if name in current}
+    current.update(attributes)
     try:
         yield
     finally:
         for name in attributes:
-            own.pop(name, None)
-        own.update(before)
+            current.pop(name, None)
+        current.update(before)
 
 
 def clip_of(optimizer: Any) -> Any:
@@ -75,7 +75,7 @@ def global_norm_limit(optimizer: Any) -> float | None:
 
 
 def is_fleets_global_clip(clip: Any) -> bool:
-    """Fleet puts a clip of its own around the optimizer's."""
+    """Say whether this is the clip that fleet puts around an optimizer's `ClipGradByGlobalNorm`."""
     return isinstance(getattr(clip, "_clip", None), paddle.nn.ClipGradByGlobalNorm)
 
 
@@ -122,12 +122,14 @@ def state_of_master(optimizer: Any, master: paddle.Tensor) -> AbstractContextMan
 def run_paddles_update(optimizer: Any, plain_class: Any, gradients: Gradients, clip: Any, uses_masters: bool) -> None:
     """Run the update of `plain_class`, with this clip. Without master weights, Paddle's code is faster."""
     attributes = vars(optimizer)
-    before = optimizer._grad_clip, optimizer._multi_precision
+    previous_clip = optimizer._grad_clip
+    used_masters = optimizer._multi_precision
     attributes.update(_grad_clip=clip, _multi_precision=uses_masters)
     try:
         plain_class._apply_optimize(optimizer, loss=None, startup_program=None, params_grads=gradients)
     finally:
-        optimizer._grad_clip, optimizer._multi_precision = before
+        optimizer._grad_clip = previous_clip
+        optimizer._multi_precision = used_masters
 
 
 def regularized(optimizer: Any, parameter: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
@@ -145,7 +147,7 @@ def with_option(optimizer: Any, argument: str, value: Any) -> AbstractContextMan
 
 
 def has_stepped(optimizer: Any) -> bool:
-    """Of one of Paddle's, which makes the tensor of its rate for the first update."""
+    """Say whether one of Paddle's optimizers has made an update. It makes the tensor of its rate for the first one."""
     return bool(optimizer._learning_rate_map)
 
 
@@ -154,46 +156,50 @@ def has_amsgrad(optimizer: Any) -> bool:
 
 
 def prepared_with(model: paddle.Model) -> tuple[Any, Any]:
-    """The optimizer and the scaler of a `paddle.Model`."""
+    """Return the optimizer and the scaler of a `paddle.Model`."""
     return model._optimizer, getattr(model, "_scaler", None)
 
 
 def coefficient_of(regularizer: Any) -> float:
-    """`L1Decay` and `L2Decay` have no accessor. A user's regularizer may have no coefficient."""
+    """Return the coefficient, for which `L1Decay` and `L2Decay` have no accessor. It is NaN if a user's has none."""
     return float(getattr(regularizer, "_coeff", math.nan))
 
 
 def rate_attribute_of(parameter: paddle.Tensor) -> float | paddle.Tensor:
-    """What `ParamAttr` left. To Paddle, a number there multiplies the rate, and a tensor is the rate itself."""
+    """Return what `ParamAttr` left. To Paddle, a number there multiplies the rate, and a tensor is the rate itself."""
     attributes = getattr(parameter, "optimize_attr", None)
     return attributes.get("learning_rate", 1.0) if attributes else 1.0
 
 
 def rate_for(parameter: paddle.Tensor, rate: float) -> float:
-    own = rate_attribute_of(parameter)
-    return own.item() if isinstance(own, paddle.Tensor) else rate * float(own)
+    attribute = rate_attribute_of(parameter)
+    return attribute.item() if isinstance(attribute, paddle.Tensor) else rate * float(attribute)
 
 
 def hold_momentum(optimizer: Any) -> None:
     """Undo any write to `_momentum` before each update. PaddleYOLO's trainer makes one, whatever the config says."""
-    if (momentum := vars(optimizer).get("_momentum")) is not None:
-        update = optimizer._apply_optimize
+    momentum = vars(optimizer).get("_momentum")
+    if momentum is None:
+        return
+    update = optimizer._apply_optimize
 
-        def update_with_own_momentum(*args: Any, **kwargs: Any) -> Any:
-            optimizer._momentum = momentum
-            return update(*args, **kwargs)
+    def update_with_held_momentum(*args: Any, **kwargs: Any) -> Any:
+        optimizer._momentum = momentum
+        return update(*args, **kwargs)
 
-        optimizer._apply_optimize = update_with_own_momentum
+    optimizer._apply_optimize = update_with_held_momentum
 
 
 def before_first_update(optimizer: Any, call: Callable[[], None]) -> None:
     """Have `call` run before the optimizer's first update, which it may refuse by raising."""
-    update, pending = optimizer._apply_optimize, [call]
+    update = optimizer._apply_optimize
+    is_pending = True
 
     def checked_update(*args: Any, **kwargs: Any) -> Any:
-        if pending:
+        nonlocal is_pending
+        if is_pending:
             call()
-            pending.clear()
+            is_pending = False
         return update(*args, **kwargs)
 
     optimizer._apply_optimize = checked_update

@@ -33,7 +33,10 @@ _MOST_IN_16_BITS = 8
 
 
 class Accumulator:
-    """The total count is known only at the end. Until then, the gradients are in units of one batch's count."""
+    """Adds up the gradients of the batches of one update, each weighted by its count.
+
+    The total count is known only at the end. Until then, the gradients are in units of one batch's count.
+    """
 
     batches: int
     _unit: float
@@ -57,7 +60,10 @@ class Accumulator:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The wrappers would average after every batch, and before the counts are known."""
+        """Take over the averaging, the step and the clearing of gradients, for a `with` block.
+
+        The wrappers would average after every batch, and before the counts are known.
+        """
         with ExitStack() as stack:
             for wrapper in self._wrappers:
                 disarm(wrapper)
@@ -72,9 +78,13 @@ class Accumulator:
 
     @contextmanager
     def _reserved(self, method: str) -> Iterator[None]:
-        """A line that is left from a hand-written loop would update twice, or lose a window's first batches."""
-        attributes, original = vars(self._optimizer), getattr(self._optimizer, method)
-        is_own = method in attributes
+        """Refuse the user's calls of this method of the optimizer.
+
+        A line that is left from a hand-written loop would update twice, or lose a window's first batches.
+        """
+        attributes = vars(self._optimizer)
+        original = getattr(self._optimizer, method)
+        was_instance_attribute = method in attributes
 
         def checked(*args: Any, **kwargs: Any) -> Any:
             if not self._is_updating and (method == "step" or self._losses):
@@ -86,7 +96,7 @@ class Accumulator:
             yield
         finally:
             del attributes[method]
-            if is_own:
+            if was_instance_attribute:
                 attributes[method] = original
 
     def add(self, loss: paddle.Tensor, count: float) -> None:
@@ -97,7 +107,9 @@ class Accumulator:
                 self._unit = count
             weight = count / (self._unit * self.size)
             weighted = loss if weight == 1 else loss * weight
-            (self._scaler.scale(weighted) if self.has_scaler else weighted).backward()
+            if self.has_scaler:
+                weighted = self._scaler.scale(weighted)
+            weighted.backward()
             self._losses.append((loss.detach(), count))
             if self.size > _MOST_IN_16_BITS:
                 self._wide_sums.take(trained_by(self._optimizer))

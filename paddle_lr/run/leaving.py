@@ -30,10 +30,12 @@ class _Writes(WriteListener):
 
 
 class Leaving:
-    """Knows whether the run stands at its last update, or can be taken back to it. All ranks make one for each loop."""
+    """Knows whether the run is at its last update, or can be taken back to it. All ranks make one for each loop."""
 
     def __init__(self, parameters: Sequence[paddle.Tensor], statistics: RunningStatistics) -> None:
-        self._parameters, self._statistics, self._agreement = parameters, statistics, Agreement()
+        self._parameters = parameters
+        self._statistics = statistics
+        self._agreement = Agreement()
         self._seen: set[str] = set()
         self._listeners = [_Writes(parameter, self._seen) for parameter in parameters]
         self._does_loop_write = False
@@ -42,8 +44,9 @@ class Leaving:
         self._note_weights()
 
     def pause(self) -> None:
-        """The run now accumulates, updates or saves, and cannot be saved if that is cut short."""
-        self._is_at_update, self._undo = False, []
+        """Note that the run now accumulates, updates or saves. It cannot be saved if that is interrupted."""
+        self._is_at_update = False
+        self._undo = []
 
     def after_update(self) -> None:
         self._is_at_update = True
@@ -59,31 +62,32 @@ class Leaving:
         """Call `write` if all ranks can. It is told whether the random state is that of the start of a batch."""
         if not self._is_at_update or sys.is_finalizing():
             return
-        news = f"the loop was left after {step:,} updates"
+        summary = f"the loop was left after {step:,} updates"
         # A generator that a variable keeps alive is closed long after its loop, when the model may be another.
         if "checkpoint" in self._seen or (self._were_weights_written(has_averaged) and not self._does_loop_write):
-            return _report(f"{news}. Nothing was saved, because the weights have been changed since the last one")
+            return _report(f"{summary}. Nothing was saved, because the weights have been changed since the last one")
         if lacks_metric:
-            return _report(f"{news}, before this epoch's observe(). Nothing was saved, so that a resume repeats it")
+            return _report(f"{summary}, before this epoch's observe(). Nothing was saved, so that a resume repeats it")
         try:
             if ranks.are_connected() and not self._agreement.is_reached(str(step)):
-                return _report(f"{news}, but not by all ranks, so nothing was saved; use run.stop()")
+                return _report(f"{summary}, but not by all ranks, so nothing was saved; use run.stop()")
             for undo in self._undo:
                 undo()
-            _report(f"{news}, and saved in {write(bool(self._undo))}")
+            path = write(bool(self._undo))
+            _report(f"{summary}, and saved in {path}")
         except Exception as error:  # Python would swallow it, or put it in the place of the loop's own.
-            _report(f"{news}, and the save failed: {error}")
+            _report(f"{summary}, and the save failed: {error}")
 
     def _note_weights(self) -> None:
         self._seen.clear()
-        self._versions = self._present_versions()
+        self._versions = self._current_versions()
 
-    def _present_versions(self) -> list[int]:
+    def _current_versions(self) -> list[int]:
         return [parameter.inplace_version for parameter in self._parameters]
 
     def _were_weights_written(self, has_averaged: bool) -> bool:
-        """Swapping in the averaged weights, and out again, raises the versions too."""
-        return bool(self._seen) or (not has_averaged and self._versions != self._present_versions())
+        """Say whether the weights were written. A swap of the averages raises the versions too, but is no write."""
+        return bool(self._seen) or (not has_averaged and self._versions != self._current_versions())
 
 
 def _report(text: str) -> None:

@@ -46,20 +46,24 @@ class Progress:
 
 
 class Pace:
-    """`num_iters` is the loader's, and None for a stream. A suite's file may fix another one in `timeline`."""
+    """Says when a run ends, and when it saves.
+
+    `num_iters` is the loader's, and None for a stream. A suite's file may fix another one in `timeline`.
+    """
 
     def __init__(self, timeline: Timeline, num_iters: int | None, accumulate: int, save_every: Any) -> None:
         if not timeline.has_length:
             raise Place().error("Run needs the length of the run: write `epochs:` or `max_steps:` in the config")
         self.updates = None if timeline.updates is None else math.ceil(timeline.updates)
         self.max_steps = self.updates if timeline.max_steps or timeline.num_iters != num_iters else None
-        self._num_iters, self._accumulate = num_iters, accumulate
+        self._num_iters = num_iters
+        self._accumulate = accumulate
         self._whole_epochs, rest = divmod(timeline.epochs or Fraction(0), 1)
         if rest and not self.max_steps and num_iters is None:
             raise Place(("epochs",)).error("a stream has no length, so its epochs must be whole; write max_steps")
         self._last_batches = math.ceil(rest * (num_iters or 0)) * accumulate
-        self._epochs_a_save = 1 if save_every is None else durations.whole_epochs(save_every, _SAVE_EVERY)
-        self._steps_a_save = 0 if self._epochs_a_save else _steps(save_every, timeline)
+        self._epochs_per_save = 1 if save_every is None else durations.whole_epochs(save_every, _SAVE_EVERY)
+        self._steps_per_save = 0 if self._epochs_per_save else _steps(save_every, timeline)
 
     def is_over(self, progress: Progress) -> bool:
         if self.max_steps:
@@ -67,9 +71,9 @@ class Pace:
         return (progress.position.epoch, progress.position.batches) >= (self._whole_epochs, self._last_batches)
 
     def is_save_due(self, progress: Progress, has_updated: bool) -> bool:
-        if self._epochs_a_save:
-            return not progress.position.samples and progress.position.epoch % self._epochs_a_save == 0
-        return has_updated and progress.step % self._steps_a_save == 0
+        if self._epochs_per_save:
+            return not progress.position.samples and progress.position.epoch % self._epochs_per_save == 0
+        return has_updated and progress.step % self._steps_per_save == 0
 
     def updates_done(self, progress: Progress) -> int:
         """Return how many of `updates` are done. In a run of epochs, a skipped update counts too."""
@@ -80,5 +84,6 @@ class Pace:
 
 def _steps(save_every: Any, timeline: Timeline) -> int:
     if durations.has_unit(save_every):
-        return max(1, round(values.positive(durations.span_with_unit(save_every, _SAVE_EVERY, timeline), _SAVE_EVERY)))
+        span = durations.span_with_unit(save_every, _SAVE_EVERY, timeline)
+        return max(1, round(values.positive(span, _SAVE_EVERY)))
     return values.whole(1)(durations.TICKS(save_every, _SAVE_EVERY, timeline), _SAVE_EVERY)

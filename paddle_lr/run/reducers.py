@@ -21,88 +21,123 @@ Parameters = Sequence[paddle.Tensor]
 
 
 def refuse_other_modes(layers: Sequence[paddle.nn.Layer]) -> None:
-    sublayers = [own for layer in layers for own in layer.sublayers(include_self=True)]
+    """Raise an error under a kind of parallelism for which there is no reducer."""
+    sublayers = [sublayer for layer in layers for sublayer in layer.sublayers(include_self=True)]
+    parameters = [parameter for layer in layers for parameter in layer.parameters()]
     modes = {
         "a pipeline, whose train_batch runs the loop": fleet.axis("pipe").size > 1,
         "sep_degree, under which fleet adds the gradients and does not average them": fleet.axis("sep").size > 1,
-        "group_sharded_parallel": any(isinstance(own, GROUP_SHARDED_MODELS) for own in sublayers),
-        "distributed tensors": any(own.is_dist() for layer in layers for own in layer.parameters()),
-        **{f"the sharding option {name}": fleet.sharding_option(name) for name in ("tensor_fusion", "comm_overlap")},
+        "group_sharded_parallel": any(isinstance(sublayer, GROUP_SHARDED_MODELS) for sublayer in sublayers),
+        "distributed tensors": any(parameter.is_dist() for parameter in parameters),
+        "the sharding option tensor_fusion": fleet.sharding_option("tensor_fusion"),
+        "the sharding option comm_overlap": fleet.sharding_option("comm_overlap"),
     }
-    for mode in filter(modes.get, modes):
-        raise ValueError(f"Run does not work with {mode}; write the loop with from_config and save_checkpoint")
+    for mode, is_in_use in modes.items():
+        if is_in_use:
+            raise ValueError(f"Run does not work with {mode}; write the loop with from_config and save_checkpoint")
 
 
-def for_this_mode(optimizer: Any) -> DataParallel:
-    has_main = [has_main_gradient(own) for own in trained_by(optimizer)]
+def reducer_for(optimizer: Any) -> DataParallel:
+    """Return the reducer that fits how the ranks divide the work."""
+    has_main = [has_main_gradient(parameter) for parameter in trained_by(optimizer)]
     if any(has_main) and not all(has_main):
         raise ValueError("only some parameters have main_grad; wrap all that trains in MixPrecisionLayer")
-    optimizer = for_main_gradients(optimizer) if any(has_main) else optimizer
-    return (Hybrid if fleet.splits_the_model() else DataParallel)(optimizer, any(has_main))
+    if any(has_main):
+        optimizer = for_main_gradients(optimizer)
+    reducer_class = Hybrid if fleet.splits_the_model() else DataParallel
+    return reducer_class(optimizer, any(has_main))
 
 
 class DataParallel:
-    """Or one rank. If `is_plain`, each parameter's `grad` is what the optimizer will get."""
+    """The reducer for `paddle.DataParallel`, and for one rank.
+
+    If `is_plain`, each parameter's `grad` is what the optimizer will get.
+    """
 
     _wrapper_classes: Any = paddle.DataParallel
     _wrapping = "paddle.DataParallel(model)"
 
     def __init__(self, optimizer: Any, has_main_gradients: bool) -> None:
-        self.optimizer, self.is_plain = optimizer, not has_main_gradients
+        self.optimizer = optimizer
+        self.is_plain = not has_main_gradients
 
     def check_wrappers(self, layers: Sequence[paddle.nn.Layer]) -> None:
-        sublayers = [sublayer for layer in layers for sublayer in layer.sublayers(include_self=True)]
-        wrapped = {p for own in sublayers if isinstance(own, self._wrapper_classes) for p in own.parameters()}
-        if ranks.are_connected() and (bare := [own for own in trained_by(self.optimizer) if own not in wrapped]):
+        if not ranks.are_connected():
+            return
+        wrapped = set()
+        for layer in layers:
+            for sublayer in layer.sublayers(include_self=True):
+                if isinstance(sublayer, self._wrapper_classes):
+                    wrapped.update(sublayer.parameters())
+        unwrapped = [parameter for parameter in trained_by(self.optimizer) if parameter not in wrapped]
+        if unwrapped:
             raise ValueError(
-                f"there are {paddle.distributed.get_world_size()} ranks, but {self._names(bare)} "
+                f"there are {paddle.distributed.get_world_size()} ranks, but {self._names(unwrapped)} "
                 f"would be trained apart on each; pass the model as {self._wrapping}"
             )
 
     def average(self, used: Parameters) -> None:
-        """Of the parameters that have a gradient on all ranks."""
+        """Average the gradients of `used`, the parameters that have one on all ranks."""
         average_over_ranks(used)
 
     def gradients(self, parameters: Parameters) -> dict[paddle.Tensor, paddle.Tensor]:
-        """After `average`, what this rank's optimizer gets for each."""
-        return {parameter: own for parameter in parameters if (own := gradient_of(parameter)) is not None}
+        """Return the gradient that this rank's optimizer gets for each parameter. Call it after `average`."""
+        gradients = {}
+        for parameter in parameters:
+            gradient = gradient_of(parameter)
+            if gradient is not None:
+                gradients[parameter] = gradient
+        return gradients
 
     def squared_norm(self, gradients: dict[paddle.Tensor, paddle.Tensor], parameters: Parameters) -> float:
-        """The same on all ranks, so that all skip the same updates."""
+        """Return the squared global norm. It is the same on all ranks, so that all skip the same updates."""
         if not ranks.are_connected() or not any(map(fleet.is_expert, parameters)):
             return squared_norm(gradients.values())
-        shared = squared_norm(own for key, own in gradients.items() if not fleet.is_expert(key))
-        return shared + ranks.summed([squared_norm(own for key, own in gradients.items() if fleet.is_expert(key))])[0]
+        shared = squared_norm(gradient for parameter, gradient in gradients.items() if not fleet.is_expert(parameter))
+        experts = squared_norm(gradient for parameter, gradient in gradients.items() if fleet.is_expert(parameter))
+        return shared + ranks.summed([experts])[0]
 
     def stepping(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _names(self, parameters: Parameters) -> str:
-        return shown([name_in(self.optimizer, own) for own in parameters])
+        return shown([name_in(self.optimizer, parameter) for parameter in parameters])
 
 
 class Hybrid(DataParallel):
-    """Fleet's sharding and tensor parallelism. Its step would average and update at once, with no norm in between."""
+    """The reducer for fleet's sharding and tensor parallelism.
 
-    _wrapper_classes, _wrapping = FLEET_MODELS, "fleet.distributed_model(model)"
+    Fleet's own step would average and update at once, with no norm in between.
+    """
+
+    _wrapper_classes = FLEET_MODELS
+    _wrapping = "fleet.distributed_model(model)"
 
     def __init__(self, optimizer: Any, has_main_gradients: bool) -> None:
         super().__init__(optimizer, has_main_gradients)
-        if experts := list(filter(fleet.is_expert, trained_by(optimizer))):
+        experts = [parameter for parameter in trained_by(optimizer) if fleet.is_expert(parameter)]
+        if experts:
             raise ValueError(f"fleet would average {self._names(experts)} despite no_sync; use paddle.DataParallel")
-        self.optimizer, self.is_plain = paddle.distributed.fleet.distributed_optimizer(optimizer), False
+        self.optimizer = paddle.distributed.fleet.distributed_optimizer(optimizer)
+        self.is_plain = False
         self._sharding = sharding_of(self.optimizer)
 
     def average(self, used: Parameters) -> None:
         fleet.average_gradients(self.optimizer)
 
     def gradients(self, parameters: Parameters) -> dict[paddle.Tensor, paddle.Tensor]:
-        updated = {parameter: held.tensor for parameter in parameters if (held := self._sharding.updated(parameter))}
-        return {parameter: own for parameter, tensor in updated.items() if (own := gradient_of(tensor)) is not None}
+        gradients = {}
+        for parameter in parameters:
+            shard = self._sharding.updated(parameter)
+            gradient = gradient_of(shard.tensor) if shard else None
+            if gradient is not None:
+                gradients[parameter] = gradient
+        return gradients
 
     def squared_norm(self, gradients: dict[paddle.Tensor, paddle.Tensor], parameters: Parameters) -> float:
-        parts = squared_norm(own for key, own in gradients.items() if fleet.is_tensor_parallel(key))
-        copies = squared_norm(own for key, own in gradients.items() if not fleet.is_tensor_parallel(key))
+        pairs = gradients.items()
+        parts = squared_norm(gradient for parameter, gradient in pairs if fleet.is_tensor_parallel(parameter))
+        copies = squared_norm(gradient for parameter, gradient in pairs if not fleet.is_tensor_parallel(parameter))
         (total,) = ranks.summed([parts + copies / fleet.axis("model").size])
         return total / fleet.axis("data").size
 

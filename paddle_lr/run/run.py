@@ -1,4 +1,4 @@
-"""`Run`."""
+"""`Run`, the training loop."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from ..optim.swapping import AveragesUsed, require_training_weights
 from ..paddle_internals import generators
 from ..paddle_internals.layers import evaluation_mode, snapshot_modes
 from ..schedules.adapters import has_plateau
+from ..schedules.scheduler import Scheduler
+from ..suites.plans import Plan
 from . import reducers, section_record, setup
 from .accumulation import Accumulator
 from .history import History
@@ -120,54 +122,77 @@ class Run:
         self._has_warned: set[str] = set()
 
         def prepare() -> tuple[Mapping[str, Any], setup.Built, Parts]:
-            size, mapping = values.whole(1)(accumulate, Place(("accumulate",))), loaded(config)
+            size = values.whole(1)(accumulate, Place(("accumulate",)))
+            mapping = loaded(config)
             built = setup.build(mapping, model, loader, size)
             setup.check_saving(output_dir, save_every, keep, best, is_stream=built.num_iters is None)
-            self._best_mode = best and values.one_of(("min", "max"), best, Place(("best",)))
-            setup.follow_best(self._best_mode, built.scheduler)
-            self._pace, self._reporter = (
-                Pace(built.plan.timeline, built.num_iters, size, save_every),
-                Reporter(writer, progress),
-            )
-            self._layers = layers_of(model)
-            self._bare_layers = list(map(bare, self._layers))
-            reducer = reducers.for_this_mode(built.optimizer)
-            reducer.check_wrappers(self._layers)
-            self._accumulator = Accumulator(self._layers, reducer, scaler, size)
-            parts = Parts(model, reducer.optimizer, loader, scaler, state, trainable_only, allow_changes)
+            self._best_mode = _checked_best_mode(best, built.scheduler)
+            self._pace = Pace(built.plan.timeline, built.num_iters, size, save_every)
+            self._reporter = Reporter(writer, progress)
+            optimizer = self._set_up_accumulation(model, built.optimizer, scaler, size)
+            parts = Parts(model, optimizer, loader, scaler, state, trainable_only, allow_changes)
             if output_dir is not None:  # What cannot be saved shows now, and not after an epoch.
                 parts.components()
             return mapping, built, parts
 
         ranks.require_connection()
         mapping, built, parts = ranks.all_or_none(prepare)
-        self.optimizer, self.scheduler = parts.optimizer, built.scheduler
+        self.optimizer = parts.optimizer
+        self.scheduler = built.scheduler
         self._parameters = built.optimizer.updater.table.parameters
-        # Since the last `backward`. Only saves depend on it.
+        # The averages that were used since the last `backward`. Only saves depend on them.
         self._averages_used = AveragesUsed(() if output_dir is None else self._parameters)
-        holders = [self.optimizer, *(own for own in (state or {}).values() if isinstance(own, EMA))]
-        self._averager = next((own for own in holders if averages_any(own, trained_by(self.optimizer))), self.optimizer)
-        self._section, self._is_stream = section_record.record_of(built.plan), built.num_iters is None
-        shared = {f"the config's {key}": value for key, value in self._section["keys"].items()}
-        length = {
-            "the batches of an epoch": self._is_stream or len(loader),
+        self._averager = _find_averager(self.optimizer, state or {})
+        self._section = section_record.record_of(built.plan)
+        self._is_stream = built.num_iters is None
+        self._check_ranks_agree(parts, accumulate)
+        self._history = None if output_dir is None else History(Path(output_dir), keep, parts)
+        self._must_settle = not generators.shows_its_engine()
+        self._start_or_resume(parts, mapping, built.plan, allow_changes)
+        self._announce_start()
+
+    def _set_up_accumulation(self, model: Model, optimizer: Any, scaler: Any, size: int) -> Any:
+        """Build the accumulator, and return the optimizer within any wrappers that its reducer needs."""
+        self._layers = layers_of(model)
+        self._bare_layers = [bare(layer) for layer in self._layers]
+        reducer = reducers.reducer_for(optimizer)
+        reducer.check_wrappers(self._layers)
+        self._accumulator = Accumulator(self._layers, reducer, scaler, size)
+        return reducer.optimizer
+
+    def _check_ranks_agree(self, parts: Parts, accumulate: int) -> None:
+        settings = {f"the config's {key}": value for key, value in self._section["keys"].items()}
+        lengths = {
+            "the batches of an epoch": self._is_stream or len(self._loader),
             "accumulate": accumulate,
             "the length of the run": self._section["length"],
         }
-        if problem := parts.disagreement(**shared, **length):
+        problem = parts.disagreement(**settings, **lengths)
+        if problem:
             raise ValueError(problem)
-        self._history = None if output_dir is None else History(Path(output_dir), keep, parts)
-        self._past, self._must_settle = Past(), not generators.shows_its_engine()
+
+    def _start_or_resume(self, parts: Parts, config: Mapping[str, Any], plan: Plan, allow_changes: bool) -> None:
+        """Load the newest checkpoint, if there is one, and move the loader to the next batch."""
         requested = self._loader.requested_position()
+        self._past = Past()
         if self._history:
             with self._history.lock.starting():
-                self._past = resume(self._history, parts, mapping, built.plan, allow_changes)
+                self._past = resume(self._history, parts, config, plan, allow_changes)
         self._best = self._past.best_metric(self._best_mode)
         if self._past.path:
             self._continue_from(self._past.record)
         self._progress.scheduler_step = self.scheduler.last_epoch
         self._obey_set_epoch(requested)
-        self._reporter.say("\n".join(filter(None, (str(describe(self.optimizer)), self._news()))))
+
+    def _announce_start(self) -> None:
+        lines = [str(describe(self.optimizer))]
+        if self._history is not None and self._past.path is not None:
+            path = self._history.as_given(self._past.path)
+            if self._is_over:
+                lines.append(f"The run in {path} is already finished, after {self.step:,} updates.")
+            else:
+                lines.append(f"Resuming from {path}, after {self.step:,} updates, in epoch {self.epoch}.")
+        self._reporter.say("\n".join(lines))
 
     @property
     def step(self) -> int:
@@ -191,7 +216,8 @@ class Run:
             loss: The batch's mean loss.
             count: What that mean is over, such as tokens. By default, the batch's samples. 0 adds nothing.
         """
-        if (batch := self._batch) is None:
+        batch = self._batch
+        if batch is None:
             raise RuntimeError("run.backward() needs a new batch: call it once for each batch of `for batch in run`")
         require_training_weights(self._parameters, "call run.backward()")
         count = batch.size if count is None else setup.count_of(count)
@@ -206,7 +232,9 @@ class Run:
         self._accumulator.add(loss, count)
         if self._leaving:
             self._leaving.pause()
-        self._batch, self.updated, self.epoch_ended = None, False, False
+        self._batch = None
+        self.updated = False
+        self.epoch_ended = False
         if self._accumulator.batches == self._accumulator.size or batch.is_last:
             rates = group_lrs(self.optimizer) if self._reporter.wants_rates else {}
             outcome = self._accumulator.update()
@@ -214,7 +242,8 @@ class Run:
                 mark_as_trained(trained_by(self.optimizer))
             self.updated = outcome.is_applied
             self.grad_norm = outcome.norm
-            self._progress.step += outcome.is_applied
+            if outcome.is_applied:
+                self._progress.step += 1
             self._progress.position = batch.position
             self._progress.scheduler_step = self.scheduler.last_epoch
             self._loader.move_to(self._progress.position)
@@ -242,7 +271,8 @@ class Run:
         is_no_better = mean >= self._best if self._best_mode == "min" else mean <= self._best
         if self._history and self._best_mode and not math.isnan(mean) and not is_no_better:
             self._loader.move_to(self._progress.position)
-            used = [own for own in self._averages_used.holders if averages_any(own, trained_by(self.optimizer))]
+            trained = trained_by(self.optimizer)
+            used = [holder for holder in self._averages_used.holders if averages_any(holder, trained)]
             with averaged_weights(used[-1]) if used else nullcontext():
                 self._history.save_best({**self._record(), "best": {self._best_mode: mean}}, model_only=bool(used))
             self._best = mean
@@ -305,8 +335,9 @@ class Run:
                 raise
 
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
-        """Give its batches, and say whether the loop goes on."""
-        self.epoch, first_step = self._progress.position.epoch, None if self._progress.position.samples else self.step
+        """Yield the remaining batches of the epoch, and return whether the loop continues."""
+        self.epoch = self._progress.position.epoch
+        first_step = None if self._progress.position.samples else self.step
         with closing(self._loader.batches_from(self._progress.position, ignores_signals=True)) as batches:
             for batch in batches:
                 # Each rank may read a stream of its own. The shortest ends the epoch.
@@ -325,17 +356,19 @@ class Run:
                         f"epoch {self.epoch} made no update, because every count was 0; "
                         "check the count that you pass to backward",
                     )
-                if not self._accumulator.batches and not self._goes_on():
+                if not self._accumulator.batches and not self._between_updates():
                     return False
                 if batch.is_last:
                     return True
-        self._progress.position = Position(
-            self.epoch + 1
-        )  # Under more ranks, the rest of a saved epoch may make no batch.
+        # Under more ranks, the rest of a saved epoch may make no batch.
+        self._progress.position = Position(self.epoch + 1)
         return True
 
-    def _goes_on(self) -> bool:
-        """Between two updates, after the loop's body."""
+    def _between_updates(self) -> bool:
+        """Save if that is due, obey a stop or a signal, and return whether the loop continues.
+
+        This runs after the loop's body.
+        """
         if self._leaving:
             self._leaving.pause()
         self._awaits_metric = False
@@ -343,13 +376,14 @@ class Run:
         if self._must_settle:  # After every update, so that a save does not change what is drawn.
             generators.settle()
         is_stopped, signal = self._interruptions.on_any_rank()
-        is_ending, news = self._is_over or is_stopped or bool(signal), "there is no output_dir, so nothing was saved"
+        is_ending = self._is_over or is_stopped or bool(signal)
+        message = "there is no output_dir, so nothing was saved"
         if self._history and (is_ending or self._pace.is_save_due(self._progress, self.updated)):
-            news = f"run the same command again to go on from {self._save(self._history)}"
-            signal = self._interruptions.on_any_rank()[1]
+            message = f"run the same command again to go on from {self._save(self._history)}"
+            _, signal = self._interruptions.on_any_rank()
         if signal:
             self._interruptions.settle()
-            self._reporter.say(f"Stopped by {signal.name} after {self.step:,} updates; {news}.")
+            self._reporter.say(f"Stopped by {signal.name} after {self.step:,} updates; {message}.")
             raise SystemExit(128 + signal)
         if self._needs_metric and not self._progress.observations and self._is_over:
             self._warn_once("metric", "`best` and ReduceOnPlateau got no metric; call run.observe(metric) in the loop")
@@ -364,7 +398,8 @@ class Run:
         return history.as_given(path)
 
     def _save_on_leaving(self) -> None:
-        history, leaving = self._history, self._leaving
+        history = self._history
+        leaving = self._leaving
         if not (history and leaving) or self.step == self._progress.saved_step or self._interruptions.is_aborted:
             return
 
@@ -377,9 +412,13 @@ class Run:
         leaving.save(self.step, write, has_averaged=bool(self._averages_used.holders), lacks_metric=self._awaits_metric)
 
     def _obey_set_epoch(self, requested: Position | None) -> None:
-        """The same script sets the same position again when it resumes, and by then the run may be past it."""
+        """Move to the position that the script has set on the loader, unless the run is past it.
+
+        The same script sets the same position again when it resumes.
+        """
         if requested and (not self.step or requested[:2] > self._progress.position[:2]):
-            self._progress.position, self.epoch = requested, requested.epoch
+            self._progress.position = requested
+            self.epoch = requested.epoch
         self._loader.move_to(self._progress.position)
 
     def _check_scheduler(self) -> None:
@@ -393,9 +432,11 @@ class Run:
     def _count_skips(self, outcome: Outcome) -> None:
         if outcome.is_applied:
             self._progress.skips = 0
-        if outcome.is_applied or outcome.norm is None:
             return
-        self._progress.skips += not outcome.may_be_overflow
+        if outcome.norm is None:
+            return
+        if not outcome.may_be_overflow:
+            self._progress.skips += 1
         problem = (
             f"after update {self.step:,}, {outcome.culprit} has NaN or infinity, or is too large to square "
             f"(the loss is {outcome.loss:g})"
@@ -427,12 +468,23 @@ class Run:
         self._progress = Progress.from_record(record, self._loader.position())
         if self._pace.max_steps:
             self.scheduler.step(epoch=self.scheduler.first_step + self.step)
-        self.epoch = self._progress.position.epoch - (self._is_over and not self._progress.position.samples)
+        self.epoch = self._progress.position.epoch
+        if self._is_over and not self._progress.position.samples:  # A finished run stays in its last epoch.
+            self.epoch -= 1
 
-    def _news(self) -> str | None:
-        if self._history is None or self._past.path is None:
-            return None
-        path = self._history.as_given(self._past.path)
-        if self._is_over:
-            return f"The run in {path} is already finished, after {self.step:,} updates."
-        return f"Resuming from {path}, after {self.step:,} updates, in epoch {self.epoch}."
+
+def _checked_best_mode(best: str | None, scheduler: Scheduler) -> str | None:
+    """Check the argument `best`, and make any `ReduceOnPlateau` follow its direction."""
+    best_mode = best and values.one_of(("min", "max"), best, Place(("best",)))
+    setup.follow_best(best_mode, scheduler)
+    return best_mode
+
+
+def _find_averager(optimizer: Any, state: Mapping[str, Any]) -> Any:
+    """Return the optimizer or `EMA` whose averages `evaluating` uses. If none has any, return the optimizer."""
+    emas = [value for value in state.values() if isinstance(value, EMA)]
+    trained = trained_by(optimizer)
+    for holder in (optimizer, *emas):
+        if averages_any(holder, trained):
+            return holder
+    return optimizer

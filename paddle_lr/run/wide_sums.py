@@ -11,7 +11,10 @@ from ..paddle_internals.ops import elementwise, filled, overwrite, scale_in_plac
 
 
 class WideSums:
-    """The gradients stay in their own memory, which under sharding is a part of a buffer."""
+    """Keeps a float32 sum for each 16-bit gradient.
+
+    The gradients stay in their own memory, which under sharding is a part of a buffer.
+    """
 
     def __init__(self) -> None:
         self._sums: dict[paddle.Tensor, paddle.Tensor] = {}
@@ -24,8 +27,11 @@ class WideSums:
                 if gradient is None or not gradient.is_dense() or gradient.element_size() != 2:
                     continue
                 wide = gradient.astype("float32")
-                if self._sums.setdefault(parameter, wide) is not wide:
-                    elementwise("add", is_in_place=True)(self._sums[parameter], wide)
+                total = self._sums.get(parameter)
+                if total is None:
+                    self._sums[parameter] = wide
+                else:
+                    elementwise("add", is_in_place=True)(total, wide)
                 overwrite(gradient, filled(gradient, 0))
 
     def scale(self, factor: float) -> None:

@@ -37,7 +37,9 @@ def layout_of(parameter: paddle.Tensor, gradient: paddle.Tensor, multi_precision
 
 
 class ParameterState:
-    """`numbers` and `states` are empty until the parameter's first update, or until a state is loaded for it.
+    """What a rule keeps for one parameter.
+
+    `numbers` and `states` are empty until the parameter's first update, or until a state is loaded for it.
 
     `whole` is the model's parameter. Under sharding, `parameter` becomes this rank's slice of it.
     """
@@ -47,12 +49,17 @@ class ParameterState:
     shape: list[int]
 
     def __init__(self, parameter: paddle.Tensor, rule: Rule) -> None:
-        self.whole, self.parameter, self.rule = parameter, parameter, rule
+        self.whole = parameter
+        self.parameter = parameter
+        self.rule = rule
         self._loads = Loads(parameter, follows_edits=True) if rule.copies else None
         self.restore([], None, ())
 
     def restore(self, states: list[paddle.Tensor], master: paddle.Tensor | None, numbers: Numbers) -> None:
-        self.states, self.master, self.numbers, self.has_moved = states, master, numbers, bool(states)
+        self.states = states
+        self.master = master
+        self.numbers = numbers
+        self.has_moved = bool(states)
         self._checked: tuple[Any, ...] = ()
         self._addresses: tuple[int, ...] = ()
         self._edits: Edits | None = None
@@ -85,29 +92,35 @@ class ParameterState:
             if self._edits.has_changed(parameter) and _are_alike(self.master, parameter):
                 self._edits.update_master(self.master, parameter)
         if self._loads and self._loads.is_pending:
-            for name, state in zip(self.rule.formula.states, self.states):
-                if name in self.rule.copies and _are_alike(state, parameter):
-                    self._loads.restart(state, self.weight())
+            for name, slot in zip(self.rule.formula.states, self.states):
+                if name in self.rule.copies and _are_alike(slot, parameter):
+                    self._loads.restart(slot, self.weight())
 
     def finish_update(self, numbers: Numbers) -> None:
-        self.numbers, self.has_moved = numbers, True
+        self.numbers = numbers
+        self.has_moved = True
         if self._edits:
             self._edits.settle(self.parameter)
         if self._loads:
             self._loads.saw_update()
 
     def addresses(self) -> tuple[int, ...]:
-        """Of the parameter, the master weight and the states. Whoever holds a `state_dict` may have moved those."""
-        if self._present_addresses() != self._addresses:
+        """Return the addresses of the parameter, the master weight and the slots.
+
+        Whoever holds a `state_dict` may have moved those.
+        """
+        if self._current_addresses() != self._addresses:
             self._prepare_state()
-            self._addresses = self._present_addresses()
+            self._addresses = self._current_addresses()
         return self._addresses
 
-    def _present_addresses(self) -> tuple[int, ...]:
-        return self._checked[0], 0 if self.master is None else _address(self.master), *map(_address, self.states)
+    def _current_addresses(self) -> tuple[int, ...]:
+        master_address = 0 if self.master is None else _address(self.master)
+        return self._checked[0], master_address, *map(_address, self.states)
 
     def _prepare(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
-        parameter, device = self.parameter, str(self.parameter.place)
+        parameter = self.parameter
+        device = str(parameter.place)
         if parameter.is_dist():
             raise self.refusal(
                 "is a distributed tensor, which only Paddle's own optimizers take; use AdamW without `fused`, or SGD"
@@ -129,33 +142,40 @@ class ParameterState:
                 "clear the gradients after you move or reshape it"
             )
         layout = layout_of(parameter, gradient, multi_precision)
-        for dtype in {layout.parameter, layout.gradient}.difference(DTYPES):
-            raise self.refusal(f"has the dtype {dtype}; this optimizer takes {', '.join(DTYPES)}")
+        for dtype in (layout.parameter, layout.gradient):
+            if dtype not in DTYPES:
+                raise self.refusal(f"has the dtype {dtype}; this optimizer takes {', '.join(DTYPES)}")
         self._edits = None
         self.kind = kind_of(device, self.rule.formula, layout)
-        self.shape, self.size = parameter.shape, math.prod(parameter.shape)
+        self.shape = parameter.shape
+        self.size = math.prod(self.shape)
         self._prepare_state()
 
     def _prepare_state(self) -> None:
-        layout, parameter = self.kind.layout, self.parameter
-        if layout.has_master:
-            self.master = self._beside_parameter(parameter.detach() if self.master is None else self.master)
+        if self.kind.layout.has_master:
+            self.master = self._beside_parameter(self.parameter.detach() if self.master is None else self.master)
         else:
             self.master = None
-        self.states = [self._beside_parameter(own) for own in self.states] or [
-            copy_of(self.weight()) if name in self.rule.copies else filled(parameter, 0, dtype=layout.real)
-            for name in self.rule.formula.states
-        ]
+        if self.states:
+            self.states = [self._beside_parameter(slot) for slot in self.states]
+        else:
+            self.states = [self._new_slot(name) for name in self.rule.formula.states]
 
-    def _beside_parameter(self, state: paddle.Tensor) -> paddle.Tensor:
-        if state.shape != self.parameter.shape:
+    def _new_slot(self, name: str) -> paddle.Tensor:
+        if name in self.rule.copies:
+            return copy_of(self.weight())
+        return filled(self.parameter, 0, dtype=self.kind.layout.real)
+
+    def _beside_parameter(self, slot: paddle.Tensor) -> paddle.Tensor:
+        """Return the slot on the parameter's device, and in the dtype that the rule computes in."""
+        if slot.shape != self.parameter.shape:
             raise self.refusal("has changed its shape since the last step; build a new optimizer")
-        if str(state.place) != str(self.parameter.place):
-            state = paddle.to_tensor(state, place=self.parameter.place)
-        return state if dtype_of(state) == self.kind.layout.real else state.astype(self.kind.layout.real)
+        if str(slot.place) != str(self.parameter.place):
+            slot = paddle.to_tensor(slot, place=self.parameter.place)
+        return slot if dtype_of(slot) == self.kind.layout.real else slot.astype(self.kind.layout.real)
 
     def weight(self) -> paddle.Tensor:
-        """In `real`. Of a 16-bit parameter without a master weight, it is a temporary."""
+        """Return the weight in float32 or float64. For a 16-bit parameter without a master, it is a temporary."""
         if self.master is not None:
             return self.master
         return self.parameter if self.parameter.element_size() > 2 else self.parameter.astype("float32")
@@ -164,13 +184,16 @@ class ParameterState:
         return ValueError(f"the parameter {self.whole.name} {problem}")
 
 
-def _are_alike(state: paddle.Tensor, weight: paddle.Tensor) -> bool:
-    """Until the next update, a loaded state may be that of a slice, and a moved model's lies on the old device."""
-    return state.shape == weight.shape and str(state.place) == str(weight.place)
+def _are_alike(slot: paddle.Tensor, weight: paddle.Tensor) -> bool:
+    """Say whether the two have the same shape and device.
+
+    Until the next update, a loaded slot may be that of a slice, and a moved model's lies on the old device.
+    """
+    return slot.shape == weight.shape and str(slot.place) == str(weight.place)
 
 
 class Bucket(NamedTuple):
-    """Slots of one kind with the same coefficients. None of them is empty."""
+    """The states of parameters of one kind that have the same coefficients. None of those parameters is empty."""
 
     coefficients: Any
     states: list[ParameterState]

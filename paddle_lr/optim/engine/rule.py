@@ -17,11 +17,11 @@ class Rule:
     """A formula, and the part of an update that runs on the host.
 
     Attributes:
-        advance: From a tensor's numbers, which are empty before its first update, to the formula's coefficients and
-            the new numbers. As keywords it gets the optimizer's arguments as they are for that tensor now, and `rate`,
-            `real`, `shape`, `is_idle` and `next_beta1`.
+        advance: Takes a tensor's numbers, which are empty before its first update, and returns the formula's
+            coefficients and the new numbers. As keywords it gets the optimizer's current arguments for that tensor,
+            and `rate`, `real`, `shape`, `is_idle` and `next_beta1`.
         numbers: The names of those numbers, which are part of the state.
-        copies: The states that start as a copy of the weight. The others start at 0.
+        copies: The slots that start as a copy of the weight. The others start at 0.
         counts_idle_steps: The numbers also advance in a step without a gradient.
         is_paddles: The state is stored as by Paddle's optimizer of the same name.
     """

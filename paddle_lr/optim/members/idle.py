@@ -13,7 +13,10 @@ from ...paddle_internals.optimizers import Gradients
 
 
 class IdleLayers(ClearListener):
-    """For an optimizer that a gradient of zeros would move. Paddle's ways to clear then leave no gradient at all."""
+    """Keeps idle layers out of the update of an optimizer that a gradient of zeros would move.
+
+    Paddle's ways to clear then leave no gradient at all.
+    """
 
     def __init__(self, parameters: Iterable[paddle.Tensor]) -> None:
         super().__init__(parameters)

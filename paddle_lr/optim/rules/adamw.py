@@ -19,7 +19,7 @@ from ..members.rule import Overrides, RuleMember, RuleOptimizer
 
 
 class Coefficients(NamedTuple):
-    """Each correction is `1 - beta ** t`."""
+    """The scalars of one update. Each correction is `1 - beta ** t`."""
 
     rate: Any
     decay: Any
@@ -32,22 +32,30 @@ class Coefficients(NamedTuple):
 
 
 def moments(c: Coefficients, g: Value, m: Value, v: Value) -> tuple[Value, Value]:
-    return c.beta1 * m + (1 - c.beta1) * g, c.beta2 * v + (1 - c.beta2) * (g * g)
+    m = c.beta1 * m + (1 - c.beta1) * g
+    v = c.beta2 * v + (1 - c.beta2) * (g * g)
+    return m, v
 
 
 def denominator(c: Coefficients, v: Value) -> Value:
-    """Of the first moment, with both corrections."""
+    """Return what the first moment is divided by, with both bias corrections."""
     return v.sqrt() * (c.correction1 / c.correction2.sqrt()) + c.correction1 * c.epsilon
 
 
 def _update(c: Coefficients, w: Value, g: Value, m: Value, v: Value, *highest: Value) -> tuple[Value, ...]:
     m, v = moments(c, g, m, v)
-    highest = tuple(own.maximum(v) for own in highest)
-    return (1 - c.rate * c.decay) * w - c.rate * (m / denominator(c, (v, *highest)[-1])), m, v, *highest
+    # Only AMSGrad has a slot for the highest `v` so far.
+    highest = tuple(previous.maximum(v) for previous in highest)
+    second_moment = highest[0] if highest else v
+    w = (1 - c.rate * c.decay) * w - c.rate * (m / denominator(c, second_moment))
+    return w, m, v, *highest
 
 
 def advance(numbers: Numbers, *, rate: float, real: str, **given: Any) -> tuple[Coefficients, Numbers]:
-    """As in Paddle, the powers are rounded to `real`, and already include the beta of the next update."""
+    """Return the coefficients of this update, and the new powers of the betas.
+
+    As in Paddle, the powers are rounded to `real`, and already include the beta of the next update.
+    """
     beta1, beta2, next_beta1 = np.array([given["beta1"], given["beta2"], given["next_beta1"]], real).tolist()
     power1, power2 = numbers or (beta1, beta2)
     coefficients = Coefficients(rate, given[DECAY], beta1, beta2, given["epsilon"], 1 - power1, 1 - power2)
@@ -135,9 +143,17 @@ class AdamW(RuleOptimizer):
         *,
         fused: bool = False,
     ) -> None:
-        if values.flag(use_lowprecision_moment, place := argument("use_lowprecision_moment")):
+        place = argument("use_lowprecision_moment")
+        if values.flag(use_lowprecision_moment, place):
             raise place.error("only Paddle's own AdamW has 16-bit moments; remove this argument, or `fused`")
         member_class = _AmsgradMember if values.flag(amsgrad, argument("amsgrad")) else AdamWMember
-        arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, DECAY: weight_decay, "lazy_mode": lazy_mode}
-        arguments |= {"lr_ratio": lr_ratio, "apply_decay_param_fun": apply_decay_param_fun}  # type: ignore[dict-item]
+        arguments = {
+            "beta1": beta1,
+            "beta2": beta2,
+            "epsilon": epsilon,
+            DECAY: weight_decay,
+            "lazy_mode": lazy_mode,
+            "lr_ratio": lr_ratio,
+            "apply_decay_param_fun": apply_decay_param_fun,
+        }
         super().__init__(member_class, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)

@@ -107,6 +107,9 @@ class Lamb(RuleOptimizer):
         if weight_decay is not None and lamb_weight_decay not in (_USUAL_DECAY, weight_decay):
             raise argument(DECAY).error("says the same thing as lamb_weight_decay; keep one of them")
         arguments: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "always_adapt": always_adapt}
-        arguments |= {"lamb_weight_decay": lamb_weight_decay} if weight_decay is None else {DECAY: weight_decay}
-        arguments |= {_EXCLUDES: exclude_from_weight_decay_fn}
+        if weight_decay is None:
+            arguments["lamb_weight_decay"] = lamb_weight_decay
+        else:
+            arguments[DECAY] = weight_decay
+        arguments[_EXCLUDES] = exclude_from_weight_decay_fn
         super().__init__(LambMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)

@@ -44,8 +44,17 @@ def _trust(c: Coefficients, w_norm: Value, g_norm: Value) -> Value:
 def _advance(numbers: Numbers, *, rate: float, momentum: float, **given: Any) -> tuple[Coefficients, Numbers]:
     if given["momentum_correction"] and any(numbers):
         momentum *= rate / numbers[0]
-    others = (given[key] for key in (DECAY, "rescale_grad", "eta", "epsilon", "trust_clip", "adapt"))
-    return Coefficients(rate, momentum, *others), (rate,)
+    coefficients = Coefficients(
+        rate,
+        momentum,
+        given[DECAY],
+        given["rescale_grad"],
+        given["eta"],
+        given["epsilon"],
+        given["trust_clip"],
+        given["adapt"],
+    )
+    return coefficients, (rate,)
 
 
 FORMULA = Formula(Coefficients, ("velocity",), _update, lambda c, w, g, v: g, _trust)
@@ -126,9 +135,17 @@ class LARS(RuleOptimizer):
         fused: bool = False,
         name: str | None = None,
     ) -> None:
-        arguments = {"momentum": momentum, DECAY: weight_decay, "eta": eta, "epsilon": epsilon, "adapt": True}
-        arguments |= {"rescale_grad": rescale_grad, "exclude_1d": exclude_1d, "trust_clip": trust_clip}
-        arguments |= {"momentum_correction": momentum_correction}
+        arguments = {
+            "momentum": momentum,
+            DECAY: weight_decay,
+            "eta": eta,
+            "epsilon": epsilon,
+            "adapt": True,
+            "rescale_grad": rescale_grad,
+            "exclude_1d": exclude_1d,
+            "trust_clip": trust_clip,
+            "momentum_correction": momentum_correction,
+        }
         super().__init__(LarsMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
 
 
@@ -173,6 +190,9 @@ def multi_lars(
             raise ValueError(f"{name} is on {tensor.place}, but lrs is on {lrs.place}")
     dtype = "float64" if any(tensor.dtype == paddle.float64 for tensor in inputs.values()) else "float32"
     rates, weight_squares, gradient_squares, decays = (tensor.astype(dtype) for tensor in inputs.values())
-    shared = values.rate(eta, argument("eta")), values.rate(eps, argument("eps"))
-    coefficients = Coefficients(rates, 0, decays, values.positive(rescale_grad, argument("rescale_grad")), *shared)
-    return Bound(FORMULA.programs["trust"], coefficients)(weight_squares.sqrt(), gradient_squares.sqrt())[0]
+    eta = values.rate(eta, argument("eta"))
+    eps = values.rate(eps, argument("eps"))
+    rescale_grad = values.positive(rescale_grad, argument("rescale_grad"))
+    coefficients = Coefficients(rate=rates, momentum=0, decay=decays, rescale=rescale_grad, eta=eta, epsilon=eps)
+    trust = Bound(FORMULA.programs["trust"], coefficients)
+    return trust(weight_squares.sqrt(), gradient_squares.sqrt())[0]

@@ -22,7 +22,9 @@ class Coefficients(NamedTuple):
 
 def _update(c: Coefficients, w: Value, g: Value, m: Value) -> tuple[Value, ...]:
     direction = (c.beta1 * m + (1 - c.beta1) * g).sign()
-    return (1 - c.rate * c.decay) * w - c.rate * direction, c.beta2 * m + (1 - c.beta2) * g
+    w = (1 - c.rate * c.decay) * w - c.rate * direction
+    m = c.beta2 * m + (1 - c.beta2) * g
+    return w, m
 
 
 def _advance(_: Numbers, **given: Any) -> tuple[Coefficients, Numbers]:

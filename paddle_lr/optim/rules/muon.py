@@ -40,29 +40,41 @@ class Coefficients(NamedTuple):
 
 
 def _update(c: Coefficients, w: Value, direction: Value, m: Value) -> tuple[Value, ...]:
-    """The part that works on single elements. The direction stands in for the gradient."""
+    """Apply the part of the update that works on single elements. The direction stands in for the gradient."""
     return (1 - c.rate * c.decay) * w - (c.rate * c.scale) * direction, m
 
 
 def _advance(_: Numbers, *, shape: list[int], is_stack: bool, **given: Any) -> tuple[Coefficients, Numbers]:
     # A Linear stores [in, out], and a convolution [out, in, ...].
-    inputs, outputs = shape[-2:] if len(shape) == 2 or is_stack else (math.prod(shape[1:]), shape[0])
-    is_original = given["adjust_lr"] == "original"
-    scale = math.sqrt(max(1, outputs / inputs)) if is_original else 0.2 * math.sqrt(max(inputs, outputs))
-    iteration = given["momentum"], given["nesterov"], given["ns_steps"]
-    return Coefficients(given["rate"], given[DECAY], scale, *iteration, is_stack), ()
+    if len(shape) == 2 or is_stack:
+        inputs, outputs = shape[-2:]
+    else:
+        inputs = math.prod(shape[1:])
+        outputs = shape[0]
+    if given["adjust_lr"] == "original":
+        scale = math.sqrt(max(1, outputs / inputs))
+    else:
+        scale = 0.2 * math.sqrt(max(inputs, outputs))
+    coefficients = Coefficients(
+        given["rate"], given[DECAY], scale, given["momentum"], given["nesterov"], given["ns_steps"], is_stack
+    )
+    return coefficients, ()
 
 
 def _advance_adamw(numbers: Numbers, **given: Any) -> tuple[Any, Numbers]:
-    own = {key: given[f"adam_{key}"] for key in ("beta1", "beta2", "epsilon")}
-    return adamw.advance(numbers, **given | own | {"next_beta1": own["beta1"]})
+    given["beta1"] = given["adam_beta1"]
+    given["next_beta1"] = given["adam_beta1"]
+    given["beta2"] = given["adam_beta2"]
+    given["epsilon"] = given["adam_epsilon"]
+    return adamw.advance(numbers, **given)
 
 
 def _orthogonalized(x: paddle.Tensor, steps: int, dtype: str) -> paddle.Tensor:
-    """Each matrix of a batch, with its singular values moved close to 1."""
+    """Return each matrix of a batch, with its singular values moved close to 1."""
     a, b, c = _NEWTON_SCHULZ
-    norms = paddle.concat([ops.sum_of_squares(own) for own in x.unbind()]).sqrt().reshape([-1, 1, 1])
-    x, is_tall = ops.cast(x / norms.maximum(ops.filled(norms, 1e-7)), dtype), x.shape[1] > x.shape[2]
+    norms = paddle.concat([ops.sum_of_squares(matrix) for matrix in x.unbind()]).sqrt().reshape([-1, 1, 1])
+    x = ops.cast(x / norms.maximum(ops.filled(norms, 1e-7)), dtype)
+    is_tall = x.shape[1] > x.shape[2]
     for _ in range(steps):
         gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)  # Over the long side.
         factor = b * gram + c * (gram @ gram)
@@ -109,7 +121,7 @@ class MuonMember(RuleMember):
         return applied._replace(rule_name="AdamW", arguments={**applied.arguments, "orthogonalize": False})
 
     def stage(self, saved: TensorState) -> Commit:
-        """Unless its group says otherwise, a tensor keeps the rule whose state it has."""
+        """Check a saved state. Unless its group says otherwise, a tensor keeps the rule whose state it has."""
         saved = {self.splits.whole(tensor): slots for tensor, slots in saved.items()}
         roles = dict(self.roles)
         states = dict(self.states)
@@ -221,19 +233,34 @@ class Muon(RuleOptimizer):
         multi_precision: bool = True,
         name: str | None = None,
     ) -> None:
-        arguments: dict[str, Any] = {"momentum": momentum, DECAY: weight_decay, "nesterov": nesterov}
-        arguments |= {"ns_steps": ns_steps, "ns_dtype": ns_dtype, "adjust_lr": adjust_lr}
-        arguments |= {"adam_beta1": adam_beta1, "adam_beta2": adam_beta2, "adam_epsilon": adam_epsilon}
+        arguments = {
+            "momentum": momentum,
+            DECAY: weight_decay,
+            "nesterov": nesterov,
+            "ns_steps": ns_steps,
+            "ns_dtype": ns_dtype,
+            "adjust_lr": adjust_lr,
+            "adam_beta1": adam_beta1,
+            "adam_beta2": adam_beta2,
+            "adam_epsilon": adam_epsilon,
+        }
         super().__init__(MuonMember, learning_rate, parameters, arguments, grad_clip, multi_precision, False, name)
 
 
 def _step_matrices(bucket: Bucket, dtype: str) -> None:
-    (c, slots, gradients), real, shape = bucket, bucket.kind.layout.real, bucket.states[0].shape
-    g, m = (ops.cast(ops.stacked_rows(own), real) for own in (gradients, [slot.states[0] for slot in slots]))
+    """Update matrices of one shape together, with the Newton-Schulz iteration in `dtype`."""
+    c, states, gradients = bucket
+    real = bucket.kind.layout.real
+    shape = states[0].shape
+    stacked_shape = [len(states), *shape]
+    momenta = [state.states[0] for state in states]
+    g = ops.cast(ops.stacked_rows(gradients), real)
+    m = ops.cast(ops.stacked_rows(momenta), real)
     m = c.momentum * m + (1 - c.momentum) * g
-    for slot, own in zip(slots, ops.unstacked(m, [len(slots), *shape])):
-        ops.overwrite(slot.states[0], own)
-    matrices = [-1, *shape[1:]] if c.is_stack else [len(slots), shape[0], -1]
-    x = (c.momentum * m + (1 - c.momentum) * g if c.nesterov else m).reshape(matrices)
-    directions = ops.unstacked(ops.cast(_orthogonalized(x, c.ns_steps, dtype), real), [len(slots), *shape])
-    tensor_ops.step([Bucket(c, slots, directions)])
+    for momentum, updated in zip(momenta, ops.unstacked(m, stacked_shape)):
+        ops.overwrite(momentum, updated)
+    x = c.momentum * m + (1 - c.momentum) * g if c.nesterov else m
+    x = x.reshape([-1, *shape[1:]] if c.is_stack else [len(states), shape[0], -1])
+    x = ops.cast(_orthogonalized(x, c.ns_steps, dtype), real)
+    directions = ops.unstacked(x, stacked_shape)
+    tensor_ops.step([Bucket(c, states, directions)])

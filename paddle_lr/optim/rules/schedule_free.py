@@ -27,7 +27,10 @@ _DECAYING = "ScheduleFreeAdamW needs no decay of the learning rate, but this one
 
 
 class Coefficients(NamedTuple):
-    """`pull` is the share of the way to `z` that a weight goes, and `push` its share of the step of `z`."""
+    """The scalars of one update.
+
+    `pull` is the share of the way to `z` that a weight goes, and `push` its share of the step of `z`.
+    """
 
     rate: Any
     decay: Any
@@ -42,28 +45,35 @@ def _update(c: Coefficients, w: Value, g: Value, z: Value, v: Value) -> tuple[Va
     v = (1 - c.gain) * v + c.gain * (g * g)
     u = g / (v.sqrt() * (1 / c.root_of_correction) + c.epsilon) + c.decay * w
     way = z - w
-    return w + c.pull * way - (c.rate * c.push) * u, z - c.rate * u, v
+    w = w + c.pull * way - (c.rate * c.push) * u
+    z = z - c.rate * u
+    return w, z, v
 
 
 def _advance(numbers: Numbers, *, rate: float, beta1: float, beta2: float, **given: Any) -> tuple[Any, Numbers]:
-    """Each tensor follows its own rate, as a group's may be above 0 while another is not."""
+    """Return the coefficients of this update, and the tensor's new numbers.
+
+    Each tensor follows its own rate, as a group's may be above 0 while another is not.
+    """
     if not beta1:
         raise ValueError(
             "the schedule of beta1 has reached 0, where the averaged weights cannot be found; keep it above 0"
         )
     steps, peak, total, last_beta1 = numbers or (0, 0.0, 0.0, beta1)
-    steps, peak = steps + 1, max(peak, rate)
+    steps += 1
+    peak = max(peak, rate)
     total += peak**2
     kept = 1 - peak**2 / total if total else 1.0
     root = math.sqrt(1 - beta2**steps)
-    pull, push = 1 - kept * beta1 / last_beta1, 1 - kept * beta1
+    pull = 1 - kept * beta1 / last_beta1
+    push = 1 - kept * beta1
     coefficients = Coefficients(rate, given[DECAY], 1 - beta2, given["epsilon"], root, pull, push)
     # The last number says where the weight lies between `z` and the average, so only a real update changes it.
     return coefficients, (steps, peak, total, last_beta1 if given["is_idle"] else beta1)
 
 
 def averaged(weight: Any, z: Any, beta1: float) -> Any:
-    """The average `x` that a weight and its `z` imply. They may be tensors or arrays."""
+    """Return the average `x` that a weight and its `z` imply. They may be tensors or arrays."""
     return weight + (1 / beta1 - 1) * (weight - z)
 
 
@@ -105,7 +115,7 @@ class ScheduleFreeMember(RuleMember):
         return coefficients, numbers
 
     def averages(self, local_part: Callable[[Any], Any]) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
-        """Give each parameter that has moved, with the average of this rank's part of it."""
+        """Yield each parameter that has moved, with the average of this rank's part of it."""
         for parameter, state in self.states.items():
             tensor = local_part(parameter) if state.has_moved else None
             if tensor is not None:

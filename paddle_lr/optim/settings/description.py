@@ -20,7 +20,8 @@ from ..members.row_view import section_regularizer
 from ..traits import traits_of
 from .table import Row, updater_of
 
-_MOST_LINES, _LONGEST_NAME = 21, 40
+_MOST_LINES = 21
+_LONGEST_NAME = 40
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class ParameterSettings:
 
 
 class _Entry(NamedTuple):
-    """`factor` tells rows apart that have one rate for now, as all do at the start of a warm-up."""
+    """What is printed about one parameter.
+
+    `factor` tells rows apart that have one rate for now, as all do at the start of a warm-up.
+    """
 
     name: str
     settings: ParameterSettings
@@ -64,14 +68,18 @@ class Description(Mapping[str, ParameterSettings]):
 
     def __repr__(self) -> str:
         entries = list(self._entries.values())
-        runs = _gathered(entries, lambda own: (*_kind(own), own.factor, own.settings.learning_rate))
-        if len(runs) > _MOST_LINES:
-            runs = _gathered(entries, _kind)
-        left_out = runs[_MOST_LINES - 1 :] if len(runs) > _MOST_LINES else []
-        lines = [_line(run) for run in runs[: len(runs) - len(left_out)]]
-        if left_out:
-            lines.append({"group": f"({len(left_out):,} more lines)", **_counts([e for run in left_out for e in run])})
-        return _printed([*lines, {"group": "total", **_counts(entries)}])
+        clusters = _clustered(entries, lambda entry: (*_kind(entry), entry.factor, entry.settings.learning_rate))
+        if len(clusters) > _MOST_LINES:
+            clusters = _clustered(entries, _kind)
+        if len(clusters) > _MOST_LINES:
+            lines = [_line(cluster) for cluster in clusters[: _MOST_LINES - 1]]
+            left_out = clusters[_MOST_LINES - 1 :]
+            left_out_entries = [entry for cluster in left_out for entry in cluster]
+            lines.append({"group": f"({len(left_out):,} more lines)", **_counts(left_out_entries)})
+        else:
+            lines = [_line(cluster) for cluster in clusters]
+        lines.append({"group": "total", **_counts(entries)})
+        return _printed(lines)
 
 
 def describe(optimizer: Any) -> Description:
@@ -125,20 +133,25 @@ def group_lrs(optimizer: Any) -> dict[str, float]:
         {'default': 0.1, 'bias': 0.5}
     """
     inner = innermost(optimizer)
-    if isinstance(scheduler := scheduler_of(inner), SectionScheduler):
+    scheduler = scheduler_of(inner)
+    if isinstance(scheduler, SectionScheduler):
         return dict(readings_of(scheduler, scheduler.timing).rates)
     return {DEFAULT: float(inner.get_lr())}
 
 
 def _entry(row: Row, member: Member) -> _Entry:
     name, parameter, settings = row
-    elements = math.prod(parameter.shape) * (fleet.axis("model").size if fleet.is_tensor_parallel(parameter) else 1)
+    elements = math.prod(parameter.shape)
+    if fleet.is_tensor_parallel(parameter):
+        elements *= fleet.axis("model").size
     if settings.is_frozen or parameter.stop_gradient:
         still = ParameterSettings(settings.group, settings.optimizer, 0.0, 0.0, {})
         return _Entry(name, still, 1.0, "frozen" if settings.is_frozen else "stop_gradient", elements)
     applied = member.applied_to(row)
     multiplier = rate_attribute_of(parameter)
-    factor = settings.layer_factor * (multiplier if isinstance(multiplier, (int, float)) else 1.0)
+    factor = settings.layer_factor
+    if isinstance(multiplier, (int, float)):
+        factor *= multiplier
     remarks = [f"{key} {_number(value)}" for key, value in applied.arguments.items()]
     remarks += _decay_remarks(member.optimizer, row)
     described = ParameterSettings(settings.group, applied.rule_name, applied.rate, applied.decay, applied.arguments)
@@ -165,25 +178,29 @@ def _kind(entry: _Entry) -> tuple[Hashable, ...]:
     return entry.settings.group, entry.settings.optimizer, str(entry.settings.weight_decay), entry.remark
 
 
-def _gathered(entries: Iterable[_Entry], key_of: Callable[[_Entry], Hashable]) -> list[list[_Entry]]:
-    """Weights and biases take turns in a model, so a line has more than neighbours. A group's lines stay together."""
+def _clustered(entries: Iterable[_Entry], key_of: Callable[[_Entry], Hashable]) -> list[list[_Entry]]:
+    """Return the entries of each line, which are those with the same key. A group's lines stay together.
+
+    Weights and biases take turns in a model, so a line has more than neighbours.
+    """
     groups: dict[str, dict[Hashable, list[_Entry]]] = {}
     for entry in entries:
-        groups.setdefault(entry.settings.group, {}).setdefault(key_of(entry), []).append(entry)
-    return [run for runs in groups.values() for run in runs.values()]
+        clusters = groups.setdefault(entry.settings.group, {})
+        clusters.setdefault(key_of(entry), []).append(entry)
+    return [cluster for clusters in groups.values() for cluster in clusters.values()]
 
 
-def _line(run: Sequence[_Entry]) -> dict[str, str]:
-    name, settings, _, remark, _ = run[0]
-    factors = _range([entry.factor for entry in run])
+def _line(entries: Sequence[_Entry]) -> dict[str, str]:
+    name, settings, _, remark, _ = entries[0]
+    factors = _range([entry.factor for entry in entries])
     return {
         "group": _short(settings.group),
         "optimizer": _short(settings.optimizer),
-        "learning rate": _range([entry.settings.learning_rate for entry in run]),
+        "learning rate": _range([entry.settings.learning_rate for entry in entries]),
         "factor": "" if factors == "1" else factors,
         "weight decay": f"{settings.weight_decay:.4g}",
         "also": remark,
-        **_counts(run),
+        **_counts(entries),
         "first parameter": _short(name),
     }
 
@@ -204,7 +221,10 @@ def _short(name: str) -> str:
 def _printed(lines: Sequence[Mapping[str, str]]) -> str:
     columns = [column for column in lines[0] if any(line.get(column) for line in lines)]
     table = PrettyTable(columns, border=False)
-    table.left_padding_width, table.right_padding_width, table.align = 0, 2, "l"
-    table.align["tensors"] = table.align["elements"] = "r"
+    table.left_padding_width = 0
+    table.right_padding_width = 2
+    table.align = "l"
+    table.align["tensors"] = "r"
+    table.align["elements"] = "r"
     table.add_rows([[line.get(column, "") for column in columns] for line in lines])
     return "\n".join(line.rstrip() for line in table.get_string().splitlines())

@@ -14,7 +14,7 @@ _HELD_BY_DEFAULT = "_has_statistics_held_by_default"
 
 
 def settle_statistics(model: ModelIndex, owners: Mapping[str, Group]) -> None:
-    """Hold those of the frozen groups. This changes the model, so it comes last."""
+    """Hold the running statistics of the frozen groups. This changes the model, so it comes last."""
     choices = {norm.path: group.freeze_statistics for norm, group in _frozen_norms(model, owners)}
     for path, layer, names in model.layers:
         choice = choices.get(path, False)
@@ -22,12 +22,16 @@ def settle_statistics(model: ModelIndex, owners: Mapping[str, Group]) -> None:
             release_statistics(layer)
         else:
             hold_statistics(layer)
-        for name in names if running_mean_of(layer) is not None else ():
-            vars(model.parameters[name])[_HELD_BY_DEFAULT] = choice is None
+        if running_mean_of(layer) is not None:
+            for name in names:
+                vars(model.parameters[name])[_HELD_BY_DEFAULT] = choice is None
 
 
 def refuse_held_statistics(table: Table) -> None:
-    """Call this at the first update. Two sections for one model may take turns, or be the stages of a run."""
+    """Raise an error if the table trains a BatchNorm whose statistics another section holds by default.
+
+    Call this at the first update. Two sections for one model may take turns, or be the stages of a run.
+    """
     for name, parameter, settings in table.rows:
         if getattr(parameter, _HELD_BY_DEFAULT, False) and not (settings.is_frozen or parameter.stop_gradient):
             raise ValueError(
@@ -38,13 +42,14 @@ def refuse_held_statistics(table: Table) -> None:
 
 
 def _frozen_norms(model: ModelIndex, owners: Mapping[str, Group]) -> Iterator[tuple[Sublayer, Group]]:
-    """A frozen group has a BatchNorm if it has its statistics, or its weight and bias."""
-    for own in model.layers:
-        if (mean := running_mean_of(own.layer)) is None:
+    """Yield each frozen BatchNorm with its group, which has either its statistics, or its weight and bias."""
+    for sublayer in model.layers:
+        mean = running_mean_of(sublayer.layer)
+        if mean is None:
             continue
-        for tensors in ([mean], [own.layer.weight, own.layer.bias]):
+        for tensors in ([mean], [sublayer.layer.weight, sublayer.layer.bias]):
             identities = set(map(id, tensors))
-            groups = [owners.get(name) for name in own.parameters if id(model.parameters[name]) in identities]
+            groups = [owners.get(name) for name in sublayer.parameters if id(model.parameters[name]) in identities]
             if groups and groups[0] and all(group and group.is_frozen for group in groups):
-                yield own, groups[0]
+                yield sublayer, groups[0]
                 break

@@ -22,7 +22,7 @@ _NO_CURVES = Readings(0, None, {}, {})
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """Rows that get the same share one of these.
+    """What a parameter gets. Rows that get the same settings share one of these.
 
     `decay` and `arguments` are what the row gets in place of its optimizer's own. `owner` is the group that chose the
     optimizer, or `default` for the section. A group that is written in Python may have a `clip`, and its multiplier of
@@ -55,7 +55,9 @@ class Row(NamedTuple):
 
 
 class Table:
-    """With a `timing`, the rates and settings are curves of the section's scheduler. Without, there is one rate.
+    """Has a row of settings for each parameter.
+
+    With a `timing`, the rates and settings are curves of the section's scheduler. Without, there is one rate.
 
     Each of `clip_groups` is clipped alone. Without any, all parameters are clipped together.
     """
@@ -103,7 +105,7 @@ class Table:
         return Table(rows, self.timing, self.clip_groups)
 
     def settings_of(self, tensor: paddle.Tensor) -> Settings:
-        """Of a parameter, or of a slice or shard, which Paddle names after it."""
+        """Return the settings of a parameter, or of a slice or shard, which Paddle names after it."""
         row = self._by_identity.get(id(tensor))
         return self._settings_named(tensor.name) if row is None else row.settings
 
@@ -112,7 +114,7 @@ class Table:
         return tensor.name if row is None else row.name
 
     def parameter_for(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        """The parameter that a slice is of. Any other tensor stands for itself."""
+        """Return the parameter that a slice belongs to. Any other tensor stands for itself."""
         row = self._by_identity.get(id(tensor)) or self._row_named(tensor.name)
         return tensor if row is None else row.parameter
 
@@ -120,28 +122,33 @@ class Table:
         return id(tensor) in self._by_identity or self._row_named(tensor.name) is not None
 
     def decays_name(self, generated_name: str) -> bool:
-        """AdamW's `apply_decay_param_fun`."""
+        """Say whether the parameter gets weight decay. This is AdamW's `apply_decay_param_fun`."""
         return not self._settings_named(generated_name).is_exempt
 
     def exempts(self, tensor: paddle.Tensor) -> bool:
-        """Lamb's `exclude_from_weight_decay_fn`."""
+        """Say whether the parameter gets no weight decay. This is Lamb's `exclude_from_weight_decay_fn`."""
         return self.settings_of(tensor).is_exempt
 
     def readings(self, optimizer: Any) -> Readings:
-        """The same object for as long as the section's curves stay where they are."""
+        """Return the values of the section's curves. It is the same object for as long as they stay where they are."""
         return _NO_CURVES if self.timing is None else readings_of(scheduler_of(optimizer), self.timing)
 
     def values(self, settings: Settings, optimizer: Any) -> Values:
-        """For the next update of `optimizer`."""
+        """Return the values of these settings for the next update of `optimizer`."""
         readings = self.readings(optimizer)
         rate = float(optimizer.get_lr()) if self.timing is None else readings.rates[settings.group]
-        decay = 0.0 if settings.is_exempt else _now(settings.decay.strength, readings) if settings.decay else None
-        arguments = {key: _now(own, readings) for key, own in settings.arguments.items()}
+        decay = None
+        if settings.is_exempt:
+            decay = 0.0
+        elif settings.decay:
+            decay = _current_value(settings.decay.strength, readings)
+        arguments = {key: _current_value(setting, readings) for key, setting in settings.arguments.items()}
         return Values(rate * settings.layer_factor, decay, arguments)
 
     def next_beta1(self, settings: Settings, optimizer: Any) -> float | None:
-        """That of the update after the next, if it follows a schedule."""
-        if not isinstance(beta1 := settings.arguments.get("beta1"), Scheduled):
+        """Return the `beta1` of the update after the next, if it follows a schedule."""
+        beta1 = settings.arguments.get("beta1")
+        if not isinstance(beta1, Scheduled):
             return None
         scheduler = scheduler_of(optimizer)
         return setting_curves(scheduler)[beta1.name].at(scheduler.last_epoch + 1)
@@ -152,13 +159,16 @@ class Table:
     def _row_named(self, generated_name: str) -> Row | None:
         name = parameter_name(generated_name)
         row = self._by_generated_name.get(name)
+        if row is not None:
+            return row
         # A parameter can be renamed.
-        return row or next((own for own in self.rows if own.parameter.name == name), None)
+        return next((row for row in self.rows if row.parameter.name == name), None)
 
     def _settings_named(self, generated_name: str) -> Settings:
         if len(self.settings) == 1:  # Then a buffer of many parameters has their settings too.
             return self.settings[0]
-        if (row := self._row_named(generated_name)) is None:
+        row = self._row_named(generated_name)
+        if row is None:
             raise ValueError(
                 f"the optimizer was asked to update {generated_name}, which is no parameter of the model that it was "
                 "built for. Build it after the model is complete, and turn off tensor_fusion"
@@ -166,7 +176,7 @@ class Table:
         return row.settings
 
 
-def _now(setting: float | Scheduled, readings: Readings) -> float:
+def _current_value(setting: float | Scheduled, readings: Readings) -> float:
     return readings.settings[setting.name] if isinstance(setting, Scheduled) else setting
 
 
@@ -191,13 +201,15 @@ def has_ema(optimizer: Any) -> bool:
 
 
 def name_in(optimizer: Any, parameter: paddle.Tensor) -> str:
-    """For a message: the model's name for it, or Paddle's generated one if the optimizer has no table."""
+    """Return the model's name for a parameter, for a message. Without a table, return Paddle's generated name."""
     table = table_of(optimizer)
     return table.name_of(parameter) if table else parameter.name
 
 
 def trained_by(optimizer: Any) -> list[paddle.Tensor]:
-    """Its parameters, without those that are frozen or have `stop_gradient`."""
+    """Return the optimizer's parameters, without those that are frozen or have `stop_gradient`."""
     table = table_of(optimizer)
-    parameters = (parameter for parameter in all_parameters(optimizer) if not parameter.stop_gradient)
-    return [own for own in parameters if not (table and table.has_frozen and table.settings_of(own).is_frozen)]
+    parameters = [parameter for parameter in all_parameters(optimizer) if not parameter.stop_gradient]
+    if table and table.has_frozen:
+        return [parameter for parameter in parameters if not table.settings_of(parameter).is_frozen]
+    return parameters
