@@ -62,15 +62,17 @@ class Choice:
 
     def require_groups(self, place: Place, wish: str) -> None:
         if not self.traits.takes_groups:
-            remedy = "; if it takes its learning rate from _create_param_lr, give its class `takes_groups = True`"
+            remedy = "Choose another optimizer"
+            if self.traits.follows_schedule:
+                remedy += "; if it takes its learning rate from _create_param_lr, give its class `takes_groups = True`"
             raise place.error(
                 f"{self.name} is not known to update each parameter by its own settings, so it cannot take {wish}. "
-                "Choose another optimizer" + remedy * self.traits.follows_schedule
+                f"{remedy}"
             )
 
 
 def check_section_keys(section: Section) -> None:
-    """Its own and its groups'. A section that is read for its schedule alone need not name an optimizer."""
+    """Check the keys of a section and its groups. One that is read only for its schedule need not name an optimizer."""
     traits = Traits()
     if section.names_optimizer:
         traits = traits_of(_class_of(section.optimizer, SECTION_KEYS, _SUPPLIED))
@@ -78,14 +80,21 @@ def check_section_keys(section: Section) -> None:
         check_keys(section.written, (*SECTION_KEYS, EMA), (), section.place)
     for group in section.groups.values():
         if not section.names_optimizer and not group.optimizer:
-            for key in set(group.arguments).intersection(key for own in PADDLES.values() for key in own.arguments):
-                raise group.place.at(key).error("is an optimizer's argument, but the section has no `name`; add one")
+            _refuse_optimizer_arguments(group)
         _check_group_keys(group, traits)
 
 
+def _refuse_optimizer_arguments(group: Group) -> None:
+    for key in group.arguments:
+        if any(key in traits.arguments for traits in PADDLES.values()):
+            raise group.place.at(key).error("is an optimizer's argument, but the section has no `name`; add one")
+
+
 def warn_of_strays(section: Section, config: Mapping[str, Any], root: Place) -> None:
-    """Of the keys in `config` that the section could have."""
-    keys, inner_keys, rate = {*SECTION_KEYS}, set(GROUP_KEYS if section.groups else ()), section.learning_rate
+    """Warn of the keys in `config` that could belong under the section."""
+    keys = set(SECTION_KEYS)
+    inner_keys = set(GROUP_KEYS if section.groups else ())
+    rate = section.learning_rate
     with suppress(ConfigError):  # A wrong name is reported where the class is needed.
         keys |= schema_of(OPTIMIZERS.named_in(section.written, section.place)).parameters.keys()
         if isinstance(rate.value, Mapping):
@@ -94,7 +103,7 @@ def warn_of_strays(section: Section, config: Mapping[str, Any], root: Place) -> 
 
 
 def choices_of(section: Section) -> dict[str, Choice]:
-    """By the group that chose each. The section's own is `default`."""
+    """Return the section's optimizers, by the group that chose each. The section's own is under `default`."""
     choices = {DEFAULT: _choice(DEFAULT, section.optimizer, SECTION_KEYS, _SUPPLIED)}
     for group in section.groups.values():
         _check_group_keys(group, choices[DEFAULT].traits)
@@ -104,7 +113,7 @@ def choices_of(section: Section) -> dict[str, Choice]:
 
 
 def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled]:
-    """The group's own values for the arguments of the section's optimizer."""
+    """Return the group's own values for the arguments of the section's optimizer."""
     checked = {}
     for key, value in group.arguments.items():
         place = group.place.at(key)
@@ -115,7 +124,8 @@ def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled
         checked[key] = value if isinstance(value, Scheduled) else _CHECKS.get(key, values.rate)(value, place)
         if key.startswith("beta") and checked[key] == 1:
             raise place.error("must be below 1")
-        if (check := choice.traits.stricter_checks.get(key)) and not isinstance(value, Scheduled):
+        check = choice.traits.stricter_checks.get(key)
+        if check and not isinstance(value, Scheduled):
             check(value, place)
     return checked
 
@@ -135,11 +145,11 @@ def _check_group_keys(group: Group, traits: Traits) -> None:
             raise group.place.at(key).error(unknown("key", key, valid) + remedy)
 
 
-def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> type:
+def _class_of(written: OptimizerChoice, extra_keys: Collection[str], supplied: Collection[str]) -> type:
     cls = OPTIMIZERS.named_in(written.written, written.place)
-    own_keys = (*own_keys, MASTERS_KEY)
+    extra_keys = (*extra_keys, MASTERS_KEY)
     if cls in FUSED:
-        own_keys = (*own_keys, _FUSED_KEY)
+        extra_keys = (*extra_keys, _FUSED_KEY)
         is_fused = values.flag(written.written.get(_FUSED_KEY, False), written.place.at(_FUSED_KEY))
         # The ranks may divide a tensor, and Paddle's Lamb would take the norms of a part.
         may_be_split = cls is paddle.optimizer.Lamb and paddle.distributed.get_world_size() > 1
@@ -148,17 +158,18 @@ def _class_of(written: OptimizerChoice, own_keys: Collection[str], supplied: Col
     elif cls in (*PADDLES, Muon) and _FUSED_KEY in written.written:
         problem = "only AdamW, Lamb, LARS, Lion and ScheduleFreeAdamW have a fused step; remove this key"
         raise written.place.at(_FUSED_KEY).error(problem)
-    if DECAY in own_keys:
-        own_keys = (*own_keys, EMA)
+    if DECAY in extra_keys:
+        extra_keys = (*extra_keys, EMA)
     for key, remedy in _ELSEWHERE.items():
-        if key in written.written and key not in own_keys and not schema_of(cls).takes(key):
+        if key in written.written and key not in extra_keys and not schema_of(cls).takes(key):
             raise written.place.at(key).error(f"unknown key here; {remedy}")
-    schema_of(cls).check_keys(written.written, written.place, extra=own_keys, supplied=supplied)
+    schema_of(cls).check_keys(written.written, written.place, extra=extra_keys, supplied=supplied)
     return cls
 
 
-def _choice(owner: str, written: OptimizerChoice, own_keys: Collection[str], supplied: Collection[str]) -> Choice:
-    cls, place = _class_of(written, own_keys, supplied), written.place
+def _choice(owner: str, written: OptimizerChoice, extra_keys: Collection[str], supplied: Collection[str]) -> Choice:
+    cls = _class_of(written, extra_keys, supplied)
+    place = written.place
     traits = traits_of(cls)
     given = {key: value for key, value in written.arguments.items() if key != _FUSED_KEY or schema_of(cls).takes(key)}
     if owner == DEFAULT:  # There it is the section's average, whatever the constructor takes.

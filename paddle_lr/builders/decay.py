@@ -16,8 +16,9 @@ from .choices import Choice
 
 
 def decays_of(section: Section, choices: Mapping[str, Choice]) -> dict[str, Decay | None]:
-    """For each of `choices`. None leaves the decay to the optimizer's own arguments."""
-    decays, main = {DEFAULT: section.decay}, choices[DEFAULT]
+    """Return the weight decay of each of `choices`. None leaves it to the optimizer's own arguments."""
+    decays = {DEFAULT: section.decay}
+    main = choices[DEFAULT]
     for name, choice in choices.items():
         if name == DEFAULT:
             continue
@@ -25,24 +26,27 @@ def decays_of(section: Section, choices: Mapping[str, Choice]) -> dict[str, Deca
         if decays[name] or choice.traits.decay_argument in choice.arguments:
             continue
         if choice.traits.is_decoupled != main.traits.is_decoupled:
-            decoupled, other = (choice, main) if choice.traits.is_decoupled else (main, choice)
+            decoupled = choice if choice.traits.is_decoupled else main
+            other = main if choice.traits.is_decoupled else choice
             place = section.groups[name].place.at(DECAY)
             raise place.error(
                 f"this key is missing. The weight decay of {decoupled.name} is decoupled and that of {other.name} is "
                 "not, so one number cannot serve both; write the group's own, or 0 for none"
             )
-        for key in filter(main.arguments.get, EXEMPTION_ARGUMENTS):
-            raise main.place.at(key).error(
-                f"is not applied by the optimizer of {name!r}; give that group a weight_decay"
-            )
+        for key in EXEMPTION_ARGUMENTS:
+            if main.arguments.get(key):
+                raise main.place.at(key).error(
+                    f"is not applied by the optimizer of {name!r}; give that group a weight_decay"
+                )
         decays[name] = section.decay or Decay(default_decay(main), False, choice.place)
     return decays
 
 
 def default_decay(choice: Choice) -> float:
-    """What the optimizer applies without `weight_decay`."""
+    """Return the decay that the optimizer applies without `weight_decay`."""
     key = _argument_of(choice)
-    value = choice.arguments.get(key, getattr(choice.schema.parameters.get(key), "default", None))
+    default = getattr(choice.schema.parameters.get(key), "default", None)
+    value = choice.arguments.get(key, default)
     return float(value) if isinstance(value, (int, float)) else 0.0
 
 
@@ -52,7 +56,8 @@ def check_kind(decay: Decay | None, choice: Choice) -> None:
 
 
 def decay_arguments(choice: Choice, decay: Decay, strength: float) -> dict[str, Any]:
-    key, schema = _argument_of(choice), choice.schema
+    key = _argument_of(choice)
+    schema = choice.schema
     if choice.traits.decay_argument is None or not schema.takes(key):
         if strength:
             raise decay.place.error(f"{choice.name} does not apply a weight_decay that it is given; remove this key")
@@ -72,18 +77,21 @@ def exemption_argument(choice: Choice) -> str | None:
 
 
 def exemption_arguments(choice: Choice, table: Table) -> dict[str, Any]:
-    if (key := exemption_argument(choice)) is None:
+    key = exemption_argument(choice)
+    if key is None:
         return {}
     if choice.arguments.get(key) is not None:
         raise choice.place.at(key).error(
             "cannot be combined with no_weight_decay_name or one_dim_param_no_weight_decay; keep one of them"
         )
-    return {key: dict(zip(EXEMPTION_ARGUMENTS, (table.decays_name, table.exempts)))[key]}
+    functions = dict(zip(EXEMPTION_ARGUMENTS, (table.decays_name, table.exempts)))
+    return {key: functions[key]}
 
 
 def check_reach(optimizer: Any, choice: Choice, strength: float | None, rows: Sequence[Settings]) -> None:
-    """The table can change the optimizer's decay only where it knows how that is applied."""
-    traits, exempts_itself = choice.traits, exemption_argument(choice)
+    """Refuse rows that change the optimizer's decay, unless the table knows how that is applied."""
+    traits = choice.traits
+    exempts_itself = exemption_argument(choice)
     has_decay = (traits.is_decoupled or default_decay(choice)) if strength is None else strength
     if traits.decays_in_op or isinstance(optimizer, RuleOptimizer) or getattr(optimizer, "regularization", None):
         return
@@ -102,5 +110,5 @@ def check_reach(optimizer: Any, choice: Choice, strength: float | None, rows: Se
 
 
 def _argument_of(choice: Choice) -> str:
-    """A user's class may follow either of Paddle's names, whatever its base."""
+    """Return the name of the decay's argument. A user's class may take either of Paddle's names, whatever its base."""
     return "lamb_weight_decay" if "lamb_weight_decay" in choice.schema.parameters else DECAY

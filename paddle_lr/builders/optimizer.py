@@ -69,7 +69,8 @@ def build_optimizer(
     section = Section.read(cfg, place_of(cfg, Place((SECTION,))))
     # The section comes without its file here, but knows the keys of that file.
     if section.place.path == (SECTION,):
-        config, root = keys_beside(section.place), replace(section.place, path=(), children={})
+        config = keys_beside(section.place)
+        root = replace(section.place, path=(), children={})
         warn_of_false_indents(config, root)
         warn_of_strays(section, config, root)
     return optimizer_of(section, lr_scheduler, model, needs_master_weights(use_amp, amp_level))
@@ -84,61 +85,70 @@ def needs_master_weights(use_amp: bool, amp_level: str | None) -> bool:
 def optimizer_of(
     section: Section, rate: LRScheduler | float, model: Model, master_weights: bool = False
 ) -> paddle.optimizer.Optimizer:
-    own = ModelIndex(model)
-    if not (stages := stages_in(own.layers[0].layer)) or not ranks.are_connected():
-        return _optimizer_for(section, rate, own, own, master_weights)
+    local = ModelIndex(model)
+    stages = stages_in(local.layers[0].layer)
+    if not stages or not ranks.are_connected():
+        return _optimizer_for(section, rate, local, local, master_weights)
     for stage in stages:
         count_shared_weights_once(stage)
-    return ranks.all_or_none(partial(_optimizer_for, section, rate, whole_model(own), own, master_weights))
+    return ranks.all_or_none(partial(_optimizer_for, section, rate, whole_model(local), local, master_weights))
 
 
 def _optimizer_for(
-    section: Section, rate: LRScheduler | float, whole: ModelIndex, own: ModelIndex, master_weights: bool
+    section: Section, rate: LRScheduler | float, whole: ModelIndex, local: ModelIndex, master_weights: bool
 ) -> paddle.optimizer.Optimizer:
-    """Under a pipeline, `own` is this rank's stage."""
-    if not own.parameters:
+    """Build the optimizer of `local`. Under a pipeline, that is this rank's stage of the `whole` model."""
+    if not local.parameters:
         raise ValueError("the model has no parameters to optimize; pass it after its layers are created")
     choices = _checked_choices(section, rate)
     decays = decay.decays_of(section, choices)
-    by_group, owners = settings_by_group(section, choices, decays), owners_of(section.groups.values(), whole)
+    by_group = settings_by_group(section, choices, decays)
+    owners = owners_of(section.groups.values(), whole)
     timing = rate.timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
-    table, ema = table_for(section, whole, owners, by_group, timing), section.ema
-    _check_sparse_layers(choices[DEFAULT], own)
+    table = table_for(section, whole, owners, by_group, timing)
+    ema = section.ema
+    _check_sparse_layers(choices[DEFAULT], local)
     builder = _Builder(table, rate, master_weights, whole)
-    optimizer = builder.of_section(section, choices, decays)
-    _check_parallel_mode(optimizer, section, own)
+    optimizer = builder.build_section(section, choices, decays)
+    _check_parallel_mode(optimizer, section, local)
     takes_untrained = not fleet.sharding_option("split_param")
-    updated = {parameter for parameter in own.parameters.values() if takes_untrained or not parameter.stop_gradient}
-    if whole is not own or len(updated) < len(own.parameters):
-        # The first one is never stepped. It has made the checks, and answers `describe`.
-        described, table = optimizer, table.only(updated)
-        optimizer = replace(builder, table=table).of_section(section, choices, decays)
-        optimizer.updater.whole_model_optimizer = described
-    settle_statistics(own, owners)
+    updated = {parameter for parameter in local.parameters.values() if takes_untrained or not parameter.stop_gradient}
+    if whole is not local or len(updated) < len(local.parameters):
+        # The first optimizer is never stepped. It has made the checks, and answers `describe`.
+        whole_model_optimizer = optimizer
+        table = table.only(updated)
+        optimizer = replace(builder, table=table).build_section(section, choices, decays)
+        optimizer.updater.whole_model_optimizer = whole_model_optimizer
+    settle_statistics(local, owners)
     if ema:
         is_fused = any(
             choice.arguments.get("fused") and issubclass(choice.cls, RuleOptimizer) for choice in choices.values()
         )
         frozen = {row.parameter for row in table.rows if row.settings.is_frozen}
-        optimizer.updater.average = Average(own, ema.decay, ema.warmup, is_fused, frozen)
+        optimizer.updater.average = Average(local, ema.decay, ema.warmup, is_fused, frozen)
     return optimizer
 
 
 def check_optimizer(section: Section, scheduler: LRScheduler) -> None:
-    """Say all that `optimizer_of` would say of the section, whatever the model."""
+    """Give the errors and warnings that `optimizer_of` would give for the section, whatever the model."""
     choices = _checked_choices(section, scheduler)
-    decays, builder = decay.decays_of(section, choices), _Builder(Table([]), scheduler)
+    decays = decay.decays_of(section, choices)
+    builder = _Builder(Table([]), scheduler)
     settings_by_group(section, choices, decays)
     section.exemptions, section.ema  # noqa: B018  Reading them checks them.
     for owner, choice in choices.items():
-        builder.built(choice, decays[owner], [], _clip(section, builder.table) if len(choices) == 1 else None)
+        clip = _clip(section, builder.table) if len(choices) == 1 else None
+        builder.build_choice(choice, decays[owner], [], clip)
 
 
 def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, Choice]:
-    choices, place = choices_of(section), section.place
+    choices = choices_of(section)
+    place = section.place
     # Any other scheduler would leave these keys without effect.
     if (section.needs_section_scheduler or isinstance(rate, SectionScheduler)) and not is_for(rate, section.timing):
-        raise place.at(*[key for key in ("groups", "scale_lr") if section.written.get(key)][:1]).error(
+        keys = [key for key in ("groups", "scale_lr") if section.written.get(key)]
+        key_place = place.at(keys[0]) if keys else place
+        raise key_place.error(
             "with groups, scale_lr or a scheduled setting, the scheduler must come from schedule_from_config on this "
             "same section; from_config builds both"
         )
@@ -161,7 +171,7 @@ def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, C
 
 
 def _check_parallel_mode(optimizer: Any, section: Section, model: ModelIndex) -> None:
-    """What is already known to be impossible is refused now, on all ranks."""
+    """Refuse now, on all ranks, what is already known to be impossible."""
     updater = optimizer.updater
     for member in updater.members.values():
         member.refuse_splits(are_sliced=fleet.sharding_option("split_param"))
@@ -175,7 +185,7 @@ def _check_parallel_mode(optimizer: Any, section: Section, model: ModelIndex) ->
 
 
 def _check_sparse_layers(choice: Choice, model: ModelIndex) -> None:
-    """LBFGS takes its gradients past every hook."""
+    """Refuse sparse embeddings under LBFGS, which takes its gradients past every hook."""
     if issubclass(choice.cls, paddle.optimizer.LBFGS):
         for _, layer, names in model.layers:
             if is_sparse_embedding(layer) and not layer.weight.stop_gradient:
@@ -183,7 +193,8 @@ def _check_sparse_layers(choice: Choice, model: ModelIndex) -> None:
 
 
 def _clip(section: Section, table: Table) -> Any:
-    if (clip := section.clip) is None:
+    clip = section.clip
+    if clip is None:
         return None
     if clip.name == "ClipGradByGlobalNorm":
         return RowClip(clip.limit, table)
@@ -200,33 +211,37 @@ class _Builder:
     needs_masters: bool = False
     model: ModelIndex | None = None
 
-    def of_section(self, section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None]) -> Any:
-        table, clip = self.table, _clip(section, self.table)
+    def build_section(self, section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None]) -> Any:
+        clip = _clip(section, self.table)
         if len(choices) == 1:
-            return self.built(choices[DEFAULT], decays[DEFAULT], table.rows, clip)
-        shares: dict[str, list[Row]] = {owner: [] for owner in choices}
-        for row in table.rows:
-            shares[row.settings.owner].append(row)
+            return self.build_choice(choices[DEFAULT], decays[DEFAULT], self.table.rows, clip)
+        rows_by_owner: dict[str, list[Row]] = {owner: [] for owner in choices}
+        for row in self.table.rows:
+            rows_by_owner[row.settings.owner].append(row)
         has_masters = choices[DEFAULT].arguments.get(MASTERS_KEY, True)
-        members = {
-            owner: self.built(choices[owner], decays[owner], rows, has_masters=has_masters)
-            for owner, rows in shares.items()
-        }
-        parts = {owner: part for owner, part in members.items() if shares[owner]}
-        return CombinedOptimizer(self.rate, table, parts, clip, has_masters)
+        members = {}
+        for owner, rows in rows_by_owner.items():
+            member = self.build_choice(choices[owner], decays[owner], rows, has_masters=has_masters)
+            if rows:  # A member without rows is built only to check its arguments.
+                members[owner] = member
+        return CombinedOptimizer(self.rate, self.table, members, clip, has_masters)
 
-    def built(
+    def build_choice(
         self,
         choice: Choice,
-        own_decay: Decay | None,
+        weight_decay: Decay | None,
         rows: Sequence[Row],
         clip: Any = None,
         has_masters: bool = True,
     ) -> Any:
-        """Without `rows`, this only checks the arguments. `has_masters` holds unless the choice says otherwise."""
-        strength = None if own_decay is None else self._highest(own_decay.strength)
+        """Build one optimizer. Without `rows`, this only checks the arguments.
+
+        `has_masters` holds unless the choice says otherwise.
+        """
+        strength = None if weight_decay is None else self._highest(weight_decay.strength)
         arguments = {key: self._highest(value) for key, value in choice.arguments.items()}
-        arguments |= {} if own_decay is None else decay.decay_arguments(choice, own_decay, strength or 0.0)
+        if weight_decay is not None:
+            arguments |= decay.decay_arguments(choice, weight_decay, strength or 0.0)
         has_masters = arguments.pop(MASTERS_KEY, has_masters)
         self._check_masters(choice, has_masters, rows)
         if MASTERS_KEY in choice.schema.parameters:
@@ -235,9 +250,12 @@ class _Builder:
         is_ours = issubclass(choice.cls, RuleOptimizer)
         uses_views = bool(rows) and not is_ours and self._needs_views(choice, arguments, exempt)
         cls: Any = choice.cls if is_ours or not rows else with_hooks(choice.cls)
-        arguments |= decay.exemption_arguments(choice, self.table) if exempt else {}
-        arguments |= {} if clip is None else {"grad_clip": clip}
-        rate, parameters = self._rate_for(choice), [row.parameter for row in rows] or [_stand_in()]
+        if exempt:
+            arguments |= decay.exemption_arguments(choice, self.table)
+        if clip is not None:
+            arguments["grad_clip"] = clip
+        rate = self._rate_for(choice)
+        parameters = [row.parameter for row in rows] or [_placeholder_parameter()]
         with constructing(choice.name, choice.place):
             optimizer = cls(learning_rate=rate, parameters=parameters, **arguments)
         decay.check_reach(optimizer, choice, strength, [row.settings for row in rows])
@@ -284,7 +302,7 @@ class _Builder:
         return needs_views
 
     def _highest(self, value: Any) -> Any:
-        """What the constructor gets for a scheduled setting. Each update takes the table's value instead."""
+        """Return what the constructor gets for a setting. If that is scheduled, each update takes the table's value."""
         return analysis.peak(setting_curves(self.rate)[value.name]) if isinstance(value, Scheduled) else value
 
     def _rate_for(self, choice: Choice) -> LRScheduler | float:
@@ -299,6 +317,6 @@ class _Builder:
 
 
 @cache
-def _stand_in() -> paddle.Tensor:
+def _placeholder_parameter() -> paddle.Tensor:
     with paddle.utils.unique_name.guard():
         return paddle.create_parameter([1], "float32", default_initializer=paddle.nn.initializer.Constant())

@@ -19,7 +19,7 @@ from ..optim.traits import OURS
 
 @cache
 def _advertised(group: str) -> Mapping[str, Mapping[str, metadata.EntryPoint]]:
-    """For each name, the entry points that claim it, by their targets."""
+    """Return, for each name, the entry points that claim it, by their targets."""
     found: dict[str, dict[str, metadata.EntryPoint]] = defaultdict(dict)
     for distribution in metadata.distributions():
         for entry in distribution.entry_points:
@@ -57,7 +57,7 @@ class Registry:
         return [name for name, value in self._namespace.items() if self._accepts(value)]
 
     def name_in(self, cfg: Mapping[Any, Any], place: Place) -> str:
-        """The key `name`, as it was registered."""
+        """Return the value of the key `name`, spelled as it was registered."""
         require_key(cfg, "name", place)
         known = self._known()
         if cfg["name"] not in [*known, *_advertised(self._group)]:
@@ -65,9 +65,10 @@ class Registry:
         return one_of({*known, *_advertised(self._group)}, cfg["name"], place.at("name"), self._kind)
 
     def named_in(self, cfg: Mapping[Any, Any], place: Place) -> type:
-        """The class that the key `name` stands for."""
+        """Return the class that the key `name` stands for."""
         name = self.name_in(cfg, place)
-        claims = {self._load(entry, place.at("name")) for entry in _advertised(self._group).get(name, {}).values()}
+        entries = _advertised(self._group).get(name, {})
+        claims = {self._load(entry, place.at("name")) for entry in entries.values()}
         if self._accepts(self._namespace.get(name)):
             claims.add(self._namespace[name])
         if len(claims) > 1:

@@ -21,20 +21,26 @@ from .decay import check_kind
 def settings_by_group(
     section: Section, choices: Mapping[str, Choice], decays: Mapping[str, Decay | None]
 ) -> dict[str, Settings]:
-    """Before exemptions and layer decay, which depend on the model. `decays` has that of each of `choices`."""
+    """Return each group's settings before exemptions and layer decay, which depend on the model.
+
+    `decays` has the weight decay of each of `choices`.
+    """
 
     def of_choice(group: str, choice: Choice) -> Settings:
         decay = decays[choice.owner]  # The constructor gets it, and only a schedule needs the table.
         scheduled = decay if decay and isinstance(decay.strength, Scheduled) else None
-        # What a group writes for its own optimizer is in its rows too, where `describe` shows it.
-        written = {key: choice.arguments.get(key) for key in choice.traits.arguments if choice.owner != DEFAULT}
-        numbers = {key: value for key, value in written.items() if isinstance(value, (int, float))}
+        numbers = {}
+        if choice.owner != DEFAULT:
+            # What a group writes for its own optimizer is in its rows too, where `describe` shows it.
+            written = {key: choice.arguments.get(key) for key in choice.traits.arguments}
+            numbers = {key: value for key, value in written.items() if isinstance(value, (int, float))}
         return Settings(group, choice.name, choice.owner, decay=scheduled, arguments={**numbers, **choice.scheduled})
 
-    found = {DEFAULT: of_choice(DEFAULT, choices[DEFAULT])}
+    by_group = {DEFAULT: of_choice(DEFAULT, choices[DEFAULT])}
     for name, group in section.groups.items():
         choice = choices.get(name, choices[DEFAULT])
-        settings, arguments = of_choice(name, choice), group_arguments(group, choice)
+        settings = of_choice(name, choice)
+        arguments = group_arguments(group, choice)
         if group.is_frozen:
             settings = Settings(name, choice.name, is_frozen=True)
         elif not group.optimizer:
@@ -42,8 +48,8 @@ def settings_by_group(
             settings = replace(
                 settings, decay=group.decay or settings.decay, arguments={**settings.arguments, **arguments}
             )
-        found[name] = settings
-    return found
+        by_group[name] = settings
+    return by_group
 
 
 def table_for(
@@ -53,7 +59,8 @@ def table_for(
     by_group: Mapping[str, Settings],
     timing: object,
 ) -> Table:
-    factors, exemptions = _layer_factors(section, model, owners), section.exemptions
+    factors = _layer_factors(section, model, owners)
+    exemptions = section.exemptions
     exempt = {name for name, parameter in model.parameters.items() if exemptions.one_dim and parameter.ndim <= 1}
     for part in exemptions.name_parts:
         matches = [name for name in model.parameters if part in name]
@@ -80,11 +87,14 @@ def table_for(
 
 def _layer_factors(section: Section, model: ModelIndex, owners: Mapping[str, Group]) -> dict[str, float]:
     members = defaultdict(list)
-    for name in filter(owners.__contains__, model.parameters):
-        members[owners[name].name].append(name)
-    depths, factors = Depths(model), dict[str, float]()
+    for name in model.parameters:
+        if name in owners:
+            members[owners[name].name].append(name)
+    depths = Depths(model)
+    factors: dict[str, float] = {}
     for group in section.groups.values():
-        if (names := members[group.name]) and not group.is_frozen:
+        names = members[group.name]
+        if names and not group.is_frozen:
             if all(model.parameters[name].stop_gradient for name in names):
                 group.place.warn(
                     "will not move: all of its parameters have stop_gradient. Turn that off, or write `frozen: true`",

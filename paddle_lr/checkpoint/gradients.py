@@ -20,7 +20,10 @@ from .weights import Weights, rank_layout
 
 
 class ZeroedGradients(Component):
-    """A cleared gradient is zero, and still moves a parameter that the next step does not use; None does not."""
+    """The gradients that were cleared to zeros.
+
+    A zero gradient still moves a parameter that the next step does not use; None does not.
+    """
 
     is_per_stage = True
 
@@ -36,7 +39,10 @@ class ZeroedGradients(Component):
         return Saved([name for name, gradient in gradients.items() if gradient is not None and gradient.is_dense()])
 
     def check(self, saved: Saved | None) -> Commit:
-        return self._drop if self._sharded else partial(self._reset, set(saved.state if saved else ()))
+        if self._sharded:
+            return self._drop
+        zeroed = set(saved.state) if saved else set()
+        return partial(self._reset, zeroed)
 
     def _drop(self) -> None:
         for optimizer in self._sharded:
@@ -54,32 +60,33 @@ class ZeroedGradients(Component):
 
 
 class PendingGradients(Component):
-    """Those of a save in the middle of an accumulation."""
+    """The gradients that await an update, when a save comes in the middle of an accumulation."""
 
     is_per_rank = True
 
     def __init__(self, weights: Weights, optimizers: Sequence[Any]) -> None:
-        self._weights, self._optimizers = weights, optimizers
+        self._weights = weights
+        self._optimizers = optimizers
 
     def dump(self) -> Saved:
         gradients: dict[paddle.Tensor, paddle.Tensor] = {}
         for optimizer in self._optimizers:
             is_waiting = waits_for_update(innermost(optimizer))
-            found = {} if is_waiting is False else _gradients_if_any(optimizer)
-            if found and self._weights.is_sharded:
+            pending = {} if is_waiting is False else _gradients_if_any(optimizer)
+            if pending and self._weights.is_sharded:
                 warnings.warn(
                     "under sharding, a checkpoint cannot hold the gradients, so a resumed run loses their batches; "
                     "save after the update has cleared the gradients",
                     stacklevel=2,
                 )
                 return Saved(None)
-            if found and is_waiting is None:
+            if pending and is_waiting is None:
                 warnings.warn(
                     "the checkpoint keeps the gradients for the next update. If optimizer.step() has used them "
                     "already, clear them before you save",
                     stacklevel=2,
                 )
-            gradients |= found
+            gradients |= pending
         arrays = {name: gradients[tensor] for name, tensor in self._weights.tensors.items() if tensor in gradients}
         return Saved({"layout": rank_layout()} if arrays else None, arrays)
 
@@ -103,14 +110,17 @@ class PendingGradients(Component):
 
 
 def is_within_accumulation(optimizer: Any) -> bool:
-    """Whether a save would keep gradients for the next update."""
+    """Say whether a save would keep gradients for the next update."""
     return waits_for_update(innermost(optimizer)) is not False and bool(_gradients_if_any(optimizer))
 
 
 def _gradients_if_any(optimizer: Any) -> dict[paddle.Tensor, paddle.Tensor]:
-    """The gradients of the optimizer's parameters, dense, unless all of them are zeros."""
-    present = {parameter: gradient_of(parameter) for parameter in trained_by(optimizer)}
-    gradients = {parameter: gradient for parameter, gradient in present.items() if gradient is not None}
+    """Return the gradients of the optimizer's parameters as dense tensors, unless all of them are zeros."""
+    gradients = {}
+    for parameter in trained_by(optimizer):
+        gradient = gradient_of(parameter)
+        if gradient is not None:
+            gradients[parameter] = gradient
     with paddle.no_grad():
         if not squared_norm(local_tensor(gradient) for gradient in gradients.values() if not gradient.is_complex()):
             return {}

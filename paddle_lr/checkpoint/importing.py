@@ -14,8 +14,8 @@ import paddle
 from ..config import values
 from ..config.errors import Place
 from ..distributed import ranks
-from ..optim import state as named_state
 from ..optim.settings.names import stored_tensors
+from ..optim.state import NAME_TABLE, SCHEDULER, TRAINING_WEIGHTS, by_parameter, call_all
 from ..optim.updater import stage_plain_values, stage_state
 from ..paddle_internals.listening import loading
 from ..paddle_internals.optimizers import innermost, scheduler_of
@@ -62,35 +62,39 @@ def import_paddle_checkpoint(
 
     def stage() -> tuple[dict[str, float], list[Commit]]:
         counts_steps = values.one_of(("steps", "epochs"), clock, Place(("clock",)), "clock") == "steps"
-        tensors, aliases = weights.whole_tensors(model, [optimizer]), stored_tensors(model)
+        tensors = weights.whole_tensors(model, [optimizer])
+        aliases = stored_tensors(model)
         with naming(pdparams):
             arrays = _read(pdparams)
-            generated_names = arrays.pop(named_state.NAME_TABLE, None)
+            generated_names = arrays.pop(NAME_TABLE, None)
             if not generated_names or not all(isinstance(array, np.ndarray) for array in arrays.values()):
                 raise ValueError("expected what paddle.save(model.state_dict()) writes, with its table of names")
             kept = {name: array for name, array in arrays.items() if name in tensors or name not in aliases}
             described = {name: weights.description_of(array) for name, array in kept.items()}
-            weights.check_descriptions({name: weights.description_of(own) for name, own in tensors.items()}, described)
+            expected = {name: weights.description_of(tensor) for name, tensor in tensors.items()}
+            weights.check_descriptions(expected, described)
             commits: list[Commit] = [partial(weights.set_values, tensors, kept)]
         with naming(pdopt):
             saved = _read(pdopt)
-            state = named_state.by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
+            state = by_parameter(saved, {name: generated_names.get(name, "") for name in tensors})
             commits.append(stage_state(innermost(optimizer), tensors, state))
             commits.append(stage_plain_values(innermost(optimizer), saved))
-            training = saved.get(named_state.TRAINING_WEIGHTS, {})
+            training = saved.get(TRAINING_WEIGHTS, {})
             kept |= {name: training[generated_names[name]] for name in kept if generated_names.get(name) in training}
-            position = saved.get(named_state.SCHEDULER)
+            position = saved.get(SCHEDULER)
             commits.append(stage_scheduler(optimizer, _on_our_clock(position, counts_steps, optimizer)))
-        return {"default": float(position["last_lr"])} if position else {}, commits
+        rates = {"default": float(position["last_lr"])} if position else {}
+        return rates, commits
 
     old_rates, commits = ranks.all_or_none(stage)
     with loading(stored_tensors(model).values()):
-        ranks.all_or_none(lambda: [commit() for commit in commits])
+        ranks.all_or_none(partial(call_all, commits))
     warn_of_new_rates(optimizer, old_rates)
 
 
 def _read(file: str | os.PathLike[str]) -> dict[str, Any]:
-    if not (file := Path(file).expanduser()).is_file():
+    file = Path(file).expanduser()
+    if not file.is_file():
         raise FileNotFoundError(f"there is no file {os.fspath(file)}")
     try:
         return dict(paddle.load(os.fspath(file), return_numpy=True, keep_name_table=True))
@@ -104,7 +108,7 @@ def _on_our_clock(saved: Mapping[str, Any] | None, counts_steps: bool, optimizer
         return saved
     if not isinstance(scheduler, Scheduler):
         raise ValueError("the optimizer's scheduler must come from paddle_lr; build it with from_config or build_lr")
-    ticks = values.non_negative(saved["last_epoch"], Place((named_state.SCHEDULER, "last_epoch")))
+    ticks = values.non_negative(saved["last_epoch"], Place((SCHEDULER, "last_epoch")))
     if counts_steps and ticks != int(ticks):
         raise ValueError(f"its scheduler is at {ticks}, a fractional epoch as in PaddleVideo; pass clock='epochs'")
     if counts_steps != scheduler.iter_step and scheduler.num_iters is None:
@@ -115,5 +119,5 @@ def _on_our_clock(saved: Mapping[str, Any] | None, counts_steps: bool, optimizer
     steps = round(ticks if counts_steps else ticks * num_iters)
     position = {"last_epoch": steps if scheduler.iter_step else steps // num_iters}
     # Paddle's LinearWarmup keeps the history of a plateau one level down. A state of ours is taken at `clock`'s word.
-    own_clock = {"iter_step": scheduler.iter_step, "num_iters": scheduler.num_iters}
-    return {**saved.get("LinearWarmup_LR", {}), **saved, **position, **own_clock}
+    current_clock = {"iter_step": scheduler.iter_step, "num_iters": scheduler.num_iters}
+    return {**saved.get("LinearWarmup_LR", {}), **saved, **position, **current_clock}

@@ -14,9 +14,9 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed.parts import Part
-from ..optim import state as named_state
 from ..optim.settings.description import describe, group_lrs
 from ..optim.settings.table import updater_of
+from ..optim.state import EMA_SLOTS, MASTER, NamedState, plain_values
 from ..optim.traits import NUMBER_SLOTS, traits_of
 from ..optim.updater import stage_plain_values, stage_state
 from ..paddle_internals.optimizers import innermost, keeps_masters, rate_attribute_of, scheduler_of
@@ -29,26 +29,30 @@ from .stored import Portion, Stored
 from .trees import as_json, packed, unpacked
 from .weights import Weights, state_of
 
-_AVERAGE, _UPDATES = named_state.EMA_SLOTS
+_AVERAGE, _UPDATES = EMA_SLOTS
 
 
 class OptimizerState(Component):
     is_per_stage = True
 
     def __init__(self, optimizer: Any, name: str, weights: Weights) -> None:
-        self._optimizer, self._name, self._tensors = innermost(optimizer), name, weights.tensors
+        self._optimizer = innermost(optimizer)
+        self._name = name
+        self._weights = weights
+        self._tensors = weights.tensors
         self._updater = updater_of(optimizer)
         self._average = self._updater.average if self._updater else None
-        self._weights, self._sharding = weights, sharding_of(optimizer)
+        self._sharding = sharding_of(optimizer)
 
     def _updated(self, name: str) -> LocalShard | None:
-        """Every rank averages the statistics, whoever updates the layer."""
+        """Return the shard that this rank updates. Every rank averages the statistics, whoever updates the layer."""
         tensor = self._tensors[name]
         is_statistic = self._average is not None and tensor in self._average.statistics
         return self._sharding.local_shard(tensor) if is_statistic else self._sharding.updated(tensor)
 
     def dump(self) -> Saved:
-        optimizer, scheduler = self._optimizer, scheduler_of(self._optimizer)
+        optimizer = self._optimizer
+        scheduler = scheduler_of(optimizer)
         state: dict[str, Any] = {
             "class": type(optimizer).__name__,
             "scheduler": None if scheduler is None else as_json(scheduler.state_dict(), "the scheduler's state"),
@@ -56,25 +60,31 @@ class OptimizerState(Component):
             "settings": self._settings(),
         }
         arrays: dict[str, Any] = {}
-        if plain := named_state.plain_values(optimizer.state_dict()):
+        plain = plain_values(optimizer.state_dict())
+        if plain:
             state["plain_values"] = packed(plain, "the optimizer's state", arrays)
         for name, slots in state_of(optimizer, self._tensors).items():
             # Sharding makes master weights at once, and even for an optimizer that does not use them.
             if (
                 self._sharding.is_sharded
-                and "master" in slots
+                and MASTER in slots
                 and not _uses_master(optimizer, self._tensors[name], slots)
             ):
-                del slots["master"]
-            if name not in self._weights.tied_copies and (updated := self._updated(name)):
-                arrays |= {f"{slot}/{name}": _held(name, slot, value, updated) for slot, value in slots.items()}
+                del slots[MASTER]
+            if name in self._weights.tied_copies:
+                continue
+            updated = self._updated(name)
+            if updated:
+                for slot, value in slots.items():
+                    arrays[f"{slot}/{name}"] = _shard_of_slot(name, slot, value, updated)
         return Saved(state, arrays)
 
     def rank_arrays(self) -> Mapping[str, Any]:
-        """Each rank's statistics follow its own data, and so do their averages."""
+        """Return the averages of this rank's statistics, which follow its own data."""
         if self._average is None or paddle.distributed.get_rank() == 0:
             return {}
-        average, names = self._average, {tensor: name for name, tensor in self._tensors.items()}
+        average = self._average
+        names = {tensor: name for name, tensor in self._tensors.items()}
         return {
             f"{_AVERAGE}/{names[tensor]}": averaged
             for tensor, averaged in average.averages()
@@ -84,23 +94,25 @@ class OptimizerState(Component):
     def check(self, saved: Saved | None) -> Commit:
         if saved is None:
             raise ValueError(f"it has no {self._name}; pass the optimizers as they were saved, in one list or mapping")
-        stored: named_state.NamedState = defaultdict(dict)
-        for key, array in saved.arrays.items():
-            slot, _, name = key.partition("/")
-            if name:  # The others are inside the plain values.
-                stored[name][slot] = array
-        own = {name: updated for name in stored if name in self._tensors and (updated := self._updated(name))}
+        stored = _slots_by_parameter(saved.arrays)
+        # `stage_state` refuses the state of parameters that the model lacks.
         state = {
             name: slots for name, slots in stored.items() if name not in self._tensors and self._weights.expects(name)
         }
-        state |= {name: {slot: _portion(slot, it, own[name]) for slot, it in stored[name].items()} for name in own}
-        restore_state = stage_state(self._optimizer, {name: held.tensor for name, held in own.items()}, state)
+        tensors = {}
+        for name, slots in stored.items():
+            updated = self._updated(name) if name in self._tensors else None
+            if updated:
+                tensors[name] = updated.tensor
+                state[name] = {slot: _portion(slot, array, updated) for slot, array in slots.items()}
+        restore_state = stage_state(self._optimizer, tensors, state)
         plain = unpacked(saved.state.get("plain_values"), saved.arrays) or {}
         restore_plain_values = stage_plain_values(self._optimizer, plain)
         restore_scheduler = stage_scheduler(self._optimizer, saved.state["scheduler"])
-        if saved.state["class"] != (present := type(self._optimizer).__name__):
+        current_class = type(self._optimizer).__name__
+        if saved.state["class"] != current_class:
             warnings.warn(
-                f"the checkpoint is from {saved.state['class']}, and goes on with {present}; "
+                f"the checkpoint is from {saved.state['class']}, and goes on with {current_class}; "
                 "if you did not mean that, restore the old config",
                 stacklevel=2,
             )
@@ -122,35 +134,48 @@ class OptimizerState(Component):
         warn_of_changes({name: change for name, change in changes.items() if change})
 
     def _settings(self) -> dict[str, dict[str, Any]]:
-        """For each parameter without `stop_gradient`, by its name in the checkpoint."""
+        """Return the settings of each parameter without `stop_gradient`, by its name in the checkpoint."""
         optimizer = self._optimizer
         if self._updater is None or not self._updater.table.is_from_section:
             return {}
         table = self._updater.table
         names = {id(tensor): name for name, tensor in self._tensors.items()}
         described = describe(optimizer)
-        held = self._updater.first_member.shared_arguments(traits_of(type(optimizer)).arguments)
-        shared = {key: value for key, value in held.items() if isinstance(value, (int, float))}
-        found = {}
+        arguments = self._updater.first_member.shared_arguments(traits_of(type(optimizer)).arguments)
+        shared = {key: value for key, value in arguments.items() if isinstance(value, (int, float))}
+        by_name = {}
         for name, parameter, settings in table.rows:
-            if not parameter.stop_gradient:
-                row, multiplier = described[name], rate_attribute_of(parameter)
-                found[names[id(parameter)]] = {
-                    "group": row.group,
-                    "optimizer": row.optimizer,
-                    "frozen": settings.is_frozen,
-                    "factor": settings.layer_factor * (1.0 if paddle.is_tensor(multiplier) else float(multiplier)),
-                    "learning rate": row.learning_rate,
-                    "weight decay": row.weight_decay,
-                    **({} if settings.is_frozen else {**shared, **row.arguments}),
-                }
-        return found
+            if parameter.stop_gradient:
+                continue
+            row = described[name]
+            multiplier = rate_attribute_of(parameter)
+            entry = {
+                "group": row.group,
+                "optimizer": row.optimizer,
+                "frozen": settings.is_frozen,
+                "factor": settings.layer_factor * (1.0 if paddle.is_tensor(multiplier) else float(multiplier)),
+                "learning rate": row.learning_rate,
+                "weight decay": row.weight_decay,
+            }
+            if not settings.is_frozen:
+                entry |= {**shared, **row.arguments}
+            by_name[names[id(parameter)]] = entry
+        return by_name
+
+
+def _slots_by_parameter(arrays: Mapping[str, Any]) -> NamedState:
+    state: NamedState = defaultdict(dict)
+    for key, array in arrays.items():
+        slot, _, name = key.partition("/")
+        if name:  # The others are inside the plain values.
+            state[name][slot] = array
+    return state
 
 
 def _uses_master(optimizer: Any, parameter: paddle.Tensor, slots: Mapping[str, Any]) -> bool:
     updater = updater_of(optimizer)
     member = updater.member_for(parameter).optimizer if updater else optimizer
-    has_moved = slots.keys() - {"master", *named_state.EMA_SLOTS} or isinstance(member, paddle.optimizer.SGD)
+    has_moved = slots.keys() - {MASTER, *EMA_SLOTS} or isinstance(member, paddle.optimizer.SGD)
     return bool(has_moved and keeps_masters(member))
 
 
@@ -158,8 +183,8 @@ def _is_number(slot: str, shape: Sequence[int]) -> bool:
     return math.prod(shape) == 1 and slot in NUMBER_SLOTS
 
 
-def _held(name: str, slot: str, value: paddle.Tensor, updated: LocalShard) -> LocalShard:
-    """A slot has a value for each element of what is updated, or else belongs to the whole parameter."""
+def _shard_of_slot(name: str, slot: str, value: paddle.Tensor, updated: LocalShard) -> LocalShard:
+    """Return a slot as a shard. It has a value for each element of `updated`, or belongs to the whole parameter."""
     if value.is_dist() or (updated.tensor.is_dist() and slot != _AVERAGE):
         return LocalShard(local_tensor(value), box_of(value))
     if updated.part is None or (
@@ -194,7 +219,8 @@ def _text(value: Any) -> str:
 
 
 def stage_scheduler(optimizer: Any, saved: Mapping[str, Any] | None) -> Commit:
-    if (scheduler := scheduler_of(optimizer)) is None:
+    scheduler = scheduler_of(optimizer)
+    if scheduler is None:
         return nothing
     if saved is None:
         if is_constant(scheduler):
@@ -205,10 +231,12 @@ def stage_scheduler(optimizer: Any, saved: Mapping[str, Any] | None) -> Commit:
         )
     if isinstance(scheduler, Scheduler):
         return scheduler.stage_state(saved)
-    moved, step = copy.deepcopy(scheduler), saved["last_epoch"]
+    moved = copy.deepcopy(scheduler)
+    step = saved["last_epoch"]
     # Paddle's own restore keeps the old config's rate, so a scheduler that needs no metric is stepped there.
     is_paddles = type(scheduler).__module__ == "paddle.optimizer.lr" and not _has_plateau_history(saved)
-    if (is_paddles or saved.keys() <= {"last_epoch", "last_lr"}) and isinstance(step, int) and step >= moved.last_epoch:
+    has_only_position = saved.keys() <= {"last_epoch", "last_lr"}
+    if (is_paddles or has_only_position) and isinstance(step, int) and step >= moved.last_epoch:
         for _ in range(step - moved.last_epoch):
             moved.step()
     else:

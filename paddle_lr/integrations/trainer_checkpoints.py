@@ -14,25 +14,22 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed.ranks import from_every_rank
-from ..optim import state as named_state
 from ..optim.members.rule import RuleOptimizer
 from ..optim.rules.lamb import Lamb
 from ..optim.settings.names import named_parameters
 from ..optim.settings.table import has_ema, table_of, trained_by
+from ..optim.state import MASTER, MASTERS, NAME_TABLE, SCHEDULER, NamedState, by_parameter, plain_values
 from ..optim.updater import CombinedOptimizer, stage_plain_values, stage_state
 from ..paddle_internals import flex
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.fleet import sharding_option, splits_the_model
-from ..paddle_internals.optimizers import (
-    has_amsgrad,
-    innermost,
-    replaced,
-)
+from ..paddle_internals.optimizers import has_amsgrad, innermost, replaced
 from ..paddle_internals.sharding import sharding_of
 from ..paddle_internals.trainer import around_restoring, around_restoring_flex, around_saving
 
-_UNIFIED, _FLEX = "unified_checkpoint", "flex_checkpoint"
+_UNIFIED = "unified_checkpoint"
+_FLEX = "flex_checkpoint"
 # One process cannot load a unified checkpoint without any state, as that of SGD would be.
 _PLACEHOLDER = "no_state"
 _FLEX_MASTER = "w"
@@ -54,7 +51,10 @@ def keep_state_in_checkpoints(trainer: Any) -> None:
 
 
 def check_state_can_be_kept(trainer: Any, optimizer: Any) -> None:
-    """Before the first update. The trainer would fail only when it saves or resumes, or leave some state out."""
+    """Refuse a state that the trainer's checkpoints cannot hold. Call this before the first update.
+
+    The trainer would fail only when it saves or resumes, or leave some state out.
+    """
     args = trainer.args
     if not _is_plain_adamw(optimizer):
         for name in _ONLY_FOR_ADAMW:
@@ -62,13 +62,16 @@ def check_state_can_be_kept(trainer: Any, optimizer: Any) -> None:
                 raise ValueError(f"the trainer's {name} works only with one AdamW without amsgrad; leave it out")
     if args.save_strategy.value == "no" or args.ignore_save_lr_and_optim:
         return
-    if (save_format := _save_format(args)) in (_FLEX, "sharding_io") and not _is_plain_adamw(optimizer):
+    save_format = _save_format(args)
+    if save_format in (_FLEX, "sharding_io") and not _is_plain_adamw(optimizer):
         _require_whole_state(args, save_format)
-    if save_format in (_UNIFIED, _FLEX) and (plain := named_state.plain_values(optimizer.state_dict())):
-        raise ValueError(
-            f"{save_format} holds only tensors, but the optimizer's state has {shown(list(plain))}; "
-            "choose the trainer's plain format"
-        )
+    if save_format in (_UNIFIED, _FLEX):
+        plain = plain_values(optimizer.state_dict())
+        if plain:
+            raise ValueError(
+                f"{save_format} holds only tensors, but the optimizer's state has {shown(list(plain))}; "
+                "choose the trainer's plain format"
+            )
     is_combined = isinstance(optimizer, CombinedOptimizer)
     if is_combined and _slices_parameters(args):
         warnings.warn("under split_param, a section with several optimizers may not resume; turn it off", stacklevel=1)
@@ -92,7 +95,8 @@ def _slices_parameters(args: Any) -> bool:
 
 
 def _has_frozen(optimizer: Any) -> bool:
-    return (table := table_of(optimizer)) is not None and table.has_frozen
+    table = table_of(optimizer)
+    return table is not None and table.has_frozen
 
 
 def _require_whole_state(args: Any, checkpoint_format: str | None) -> None:
@@ -104,13 +108,14 @@ def _require_whole_state(args: Any, checkpoint_format: str | None) -> None:
 
 
 def _save_format(args: Any) -> str | None:
-    """PaddleNLP has only the flag."""
+    """Return the format in which the trainer saves. PaddleNLP has only a flag for the unified one."""
     return getattr(args, "save_checkpoint_format", _UNIFIED if args.unified_checkpoint else None)
 
 
 @contextmanager
 def _saving(trainer: Any) -> Iterator[None]:
-    args, optimizer = trainer.args, innermost(trainer.optimizer)
+    args = trainer.args
+    optimizer = innermost(trainer.optimizer)
     save_format = None if args.ignore_save_lr_and_optim else _save_format(args)
     with ExitStack() as stack:
         if save_format == _FLEX and not _is_plain_adamw(optimizer):
@@ -126,41 +131,48 @@ def _saving(trainer: Any) -> Iterator[None]:
 
 
 def _can_be_merged(optimizer: Any) -> bool:
-    """Several ranks load a merged state only if all parameters without `stop_gradient` have the same, known slots."""
+    """Say whether several ranks can load a merged state.
+
+    They can only if all parameters without `stop_gradient` have the same, known slots.
+    """
     known = (paddle.optimizer.Adam, paddle.optimizer.AdamW, Lamb, paddle.optimizer.Momentum)
     return isinstance(optimizer, known) and not (has_amsgrad(optimizer) or has_ema(optimizer) or _has_frozen(optimizer))
 
 
-def _for_unified(optimizer: Any, own_state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The trainer splits any key at `_fp32_master_0_`, which it does not store. Other keys must be ones it knows."""
-    state_dict = own_state_dict()
-    state = named_state.by_parameter(state_dict, {p.name: p.name for p in parameters_of(optimizer)})
-    if paddle.distributed.get_world_size() == 1 and all(slots.keys() == {"master"} for slots in state.values()):
+def _for_unified(optimizer: Any, original_state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return the optimizer's state under keys that a unified checkpoint takes.
+
+    The trainer splits any key at `_fp32_master_0_`, which it does not store. Other keys must be ones it knows.
+    """
+    state_dict = original_state_dict()
+    state = by_parameter(state_dict, {parameter.name: parameter.name for parameter in parameters_of(optimizer)})
+    if paddle.distributed.get_world_size() == 1 and all(slots.keys() == {MASTER} for slots in state.values()):
         state = {parameter.name: {_PLACEHOLDER: paddle.zeros([1])} for parameter in trained_by(optimizer)[:1]}
-    marked = {
-        f"{name}_fp32_master_0_{slot}_0": tensor
-        for name, slots in state.items()
-        for slot, tensor in slots.items()
-        if slot != "master"
-    }
-    return marked | {key: state_dict[key] for key in (named_state.MASTERS, named_state.SCHEDULER) if key in state_dict}
+    marked = {}
+    for name, slots in state.items():
+        for slot, tensor in slots.items():
+            if slot != MASTER:
+                marked[f"{name}_fp32_master_0_{slot}_0"] = tensor
+    return marked | {key: state_dict[key] for key in (MASTERS, SCHEDULER) if key in state_dict}
 
 
 def _for_flex(optimizer: Any, model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     # As for AdamW, a tied weight has the name that sorts first.
-    names = {name: own.local_tensor.name for name, own in sorted(model.sharded_state_dict().items())}
-    return {
-        f"{name}.{_FLEX_MASTER if slot == 'master' else slot}_0": tensor
-        for name, slots in named_state.by_parameter(optimizer.state_dict(), names).items()
-        for slot, tensor in slots.items()
-    }
+    names = {name: shard.local_tensor.name for name, shard in sorted(model.sharded_state_dict().items())}
+    tensors = {}
+    for name, slots in by_parameter(optimizer.state_dict(), names).items():
+        for slot, tensor in slots.items():
+            flex_slot = _FLEX_MASTER if slot == MASTER else slot
+            tensors[f"{name}.{flex_slot}_0"] = tensor
+    return tensors
 
 
 def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[None]:
-    """The trainer restores the scheduler from a file of its own."""
+    """Take over the restoring of the optimizer's state. The trainer restores the scheduler from a file of its own."""
     if checkpoint is None:
         return nullcontext()
-    optimizer, named = innermost(trainer.optimizer), named_parameters(trainer.model)
+    optimizer = innermost(trainer.optimizer)
+    named = named_parameters(trainer.model)
     generated_names = _saved_names(trainer.args, checkpoint)
     if generated_names is None:
         if not isinstance(optimizer, (RuleOptimizer, CombinedOptimizer)) and not has_ema(optimizer):
@@ -168,11 +180,14 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
         generated_names = {name: parameter.name for name, parameter in named.items()}
 
     def restore(state_dict: Mapping[str, Any]) -> None:
-        state = named_state.by_parameter(state_dict, {n: g for n, g in generated_names.items() if n in named})
+        known_names = {name: generated for name, generated in generated_names.items() if name in named}
+        state = by_parameter(state_dict, known_names)
         state = _without_extras(state, trainer.optimizer, named)
         slices = _slices_of(trainer.optimizer, named, state) if sharding_option("split_param") else {}
-        tensors = stage_state(optimizer, {**named, **slices}, state)
-        named_state.call_all([tensors, stage_plain_values(optimizer, state_dict)])
+        restore_tensors = stage_state(optimizer, {**named, **slices}, state)
+        restore_plain_values = stage_plain_values(optimizer, state_dict)
+        restore_tensors()
+        restore_plain_values()
 
     # On the wrapper, since that of sharding would drop what it does not expect.
     return replaced(trainer.optimizer, {"set_state_dict": restore})
@@ -180,38 +195,48 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
 
 def _slices_of(optimizer: Any, named: Mapping[str, paddle.Tensor], names: Iterable[str]) -> dict[str, paddle.Tensor]:
     sharding = sharding_of(optimizer)
-    return {name: own.tensor for name in names if (own := sharding.updated(named[name]))}
+    shards = {name: sharding.updated(named[name]) for name in names}
+    return {name: shard.tensor for name, shard in shards.items() if shard}
 
 
 def _saved_names(args: Any, checkpoint: str) -> Mapping[str, str] | None:
-    """The saved state is keyed by generated names, which a rebuilt template changes. The saved weights explain them."""
+    """Return the generated name of each saved weight.
+
+    The saved state is keyed by these names, which a rebuilt template changes.
+    """
     weights = Path(checkpoint, "model_state.pdparams")
     is_reader = paddle.distributed.get_rank() == 0 and weights.is_file() and not args.sharding
     saved = paddle.load(str(weights), return_numpy=True, keep_name_table=True) if is_reader else {}
-    return from_every_rank(saved.get(named_state.NAME_TABLE))[0]
+    return from_every_rank(saved.get(NAME_TABLE))[0]
 
 
-def _without_extras(
-    state: named_state.NamedState, optimizer: Any, named: Mapping[str, paddle.Tensor]
-) -> named_state.NamedState:
-    """A unified checkpoint also counts float32 weights, and weights that do not train, as master weights."""
+def _without_extras(state: NamedState, optimizer: Any, named: Mapping[str, paddle.Tensor]) -> NamedState:
+    """Drop the placeholder, and the master weights that the optimizer does not keep.
+
+    A unified checkpoint also counts float32 weights, and weights that do not train, as master weights.
+    """
     with_master = set(filter(is_half, trained_by(optimizer)))
     for name, slots in state.items():
         slots.pop(_PLACEHOLDER, None)
         if named[name] not in with_master:
-            slots.pop("master", None)
+            slots.pop(MASTER, None)
     return {name: slots for name, slots in state.items() if slots}
 
 
 @contextmanager
 def _restoring_flex(trainer: Any, checkpoint: str) -> Iterator[None]:
-    args, optimizer = trainer.args, innermost(trainer.optimizer)
+    args = trainer.args
+    optimizer = innermost(trainer.optimizer)
     takes_state = not args.ignore_load_lr_and_optim
-    folders = ("optimizer_state", "master_weight") if takes_state else ()
-    saved = {key: own for folder in folders for key, own in flex.saved_tensors(Path(checkpoint, folder)).items()}
+    saved: dict[str, Any] = {}
+    if takes_state:
+        for folder in ("optimizer_state", "master_weight"):
+            saved.update(flex.saved_tensors(Path(checkpoint, folder)))
     if _is_plain_adamw(optimizer):
         # The trainer would pass over the keys that it does not know, and start AdamW anew.
-        if foreign := sorted({_name_and_slot(key)[1] for key in saved} - _FLEX_SLOTS_OF_ADAMW):
+        saved_slots = {_name_and_slot(key)[1] for key in saved}
+        foreign = sorted(saved_slots - _FLEX_SLOTS_OF_ADAMW)
+        if foreign:
             raise ValueError(
                 f"{checkpoint} is of another optimizer than AdamW: it has the state {shown(foreign)}. "
                 "Resume with the section that wrote it"
@@ -224,15 +249,15 @@ def _restoring_flex(trainer: Any, checkpoint: str) -> Iterator[None]:
     tensors = {key: paddle.zeros(shape, dtype) for key, (shape, dtype) in saved.items()}
     with flex.offering(optimizer, lambda: tensors), flex.without_wrapper(trainer.optimizer):
         yield
-    by_generated_name = {p.name: p for p in trainer.model.parameters()}
-    named = {
-        name: by_generated_name.get(own.local_tensor.name) for name, own in trainer.model.sharded_state_dict().items()
-    }
-    state: named_state.NamedState = defaultdict(dict)
+    by_generated_name = {parameter.name: parameter for parameter in trainer.model.parameters()}
+    shards = trainer.model.sharded_state_dict()
+    named = {name: by_generated_name.get(shard.local_tensor.name) for name, shard in shards.items()}
+    state: NamedState = defaultdict(dict)
     for key, tensor in tensors.items():
         name, slot = _name_and_slot(key)
-        state[name]["master" if slot == _FLEX_MASTER else slot] = tensor
-    stage_state(optimizer, named, state)()
+        state[name][MASTER if slot == _FLEX_MASTER else slot] = tensor
+    restore = stage_state(optimizer, named, state)
+    restore()
 
 
 def _name_and_slot(flex_key: str) -> tuple[str, str]:
