@@ -9,8 +9,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from ..config.errors import ConfigError
-from ..integrations.suite_scripts import guard
-from ..integrations.suite_scripts.configure import configure_suite
+from ..integrations.suite_scripts.configure import register_hooks
+from ..integrations.suite_scripts.guard import NEVER_BUILT
 from .output import report
 
 
@@ -19,15 +19,16 @@ def run(args: Namespace, arguments: Sequence[str]) -> int:
         args.parser.error(f"there is no script {args.script}; write `paddle-lr run tools/train.py -c config.yml`")
     sys.argv = [args.script, *arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(args.script))
-    configure_suite()
+    takeovers = register_hooks()
     try:
         runpy.run_path(os.path.abspath(args.script), run_name="__main__")
     except ConfigError as error:
         report(error, sys.stderr)
         return 1
     except SystemExit as stop:
-        if stop.code or not {"-h", "--help"}.isdisjoint(arguments):
+        if stop.code or "-h" in arguments or "--help" in arguments:
             raise
-    if not guard.BUILT:
-        report(ConfigError(guard.NEVER_BUILT), sys.stderr)
-    return int(not guard.BUILT)
+    if not takeovers.built:
+        report(ConfigError(NEVER_BUILT), sys.stderr)
+        return 1
+    return 0

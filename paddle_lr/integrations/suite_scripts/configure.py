@@ -8,7 +8,9 @@ from types import ModuleType
 
 import wrapt
 
-# Once a suite's module is imported, it goes to a function of its adapter.
+from .guard import Takeovers, arm
+
+# Once a suite's module is imported, a function of its adapter gets the script's `Takeovers` and that module.
 _HOOKS = {
     "ppcls.engine.engine": ("paddleclas", "take_over"),
     "ppdet.optimizer": ("paddledetection", "take_over"),
@@ -32,15 +34,19 @@ def configure_suite() -> None:
         >>> import paddle_lr
         >>> paddle_lr.configure_suite()  # In tools/train.py, below the imports.
     """
-    _register_hooks()
+    register_hooks()
 
 
 @cache
-def _register_hooks() -> None:
-    wrapt.register_post_import_hook(partial(_adapt, "guard", "arm"), "paddle")
-    for module, adapter in _HOOKS.items():
-        wrapt.register_post_import_hook(partial(_adapt, *adapter), module)
+def register_hooks() -> Takeovers:
+    """Hook the imports of Paddle and the suites, once in a process. Return the record that the hooks share."""
+    takeovers = Takeovers()
+    wrapt.register_post_import_hook(partial(arm, takeovers), "paddle")
+    for module, (adapter, function) in _HOOKS.items():
+        wrapt.register_post_import_hook(partial(_adapt, adapter, function, takeovers), module)
+    return takeovers
 
 
-def _adapt(adapter: str, function: str, module: ModuleType) -> None:
-    getattr(import_module(f".{adapter}", __package__), function)(module)
+def _adapt(adapter: str, function: str, takeovers: Takeovers, module: ModuleType) -> None:
+    hook = getattr(import_module(f".{adapter}", __package__), function)
+    hook(takeovers, module)

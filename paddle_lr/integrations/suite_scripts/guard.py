@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .takeover import Takeover
 
 NEVER_BUILT = (
     "the script did not let paddle_lr build its optimizer. That works in the usual training scripts of PaddleClas, "
@@ -11,23 +16,29 @@ NEVER_BUILT = (
     "--train_dali), and configure_suite() must come before the optimizer is built. In a script of your own, use "
     "paddle_lr.from_config; for PaddleNLP, paddle_lr.configure_trainer"
 )
-BUILT: list[Any] = []
 
 
-def arm(_paddle: ModuleType) -> None:
+@dataclass
+class Takeovers:
+    """The takeovers that have built an optimizer for the script. The adapters add to them, and the guard reads them."""
+
+    built: list[Takeover] = field(default_factory=list)
+
+
+def arm(takeovers: Takeovers, _paddle: ModuleType) -> None:
     from ...paddle_internals.first_update import before_first_updates
 
-    before_first_updates(_require_ours)
+    before_first_updates(partial(_require_ours, takeovers))
 
 
-def _require_ours(optimizer: Any) -> None:
+def _require_ours(takeovers: Takeovers, optimizer: Any) -> None:
     from ...optim.settings.table import is_from_section
     from ...paddle_internals.accumulators import parameters_of
 
-    if not BUILT:
+    if not takeovers.built:
         raise RuntimeError(NEVER_BUILT)
     if optimizer is not None and not is_from_section(optimizer):
-        ours = {parameter for own in BUILT for parameter in parameters_of(own.optimizer)}
+        ours = {parameter for takeover in takeovers.built for parameter in parameters_of(takeover.optimizer)}
         if not ours.isdisjoint(parameters_of(optimizer)):
             raise RuntimeError(
                 f"the script updates the model with its own {type(optimizer).__name__}, and not with the optimizer "

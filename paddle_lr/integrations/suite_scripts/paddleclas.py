@@ -17,8 +17,8 @@ from ...schedules.adapters import has_plateau
 from ...schedules.scheduler import Scheduler
 from ...suites.plans import one_by_one
 from ..monitoring import follow_metric
-from .script import config_around
-from .takeover import Takeover, following, run_of
+from .guard import Takeovers
+from .takeover import Takeover, config_around, following, run_of
 
 
 class ReduceOnPlateau:
@@ -27,27 +27,35 @@ class ReduceOnPlateau:
     by_epoch = True
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self.get_lr = scheduler, scheduler.get_lr
+        self._scheduler = scheduler
+        self.get_lr = scheduler.get_lr
 
     def step(self, accuracy: Any = None) -> None:
         if accuracy is not None:
             self._scheduler.observe(accuracy)
 
 
-def take_over(engine: Any) -> None:
-    engine.build_optimizer = partial(_build, engine.logger)
-    engine.init_model = following(engine.init_model, lambda state: (state or {}).get("epoch", 0))
+def take_over(takeovers: Takeovers, engine: Any) -> None:
+    engine.build_optimizer = partial(_build, takeovers, engine.logger)
+    engine.init_model = following(takeovers, engine.init_model, lambda state: (state or {}).get("epoch", 0))
 
 
-def _build(log: Any, part: Any, epochs: int, step_each_epoch: int, model_list: Sequence[Any]) -> tuple[Any, Any]:
+def _build(
+    takeovers: Takeovers, log: Any, part: Any, epochs: int, step_each_epoch: int, model_list: Sequence[Any]
+) -> tuple[Any, Any]:
     config = config_around("Optimizer", part)
     batch_size = setting(config, "DataLoader.Train.sampler.batch_size")
-    batch_size = batch_size and batch_size * (setting(config, "Global.update_freq") or 1)
-    optimizers, schedulers, listeners = [], [], []
-    for own in one_by_one(config):
-        takeover = Takeover(own, run_of(step_each_epoch, epochs), batch_size, log, "`EMA: {decay: 0.9999}`")
-        model = _in_scope(_scope_of(own), *model_list)
-        optimizers.append(takeover.build(model, gets_metrics=bool(setting(config, "Global.eval_during_train"))))
+    if batch_size:
+        batch_size *= setting(config, "Global.update_freq") or 1
+    gets_metrics = bool(setting(config, "Global.eval_during_train"))
+    optimizers = []
+    schedulers = []
+    listeners = []
+    for single_config in one_by_one(config):
+        run = run_of(step_each_epoch, epochs)
+        takeover = Takeover(takeovers, single_config, run, batch_size, log, "`EMA: {decay: 0.9999}`")
+        model = _in_scope(_scope_of(single_config), *model_list)
+        optimizers.append(takeover.build(model, gets_metrics=gets_metrics))
         schedulers.append(takeover.scheduler)
         if has_plateau(takeover.scheduler):
             listeners.append(ReduceOnPlateau(takeover.scheduler))
@@ -64,8 +72,8 @@ def _scope_of(config: Mapping[str, Any]) -> str:
 
 
 def _in_scope(scope: str, model: paddle.nn.Layer, loss: paddle.nn.Layer | None = None) -> Model:
-    """A loss may have parameters too, as CenterLoss has."""
-    roots = [own for own in (model, loss) if own is not None and own.parameters()]
+    """Return the layers that `scope` names. A loss may have parameters too, as CenterLoss has."""
+    roots = [root for root in (model, loss) if root is not None and root.parameters()]
     if scope == "all":
         return _with_loss(model, loss) if len(roots) > 1 else model
     layers = [layer for root in roots for layer in _named(scope, root)]
@@ -83,7 +91,7 @@ def _named(scope: str, root: paddle.nn.Layer) -> list[paddle.nn.Layer]:
 
 
 def _with_loss(model: paddle.nn.Layer, loss: paddle.nn.Layer) -> paddle.nn.Layer:
-    """The model's parameters keep their names, and those of the loss start with `Loss.`."""
+    """Join both in one layer. The model's parameters keep their names, and those of the loss start with `Loss.`."""
     with paddle.utils.unique_name.guard():
         both = paddle.nn.Layer()
     names = {id(parameter): name for name, parameter in model.named_parameters()}

@@ -8,18 +8,19 @@ from typing import Any
 from ...config.values import setting
 from ...paddle_internals.optimizers import hold_momentum
 from ...suites.paddledetection import YOLO_ARCHITECTURES
-from .script import replace_everywhere
-from .takeover import Takeover, following, run_of
+from .guard import Takeovers
+from .takeover import Takeover, following, replace_everywhere, run_of
 
 
-def take_over(optimizers: Any) -> None:
+def take_over(takeovers: Takeovers, optimizers: Any) -> None:
     config = sys.modules["ppdet.core.workspace"].global_config
     log = sys.modules[optimizers.OptimizerBuilder.__module__].logger
     by_scheduler: dict[Any, Takeover] = {}
 
     def build_scheduler(_: Any, step_per_epoch: int) -> Any:
         batch_size = setting(config, "TrainReader.batch_size")
-        takeover = Takeover(config, run_of(step_per_epoch, config["epoch"]), batch_size, log, "`use_ema: true`")
+        run = run_of(step_per_epoch, config["epoch"])
+        takeover = Takeover(takeovers, config, run, batch_size, log, "`use_ema: true`")
         by_scheduler[takeover.scheduler] = takeover
         return takeover.scheduler
 
@@ -29,8 +30,9 @@ def take_over(optimizers: Any) -> None:
             hold_momentum(optimizer)
         return optimizer
 
-    optimizers.LearningRate.__call__, optimizers.OptimizerBuilder.__call__ = build_scheduler, build_optimizer
+    optimizers.LearningRate.__call__ = build_scheduler
+    optimizers.OptimizerBuilder.__call__ = build_optimizer
 
 
-def follow_resume(checkpoints: Any) -> None:
-    replace_everywhere(checkpoints, "load_weight", following(checkpoints.load_weight, int))
+def follow_resume(takeovers: Takeovers, checkpoints: Any) -> None:
+    replace_everywhere(checkpoints, "load_weight", following(takeovers, checkpoints.load_weight, int))

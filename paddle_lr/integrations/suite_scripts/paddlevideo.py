@@ -10,17 +10,22 @@ from ...builders.optimizer import needs_master_weights
 from ...config.placed import SECTION
 from ...config.values import setting
 from ...schedules.scheduler import Scheduler
-from .script import config_around
-from .takeover import Takeover, following, run_of
+from .guard import Takeovers
+from .takeover import Takeover, config_around, following, run_of
 
 
 class _Batches:
-    """What the script steps. It passes on a step for each `window` of batches; an epoch's last few make no update."""
+    """The script steps this, which passes on a step for each `window` of batches.
+
+    The batches that are left over at the end of an epoch make no update.
+    """
 
     scheduler: Scheduler
 
     def __init__(self, _: Any, num_iters: int) -> None:
-        self.per_epoch, self.window, self._done = num_iters, 1, 0
+        self.per_epoch = num_iters
+        self.window = 1
+        self._done = 0
 
     def step(self) -> None:
         self._done = self._done % self.per_epoch + 1
@@ -35,21 +40,28 @@ class _AfterEachBatch(dict[str, Any]):
         return key == "iter_step" or super().get(key, default)
 
 
-def take_over(training: Any) -> None:
-    training.build_lr, training.build_optimizer = _Batches, partial(_build, training.get_logger)
+def take_over(takeovers: Takeovers, training: Any) -> None:
+    training.build_lr = _Batches
+    training.build_optimizer = partial(_build, takeovers, training.get_logger)
 
 
 def _build(
-    get_logger: Any, section: Any, batches: _Batches, model: Any, use_amp: bool = False, amp_level: Any = None
+    takeovers: Takeovers,
+    get_logger: Any,
+    section: Any,
+    batches: _Batches,
+    model: Any,
+    use_amp: bool = False,
+    amp_level: Any = None,
 ) -> Any:
-    config, rate = config_around(SECTION, section), section["learning_rate"]
+    config = config_around(SECTION, section)
+    rate = section["learning_rate"]
     accumulate = setting(config, "GRADIENT_ACCUMULATION.num_iters") or 1
     counts_batches = accumulate > 1 and _is_the_suites_own(rate)
     batches.window = 1 if counts_batches else accumulate
     run = run_of(batches.per_epoch // batches.window, config["epochs"])
-    takeover = Takeover(
-        config, run, (setting(config, "DATASET.batch_size") or 8) * accumulate, get_logger("paddlevideo"), None
-    )
+    batch_size = (setting(config, "DATASET.batch_size") or 8) * accumulate
+    takeover = Takeover(takeovers, config, run, batch_size, get_logger("paddlevideo"), None)
     batches.scheduler = takeover.scheduler
     if counts_batches:
         takeover.scheduler.loop_watch = None
@@ -62,9 +74,10 @@ def _build(
     section["learning_rate"] = _AfterEachBatch(rate if isinstance(rate, Mapping) else constant)
 
     def restore(state: Mapping[str, Any]) -> None:
-        """The script has no function that resumes, and calls only this."""
+        """Resume the run. The script has no function for that, and calls only `set_state_dict`."""
         del optimizer.set_state_dict
-        following(lambda: optimizer.set_state_dict(state), lambda _: config["resume_epoch"])()
+        resume = following(takeovers, lambda: optimizer.set_state_dict(state), lambda _: config["resume_epoch"])
+        resume()
 
     if config.get("resume_epoch"):
         optimizer.set_state_dict = restore
@@ -72,7 +85,10 @@ def _build(
 
 
 def _is_the_suites_own(rate: Any) -> bool:
-    """With `iter_step`, PaddleVideo can build only its `Custom...` classes, and their files count batches."""
+    """Say whether `rate` is one of PaddleVideo's `Custom...` classes with `iter_step`.
+
+    With `iter_step`, PaddleVideo can build only those, and their files count batches.
+    """
     return (
         isinstance(rate, Mapping) and str(rate.get("name")).startswith("Custom") and bool(dict(rate).get("iter_step"))
     )
