@@ -90,7 +90,7 @@ def _refuse_optimizer_arguments(group: Group) -> None:
             raise group.place.at(key).error("is an optimizer's argument, but the section has no `name`; add one")
 
 
-def warn_of_strays(section: Section, config: Mapping[str, Any], root: Place) -> None:
+def warn_of_misplaced_keys(section: Section, config: Mapping[str, Any], root: Place) -> None:
     """Warn of the keys in `config` that could belong under the section."""
     keys = set(SECTION_KEYS)
     inner_keys = set(GROUP_KEYS if section.groups else ())
@@ -151,9 +151,7 @@ def _class_of(written: OptimizerChoice, extra_keys: Collection[str], supplied: C
     if cls in FUSED:
         extra_keys = (*extra_keys, _FUSED_KEY)
         is_fused = values.flag(written.written.get(_FUSED_KEY, False), written.place.at(_FUSED_KEY))
-        # The ranks may divide a tensor, and Paddle's Lamb would take the norms of a part.
-        may_be_split = cls is paddle.optimizer.Lamb and paddle.distributed.get_world_size() > 1
-        if is_fused or may_be_split:
+        if is_fused:
             cls = FUSED[cls]
     elif cls in (*PADDLES, Muon) and _FUSED_KEY in written.written:
         problem = "only AdamW, Lamb, LARS, Lion and ScheduleFreeAdamW have a fused step; remove this key"

@@ -39,7 +39,7 @@ from ..schedules import analysis
 from ..schedules.adapters import is_constant
 from ..schedules.section_scheduler import SectionScheduler, is_for, setting_curves
 from . import decay
-from .choices import MASTERS_KEY, Choice, choices_of, warn_of_strays
+from .choices import MASTERS_KEY, Choice, choices_of, warn_of_misplaced_keys
 from .table import settings_by_group, table_for
 
 
@@ -72,7 +72,7 @@ def build_optimizer(
         config = keys_beside(section.place)
         root = replace(section.place, path=(), children={})
         warn_of_false_indents(config, root)
-        warn_of_strays(section, config, root)
+        warn_of_misplaced_keys(section, config, root)
     return optimizer_of(section, lr_scheduler, model, needs_master_weights(use_amp, amp_level))
 
 

@@ -21,7 +21,7 @@ from ..optim.settings.names import Model
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
-from .choices import check_section_keys, warn_of_strays
+from .choices import check_section_keys, warn_of_misplaced_keys
 from .optimizer import optimizer_of
 from .section_schedule import section_schedule
 
@@ -107,7 +107,7 @@ def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:
             raise
         return plan.without_optimizer(error)
     if plan.suite is None:
-        warn_of_strays(plan.section, config, place_of(config, Place()))
+        warn_of_misplaced_keys(plan.section, config, place_of(config, Place()))
     require_key(plan.section.written, "learning_rate", plan.section.place)
     return plan
 

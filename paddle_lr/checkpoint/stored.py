@@ -26,7 +26,7 @@ class Reader:
 
 @dataclass
 class Stored:
-    """A whole stored tensor, which NumPy and `named_state.staged` can read."""
+    """A whole stored tensor, which NumPy and `stage_state` can read."""
 
     reader: Reader
     pieces: list[tuple[Part, np.ndarray, Mapped]] = field(default_factory=list)

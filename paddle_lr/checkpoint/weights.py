@@ -11,9 +11,9 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed import ranks
-from ..optim import state as named_state
 from ..optim.settings.names import Model, bare, layers_of, stored_tensors, without_ties
 from ..optim.settings.table import name_in, trained_by
+from ..optim.state import NamedState, by_parameter
 from ..optim.swapping import require_training_weights
 from ..paddle_internals.dtypes import dtype_of
 from ..paddle_internals.fleet import leads_its_stage, model_degrees, splits_the_model
@@ -259,9 +259,9 @@ def _untrained_ids(model: Model) -> set[int]:
     return untrained - statistics
 
 
-def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> named_state.NamedState:
+def state_of(optimizer: Any, tensors: Mapping[str, paddle.Tensor]) -> NamedState:
     generated_names = {name: tensor.name for name, tensor in tensors.items()}
-    return named_state.by_parameter(innermost(optimizer).state_dict(), generated_names)
+    return by_parameter(innermost(optimizer).state_dict(), generated_names)
 
 
 def description_of(value: Any) -> list[Any]:

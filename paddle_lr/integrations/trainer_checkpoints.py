@@ -15,7 +15,6 @@ import paddle
 from ..config.errors import shown
 from ..distributed.ranks import from_every_rank
 from ..optim.members.rule import RuleOptimizer
-from ..optim.rules.lamb import Lamb
 from ..optim.settings.names import named_parameters
 from ..optim.settings.table import has_ema, table_of, trained_by
 from ..optim.state import MASTER, MASTERS, NAME_TABLE, SCHEDULER, NamedState, by_parameter, plain_values
@@ -135,7 +134,7 @@ def _can_be_merged(optimizer: Any) -> bool:
 
     They can only if all parameters without `stop_gradient` have the same, known slots.
     """
-    known = (paddle.optimizer.Adam, paddle.optimizer.AdamW, Lamb, paddle.optimizer.Momentum)
+    known = (paddle.optimizer.Adam, paddle.optimizer.AdamW, paddle.optimizer.Lamb, paddle.optimizer.Momentum)
     return isinstance(optimizer, known) and not (has_amsgrad(optimizer) or has_ema(optimizer) or _has_frozen(optimizer))
 
 

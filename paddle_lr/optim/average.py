@@ -193,9 +193,9 @@ class Average:
                 stacklevel=2,
             )
         updates = max((int(as_array(slots[_UPDATES]).item()) for slots in saved.values()), default=0)
-        return self.staged({tensor: slots[_AVERAGE] for tensor, slots in saved.items()}, updates)
+        return self.stage({tensor: slots[_AVERAGE] for tensor, slots in saved.items()}, updates)
 
-    def staged(self, averages: Mapping[paddle.Tensor, Any], updates: int) -> Callable[[], None]:
+    def stage(self, averages: Mapping[paddle.Tensor, Any], updates: int) -> Callable[[], None]:
         """Check a state, by parameters or slices. Nothing changes until the result is called."""
         for tensor, saved in averages.items():
             shape = list(saved.shape)
@@ -289,5 +289,5 @@ class EMA(Average):
                 "Load it with the model that it was saved from"
             )
         averages = {self.named[name]: average for name, average in saved.items()}
-        commit = self.staged(averages, int(state_dict["updates"]))
+        commit = self.stage(averages, int(state_dict["updates"]))
         commit()

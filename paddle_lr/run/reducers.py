@@ -20,7 +20,7 @@ from ..paddle_internals.wrappers import FLEET_MODELS, GROUP_SHARDED_MODELS, for_
 Parameters = Sequence[paddle.Tensor]
 
 
-def refuse_other_modes(layers: Sequence[paddle.nn.Layer]) -> None:
+def refuse_unsupported_parallelism(layers: Sequence[paddle.nn.Layer]) -> None:
     """Raise an error under a kind of parallelism for which there is no reducer."""
     sublayers = [sublayer for layer in layers for sublayer in layer.sublayers(include_self=True)]
     parameters = [parameter for layer in layers for parameter in layer.parameters()]

@@ -20,7 +20,7 @@ from ..paddle_internals.fleet import data_rank_and_count
 from ..schedules.plateau import follow_direction
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan
-from .reducers import refuse_other_modes
+from .reducers import refuse_unsupported_parallelism
 
 
 class Built(NamedTuple):
@@ -34,7 +34,7 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
     if not isinstance(loader, BaseLoader):
         raise TypeError(f"loader must come from paddle_lr.create_dataloader; got {type(loader).__name__}")
     bare(model)  # This checks its type.
-    refuse_other_modes(layers_of(model))
+    refuse_unsupported_parallelism(layers_of(model))
     num_iters = math.ceil(len(loader) / accumulate) if isinstance(loader, IndexedLoader) else None
     try:
         plan = checked_plan(config, Timeline(num_iters))

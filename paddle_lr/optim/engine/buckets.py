@@ -39,7 +39,7 @@ def layout_of(parameter: paddle.Tensor, gradient: paddle.Tensor, multi_precision
 class ParameterState:
     """What a rule keeps for one parameter.
 
-    `numbers` and `states` are empty until the parameter's first update, or until a state is loaded for it.
+    `numbers` and `slots` are empty until the parameter's first update, or until a state is loaded for it.
 
     `whole` is the model's parameter. Under sharding, `parameter` becomes this rank's slice of it.
     """
@@ -55,15 +55,15 @@ class ParameterState:
         self._loads = Loads(parameter, follows_edits=True) if rule.copies else None
         self.restore([], None, ())
 
-    def restore(self, states: list[paddle.Tensor], master: paddle.Tensor | None, numbers: Numbers) -> None:
-        self.states = states
+    def restore(self, slots: list[paddle.Tensor], master: paddle.Tensor | None, numbers: Numbers) -> None:
+        self.slots = slots
         self.master = master
         self.numbers = numbers
-        self.has_moved = bool(states)
+        self.has_moved = bool(slots)
         self._checked: tuple[Any, ...] = ()
         self._addresses: tuple[int, ...] = ()
         self._edits: Edits | None = None
-        if self._loads and states:
+        if self._loads and slots:
             self._loads.saw_restore()
 
     def follow(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
@@ -92,7 +92,7 @@ class ParameterState:
             if self._edits.has_changed(parameter) and _are_alike(self.master, parameter):
                 self._edits.update_master(self.master, parameter)
         if self._loads and self._loads.is_pending:
-            for name, slot in zip(self.rule.formula.states, self.states):
+            for name, slot in zip(self.rule.formula.states, self.slots):
                 if name in self.rule.copies and _are_alike(slot, parameter):
                     self._loads.restart(slot, self.weight())
 
@@ -116,7 +116,7 @@ class ParameterState:
 
     def _current_addresses(self) -> tuple[int, ...]:
         master_address = 0 if self.master is None else _address(self.master)
-        return self._checked[0], master_address, *map(_address, self.states)
+        return self._checked[0], master_address, *map(_address, self.slots)
 
     def _prepare(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
         parameter = self.parameter
@@ -156,10 +156,10 @@ class ParameterState:
             self.master = self._beside_parameter(self.parameter.detach() if self.master is None else self.master)
         else:
             self.master = None
-        if self.states:
-            self.states = [self._beside_parameter(slot) for slot in self.states]
+        if self.slots:
+            self.slots = [self._beside_parameter(slot) for slot in self.slots]
         else:
-            self.states = [self._new_slot(name) for name in self.rule.formula.states]
+            self.slots = [self._new_slot(name) for name in self.rule.formula.states]
 
     def _new_slot(self, name: str) -> paddle.Tensor:
         if name in self.rule.copies:

@@ -155,7 +155,7 @@ def prove(state: ParameterState, has_average: bool = False) -> None:
         step([ours], Clip(norm / 2), Averages({first.parameter: average}, 0.25) if has_average else None)
         tensor_ops.step([theirs._replace(gradients=[halved])])
         expected_average += (second.weight() - expected_average) / 4
-    pairs = [(first.parameter, second.parameter), (first.weight(), second.weight()), *zip(first.states, second.states)]
+    pairs = [(first.parameter, second.parameter), (first.weight(), second.weight()), *zip(first.slots, second.slots)]
     if has_average:
         pairs.append((average, expected_average))
     for pair in pairs:

@@ -68,7 +68,7 @@ def _step_stacked(bucket: Bucket) -> None:
     programs = bucket.kind.formula.programs
     shape = [len(states), *states[0].shape]
     weights = [state.master if layout.has_master else state.parameter for state in states]
-    columns = (weights, gradients, *zip(*[state.states for state in states]))
+    columns = (weights, gradients, *zip(*[state.slots for state in states]))
     tensors = [ops.cast(ops.stacked_rows(column), layout.real) for column in columns]
     if bucket.adapts:
         (measured,) = Bound(programs["measure"], coefficients)(*tensors)
@@ -80,7 +80,7 @@ def _step_stacked(bucket: Bucket) -> None:
         for state, new in zip(states, ops.unstacked(weight, shape)):
             ops.overwrite(state.master, new)
     for state, *new_tensors in zip(states, *[ops.unstacked(rows, shape) for rows in stacked]):
-        state.states = new_tensors
+        state.slots = new_tensors
 
 
 def _step_each(bucket: Bucket) -> None:
@@ -109,7 +109,7 @@ def _squares_of_each(bucket: Bucket) -> list[paddle.Tensor]:
 def _squares(measure: Bound, state: ParameterState, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     weight = state.weight()
     is_one_pass = not state.kind.formula.programs["measure"].steps and gradient.dtype == weight.dtype
-    parts: Any = [[weight, gradient, *state.states]] if is_one_pass else _blocks(state, weight, gradient)
+    parts: Any = [[weight, gradient, *state.slots]] if is_one_pass else _blocks(state, weight, gradient)
     blocks = [ops.sum_of_squares(measure(*part)[0]) for part in parts]
     return ops.sum_of_squares(weight), blocks[0] if len(blocks) == 1 else paddle.add_n(blocks)
 
@@ -131,7 +131,7 @@ def _blocks(state: ParameterState, weight: paddle.Tensor, gradient: paddle.Tenso
     starts = range(0, state.shape[0], height) if is_split else [0]
     layout = state.kind.layout
     for first in starts:
-        block = [weight, gradient, *state.states]
+        block = [weight, gradient, *state.slots]
         if is_split:
             block = [ops.rows_of(tensor, first, min(first + height, state.shape[0])) for tensor in block]
         if layout.gradient != layout.real:

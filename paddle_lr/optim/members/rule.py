@@ -311,7 +311,7 @@ def _slots_of(state: ParameterState) -> dict[str, paddle.Tensor]:
     if state.has_moved:
         if state.master is not None:
             slots[MASTER] = state.master
-        slots.update(zip(state.rule.formula.states, state.states))
+        slots.update(zip(state.rule.formula.states, state.slots))
     number_slots = [slot for slot in state.rule.slots(dtype_of(state.whole)) if slot.kind is SlotKind.NUMBER]
     for slot, number in zip(number_slots, state.numbers):
         slots[slot.name] = paddle.to_tensor([number], slot.dtype, paddle.CPUPlace())

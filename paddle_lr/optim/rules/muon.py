@@ -253,7 +253,7 @@ def _step_matrices(bucket: Bucket, dtype: str) -> None:
     real = bucket.kind.layout.real
     shape = states[0].shape
     stacked_shape = [len(states), *shape]
-    momenta = [state.states[0] for state in states]
+    momenta = [state.slots[0] for state in states]
     g = ops.cast(ops.stacked_rows(gradients), real)
     m = ops.cast(ops.stacked_rows(momenta), real)
     m = c.momentum * m + (1 - c.momentum) * g

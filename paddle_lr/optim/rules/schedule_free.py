@@ -121,7 +121,7 @@ class ScheduleFreeMember(RuleMember):
             if tensor is not None:
                 state.parameter = tensor  # A slice is not known after a load, and may be new after each pass.
                 state.take_up_writes()
-                yield parameter, averaged(state.weight(), z=state.states[0], beta1=state.numbers[3])
+                yield parameter, averaged(state.weight(), z=state.slots[0], beta1=state.numbers[3])
 
 
 class ScheduleFreeAdamW(RuleOptimizer):
