@@ -101,17 +101,16 @@ class Updater:
         self.start_average([tensor for tensor, _ in gradients] if ranks.are_connected() else None)
         shares = self._shares(self.table.unfrozen(gradients))
         selected = [pair for owner, share in shares.items() for pair in members[owner].select(share, clip)]
-        extras = Extras(average=self.average) if not self._parts else Extras()
         if clip is not None and not self._parts and self.first_member.applies_clip(clip, selected):
-            extras = extras._replace(clip=clip, known_norm=self.known_norm)
+            extras = Extras(clip, self.known_norm, self.average)
         else:
+            extras = Extras(average=None if self._parts else self.average)
             selected = clip_gradients(self.table, clip, selected, self.known_norm)
-        # A member may have to add up norms with other ranks, even if it gets nothing on this one.
-        self._commits = [
-            members[owner].prepare(share, extras)
-            for owner, share in self._shares(selected).items()
-            if shares[owner] or not self._parts or ranks.are_connected()
-        ]
+        self._commits = []
+        for owner, share in self._shares(selected).items():
+            # A member may have to add up norms with other ranks, even if it gets nothing on this one.
+            if shares[owner] or not self._parts or ranks.are_connected():
+                self._commits.append(members[owner].prepare(share, extras))
 
     def commit(self) -> None:
         """Apply the prepared update to the weights, and move their average."""

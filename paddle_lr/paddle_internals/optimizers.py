@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from .accumulators import with_state_for
-from .wrappers import optimizer_wrappers
+from .wrappers import INNER_OPTIMIZER_NAMES, optimizer_wrappers
 
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]
 # The base of a class that is mixed into optimizers.
@@ -26,6 +26,8 @@ def scheduler_of(optimizer: Any) -> Any:
 
 def innermost(optimizer: Any) -> Any:
     """Return the optimizer inside all wrappers. Those pass reads on to it, if anything, but keep writes."""
+    if getattr(optimizer, "__dict__", {}).keys().isdisjoint(INNER_OPTIMIZER_NAMES):  # An update asks this often.
+        return optimizer
     *_, inner = optimizer_wrappers(optimizer)
     return inner
 

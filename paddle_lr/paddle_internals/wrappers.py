@@ -13,6 +13,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 FLEET_MODELS = (MetaParallelBase,)
 GROUP_SHARDED_MODELS = (GroupShardedStage2, GroupShardedStage3)
+INNER_OPTIMIZER_NAMES = ("_inner_opt", "inner_optimizer", "_optim")
 _MODEL_WRAPPERS = (paddle.DataParallel, MixPrecisionLayer, *FLEET_MODELS, *GROUP_SHARDED_MODELS)
 
 
@@ -30,7 +31,7 @@ def optimizer_wrappers(optimizer: Any) -> Iterator[Any]:
     """
     yield optimizer
     attributes = getattr(optimizer, "__dict__", {})
-    for name in ("_inner_opt", "inner_optimizer", "_optim"):
+    for name in INNER_OPTIMIZER_NAMES:
         inner = attributes.get(name, optimizer)
         # Stage 3 wraps nothing, and makes the optimizer its own `_optim`.
         if inner is not optimizer:
