@@ -1,9 +1,16 @@
+import pickle
+import subprocess
+import sys
 import textwrap
+import warnings
+from functools import cache, partial
 
 import pytest
 from hypothesis import settings
 
 import paddle_lr
+
+from .support import ROOT, start_isolated
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -39,3 +46,45 @@ def clean_registries():
             del namespace[name]
         namespace.update(names)
     registry._advertised.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Call a function with a new folder and these arguments, in the process that forks ranks.
+
+    Each call runs once, under the warning filters of the test that makes it.
+    """
+    log = (tmp_path_factory.mktemp("ranks") / "log").open("w")
+    command = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; from tests.ranks import serve; serve()"]
+    with log, start_isolated(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log) as server:
+
+        @cache
+        def answer(function, *arguments):
+            folder = tmp_path_factory.mktemp(function.__name__)
+            file = folder.with_suffix(".pickle")
+            file.write_bytes(pickle.dumps((function, (str(folder), *arguments), warnings.filters)))
+            print(file, file=server.stdin, flush=True)
+            assert server.stdout.readline(), f"the process that forks ranks has ended; see {log.name}"
+            return pickle.loads(file.read_bytes())
+
+        def call(function, *arguments):
+            has_returned, result = answer(function, *arguments)
+            assert has_returned, f"{result}\nThe ranks' output is in {log.name}"
+            return result
+
+        yield call
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(job):
+    """Call a function with a new folder and these arguments on two ranks, and give the result of each."""
+    from .ranks import in_folder
+
+    return partial(job, in_folder, 2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "job" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)

@@ -34,7 +34,10 @@ def close(expected):
 def reference_cases(suite):
     """Outside results. They are not part of the project, so their tests are skipped where they are absent."""
     path = REFERENCE / "schedules" / f"{suite}.jsonl"
-    cases = map(json.loads, path.read_text().splitlines()) if path.exists() else []
+    if not path.exists():
+        skip = pytest.mark.skip(reason=f"the traces of {suite} are not in ../shared/reference/")
+        return [pytest.param(None, id=suite, marks=skip)]
+    cases = map(json.loads, path.read_text().splitlines())
     return [pytest.param(case, id=case["id"]) for case in cases]
 
 

@@ -1,12 +1,6 @@
-"""A small run with dropout, groups and a random transform. As a script, it is one rank of test_killed.py's runs."""
+"""A small run with dropout, groups and a random transform."""
 
-import json
-import multiprocessing
-import os
 import random
-import signal
-import sys
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -85,50 +79,3 @@ class Run:
 
     def load(self, path, **options):
         return paddle_lr.load_checkpoint(path, **self.parts, **options)
-
-
-def whole_and_doomed():
-    """Both optimizers finish one run, and stop in the second epoch of another. Then the process is killed."""
-    results, doomed = {}, []
-    for name in ("AdamW", "LARS"):
-        run = Run(section(name), workers=2)
-        for step in run.updates():
-            if step % 2 == 0:
-                run.save(f"whole-{name}")
-        results[name] = run.weights()
-        run = Run(section(name), workers=2)
-        doomed.append(updates := run.updates())
-        for step in updates:
-            if step % 2 == 0:
-                run.save(name)
-                results[f"{name} seen"] = run.seen[:]
-            if step == len(run.loader) + 3:
-                break
-    report("whole", results)
-    for worker in multiprocessing.active_children():  # Left alive, they would hold the test's pipes open.
-        worker.kill()
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def resumed():
-    results = {}
-    for name in ("AdamW", "LARS"):
-        run = Run(section(name), Net(("rare", "second", "first")), seed=50, workers=2)
-        run.load(name)
-        for step in run.updates():
-            if step % 2 == 0:  # As the whole run does, since a save reseeds Paddle 2.6.
-                run.save(f"resumed-{name}")
-        results[name] = run.weights()
-    report("resumed", results)
-
-
-def report(name, results):
-    Path(f"{name}-{dist.get_rank()}.json").write_text(json.dumps(results))
-    if dist.get_world_size() > 1:
-        dist.barrier()
-
-
-if __name__ == "__main__":
-    if dist.get_world_size() > 1:
-        dist.init_parallel_env()
-    {"doomed": whole_and_doomed, "resumed": resumed}[sys.argv[1]]()

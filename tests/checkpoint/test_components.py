@@ -17,8 +17,6 @@ from paddle_lr.paddle_internals import generators, store
 
 from ..run.small import Counter, CursorStream, config, linear, loss_of, rows, values_of
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:When training")
-
 
 def parts_of(model=None, **section):
     model = model or linear()

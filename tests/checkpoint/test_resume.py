@@ -1,5 +1,4 @@
 import math
-import warnings
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -32,9 +31,7 @@ def test_a_model_built_in_another_order_goes_on_exactly(tmp_path, name, steps):
     first, rest = saved_after(steps, tmp_path, Run(section(name)))
     list(rest)
     second = Run(section(name), Net(("rare", "second", "first")), seed=9)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        second.load(tmp_path)
+    second.load(tmp_path)
     assert second.finish() == first.weights()
 
 
@@ -208,6 +205,7 @@ def test_tied_weights_in_another_order(tmp_path):
     first, second = build("a", "b"), build("b", "a")
     first["model"]["a"].weight.sum().backward()
     first["optimizer"].step()
+    first["optimizer"].clear_grad()
     save_checkpoint(tmp_path, **first)
     load_checkpoint(tmp_path, **second)
     assert second["model"]["b"].weight.tolist() == first["model"]["a"].weight.tolist()

@@ -10,8 +10,6 @@ import pytest
 
 from paddle_lr import create_dataloader, set_seed
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 
 def numbers(mode="train", **options):
     return create_dataloader(list(range(20)), mode, 2, seed=0, **options)

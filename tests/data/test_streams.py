@@ -14,8 +14,6 @@ from paddle_lr import ShardedBatchSampler, apply_update, create_dataloader, gath
 
 from ..run.small import CursorStream, Stream
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 
 def on_rank(rank, count, *arguments, **options):
     with mock.patch("paddle_lr.data.loader.data_rank_and_count", return_value=(rank, count)):

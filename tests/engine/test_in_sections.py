@@ -80,6 +80,7 @@ def test_a_fused_run_has_the_same_weights_averages_and_norms(name):
 
 
 @each_case
+@pytest.mark.filterwarnings("ignore:the loss was still falling")
 def test_the_range_test_leaves_no_trace(case, fused):
     section, results = case.section(fused, learning_rate=0.05, ema={"decay": 0.5}), []
     for tries in (False, True):

@@ -142,7 +142,8 @@ def test_evaluations_feed_the_plateau(tmp_path):
     trainer = plain_trainer(None, tmp_path, evaluation_strategy="epoch", save_strategy="no")
     plateau = {"name": "ReduceOnPlateau", "learning_rate": 1, "mode": "max", "patience": 0, "factor": 0.5}
     configure_trainer(trainer, {"OPTIMIZER": {"name": "SGD", "grad_clip": None, "learning_rate": plateau}})
-    trainer.train()
+    with pytest.warns(UserWarning, match="while eval_loss falls; give it `mode: min`"):
+        trainer.train()
     trainer.evaluate()
     assert (trainer.lr_scheduler(), trainer.model.template.bias.item()) == (0.125, 2 + (1 + CARRIED) * 1.75)
 
@@ -164,7 +165,8 @@ def test_a_plateau_follows_one_of_several_evaluation_sets(tmp_path, monitor):
     plateau = {"name": "ReduceOnPlateau", "learning_rate": 1, "mode": "max", "patience": 0, "factor": 0.5}
     section = {"name": "SGD", "grad_clip": None, "learning_rate": plateau}
     configure_trainer(trainer, {"OPTIMIZER": section}, monitor=monitor)
-    trainer.train()
+    with pytest.warns(UserWarning, match=f"while {monitor} falls"):
+        trainer.train()
     assert trainer.lr_scheduler() == 0.125
 
 

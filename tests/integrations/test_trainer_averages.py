@@ -97,7 +97,6 @@ def test_a_lora_that_merges_for_evaluation_keeps_its_base_weights(tmp_path):
     ("keys", "max_grad_norm", "limit"),
     [({}, 1.0, 1.0), ({}, 0.01, 0.01), ({}, 0, None), ({"grad_clip": None}, 1.0, None)],
 )
-@pytest.mark.filterwarnings("error:the OPTIMIZER section replaces")
 def test_a_section_without_grad_clip_keeps_the_trainers(tmp_path, keys, max_grad_norm, limit):
     trainer = new_trainer(llama, arguments(tmp_path, max_steps=1, max_grad_norm=max_grad_norm))
     configure_trainer(trainer, {"OPTIMIZER": {"name": "SGD", "learning_rate": 1, **keys}})

@@ -9,7 +9,6 @@ from paddle_lr import ConfigError, apply_update
 
 from .models import built, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:When training")
 BATCH = np.float32([[1, 2], [3, 7], [8, 3]])
 
 

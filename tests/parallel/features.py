@@ -48,6 +48,10 @@ MODES = {
 }
 TITLES = {"v1": "V1", "v2": "V2", "mp": "Tensor", "pp": "Pipeline", "auto": "`shard_optimizer`"}
 TITLES |= {f"auto{stage}": f"with stage {stage}" for stage in (1, 2, 3)}
+# These modes use the optimizer of another mode, or combine two. They differ in who holds a tensor and who sums a norm.
+DERIVED_MODES = ("os", "auto2", "v2+mp", "v1+pp")
+# For those, these features add nothing to layer decay, Lamb and fused LARS.
+COVERED_FEATURES = ("Exemptions from weight decay", "Scheduled settings", "LARS", "Fused Lamb", "ScheduleFreeAdamW")
 
 
 def refusal(mode, feature):
@@ -58,6 +62,12 @@ def refusal(mode, feature):
     if mode.startswith("auto") and "main_grad" in section:
         return "only supports AdamW and SGD"
     return "Muon needs the whole of" if feature == "Muon" and {"v2", "p_g_os", "mp"} & {*mode.split("+")} else None
+
+
+def features_to_try(mode):
+    """Every refusal, and the features whose result can differ from that of the other modes."""
+    covered = COVERED_FEATURES if mode in DERIVED_MODES else ()
+    return [feature for feature in SECTIONS if feature not in covered or refusal(mode, feature)]
 
 
 def table():

@@ -3,7 +3,6 @@
 They change where Paddle keeps memory and how it sends it, and nothing of who updates what.
 """
 
-import socket
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -105,23 +104,6 @@ def _stages():
         return direct(tensor, mesh, placements)
 
     dist.reshard = dist.auto_parallel.api.reshard = through_a_whole_copy
-
-
-def a_store_for_each_group():
-    """All of gloo's groups meet under the same keys, so now and then a rank reads the address of an earlier one."""
-    create, stores = dist.collective._new_process_group_impl, []
-
-    def with_own_store(backend, shared, rank, size, name, pg_options, group_id=0, **others):
-        if rank == 0:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
-            stores.append(core.TCPStore("127.0.0.1", port, True, 0))  # With a size of 0 it waits for nobody.
-            shared.set(f"port/{group_id}", str(port))
-        else:
-            stores.append(core.TCPStore("127.0.0.1", int(shared.get(f"port/{group_id}")), False, 0))
-        return create(backend, stores[-1], rank, size, name, pg_options, group_id, **others)
-
-    dist.collective._new_process_group_impl = with_own_store
 
 
 SHIMS = {

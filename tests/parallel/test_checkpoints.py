@@ -1,8 +1,8 @@
 """Checkpoints of split runs: other layouts, kills, damage, and what differs between the ranks."""
 
 import os
-import random
 import shutil
+import signal
 import time
 from functools import partial
 from itertools import count
@@ -17,8 +17,9 @@ from paddle.distributed import fleet
 
 import paddle_lr
 
+from ..kills import Killer
+from ..ranks import on_ranks
 from .features import ADAMW, EMA, LARS, SECTIONS
-from .forking import FORK, end, on_ranks, start_ranks
 from .test_modes import HALF, alone, ending, gap, needs_paddle_3
 from .training import START, Training, connect, distance, started
 
@@ -48,7 +49,7 @@ def test_a_run_goes_on_in_another_layout(job, layouts):
     assert max(job(change_layout, "`ema`", *layouts)) < 2e-5
 
 
-def save_for_ever(folder, has_saved):
+def save_for_ever(folder, be_ready):
     connect("v1")
     training = Training(ADAMW, "v1").until(1)
     for number in count(1):
@@ -57,22 +58,15 @@ def save_for_ever(folder, has_saved):
             tensor.set_value(np.full(tensor.shape, number, "float32"))
         start = time.perf_counter()
         paddle_lr.save_checkpoint(folder, model=training.model, optimizer=training.optimizer, extra=number)
-        has_saved.value = time.perf_counter() - start
+        be_ready(2 * (time.perf_counter() - start))
 
 
 def kill_while_saving(folder, kills):
-    moments, path, interrupted = random.Random(0), f"{folder}/run", 0
-    for _ in range(kills):
-        seconds = FORK.Value("d", 0, lock=False)
-        processes, pipes = start_ranks(2, partial(save_for_ever, path, seconds))
-        try:
-            while not seconds.value:
-                assert not pipes[0].poll(0.01), pipes[0].recv()
-            time.sleep(moments.uniform(0, 2 * seconds.value))
-            moments.choice(processes).kill()
-            time.sleep(seconds.value)  # The other rank goes as far as it can.
-        finally:
-            end(processes)
+    path, interrupted = f"{folder}/run", 0
+    killer = Killer(2, partial(save_for_ever, path))
+    for index in range(kills):
+        codes = killer.interrupt(rank=index % 2)
+        assert codes[index % 2] == -signal.SIGKILL, codes
         interrupted += len(os.listdir(path)) > 2
         training = Training(ADAMW, scale=0)
         number = paddle_lr.load_checkpoint(path, model=training.model, optimizer=training.optimizer)
@@ -114,13 +108,9 @@ def misuse(folder, mode):
     return found
 
 
-def on_two_ranks(folder, name, *arguments):
-    return on_ranks(2, globals()[name], folder, *arguments)
-
-
 @pytest.mark.parametrize("mode", ["v1", "os_g", "p_g_os"])
-def test_mistakes_are_refused_on_all_ranks(job, mode):
-    for found in job(on_two_ranks, "misuse", mode):
+def test_mistakes_are_refused_on_all_ranks(on_two_ranks, mode):
+    for found in on_two_ranks(misuse, mode):
         # Stage 3 has no wrapper for the optimizer.
         assert ("pass what fleet.distributed_optimizer" in found["unwrapped"]) == (mode != "p_g_os")
         assert "need a shared folder" in found["own folders"]
@@ -155,8 +145,8 @@ def train_experts(folder):
     return endings, f"{folder}/run"
 
 
-def test_each_rank_keeps_its_own_expert(job):
-    (first, path), (second, _) = job(on_two_ranks, "train_experts")
+def test_each_rank_keeps_its_own_expert(on_two_ranks):
+    (first, path), (second, _) = on_two_ranks(train_experts)
     assert first[0] == first[1] != second[0] == second[1]
     with pytest.raises(ValueError, match=r"other values of .*1\.wide\.weight.* for each of 2 ranks"):
         paddle_lr.load_checkpoint(path, **with_experts(1))
@@ -198,8 +188,8 @@ def resume_halves(folder, mode, name):
 
 
 @pytest.mark.parametrize(("mode", "name"), [("v1", "Lion"), ("v2", "Lion")])
-def test_master_weights_are_kept(job, tmp_path, mode, name):
-    (whole, resumed), path = job(on_two_ranks, "resume_halves", mode, name)[1]
+def test_master_weights_are_kept(on_two_ranks, tmp_path, mode, name):
+    (whole, resumed), path = on_two_ranks(resume_halves, mode, name)[1]
     assert whole == resumed == train_halves(tmp_path, name, "", False) == train_halves(path, name, "", True)
 
 
@@ -215,6 +205,6 @@ def draw_after_a_load(folder):
     return draws
 
 
-def test_fleets_own_generators_are_kept(job):
-    first, second = job(on_two_ranks, "draw_after_a_load")
+def test_fleets_own_generators_are_kept(on_two_ranks):
+    first, second = on_two_ranks(draw_after_a_load)
     assert first[0] == first[1] != second[0] == second[1]

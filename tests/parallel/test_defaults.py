@@ -18,7 +18,6 @@ import paddle_lr
 from paddle_lr.paddle_internals import store
 
 from ..run.small import config, loss_of, names_in, rows, started, values_of
-from .forking import on_ranks
 from .test_modes import needs_paddle_3
 from .training import connect
 
@@ -26,10 +25,6 @@ from .training import connect
 def network():
     paddle_lr.set_seed(0)
     return nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1D(4), nn.Linear(4, 1))
-
-
-def on_two(folder, name, *arguments):
-    return on_ranks(2, globals()[name], folder, *arguments)
 
 
 def after_a_trial(_):
@@ -47,8 +42,8 @@ def after_a_trial(_):
     return found
 
 
-def test_a_forward_pass_before_the_loop_changes_nothing(job):
-    for untried, *tried in job(on_two, "after_a_trial"):
+def test_a_forward_pass_before_the_loop_changes_nothing(on_two_ranks):
+    for untried, *tried in on_two_ranks(after_a_trial):
         assert tried == [untried] * 2
 
 
@@ -70,8 +65,8 @@ def left_and_resumed(folder):
     return names_in(Path(folder)), train(folder), train(None)
 
 
-def test_a_break_on_all_ranks_saves_and_each_ranks_averaged_statistics_resume(job):
-    first, second = job(on_two, "left_and_resumed")
+def test_a_break_on_all_ranks_saves_and_each_ranks_averaged_statistics_resume(on_two_ranks):
+    first, second = on_two_ranks(left_and_resumed)
     assert first[0] == ["step-4", "step-7"]
     assert first[1] == first[2] != second[1] == second[2]
 
@@ -87,8 +82,8 @@ def left_by_one(folder):
     return said.getvalue(), names_in(Path(folder))
 
 
-def test_ranks_that_do_not_leave_together_all_skip_the_save_and_say_so(job):
-    for said, names in job(on_two, "left_by_one"):
+def test_ranks_that_do_not_leave_together_all_skip_the_save_and_say_so(on_two_ranks):
+    for said, names in on_two_ranks(left_by_one):
         assert "not by all ranks, so nothing was saved" in said and not names
 
 
@@ -102,8 +97,8 @@ def saved_first_by_rank_0(folder):
     return [str(warning.message) for warning in caught]
 
 
-def test_rank_0_says_why_it_waits_before_gloo_gives_up(job):
-    (said,), others = job(on_two, "saved_first_by_rank_0")
+def test_rank_0_says_why_it_waits_before_gloo_gives_up(on_two_ranks):
+    (said,), others = on_two_ranks(saved_first_by_rank_0)
     assert "not under `if rank == 0`" in said and not others and store._PATIENCE_AT_FIRST < 30
 
 
@@ -126,8 +121,8 @@ def saved_within_an_accumulation(folder):
     return found
 
 
-def test_each_rank_gets_its_own_pending_gradients_back(job):
-    for unbroken, resumed in job(on_two, "saved_within_an_accumulation"):
+def test_each_rank_gets_its_own_pending_gradients_back(on_two_ranks):
+    for unbroken, resumed in on_two_ranks(saved_within_an_accumulation):
         assert resumed == unbroken
 
 
@@ -160,6 +155,6 @@ def set_under_sharding(_, mode, name):
 
 @pytest.mark.parametrize("mode", ["v1", pytest.param("v2", marks=needs_paddle_3)])
 @pytest.mark.parametrize("name", ["AdamW", "Lion"])
-def test_masters_and_averages_follow_a_load_under_sharding(job, mode, name):
-    for found in job(on_two, "set_under_sharding", mode, name):
+def test_masters_and_averages_follow_a_load_under_sharding(on_two_ranks, mode, name):
+    for found in on_two_ranks(set_under_sharding, mode, name):
         np.testing.assert_allclose(found, [[0.9982] * 2, [0.4982] * 2], atol=5e-4)

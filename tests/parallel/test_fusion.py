@@ -2,8 +2,8 @@
 
 import pytest
 
+from ..ranks import on_ranks
 from .features import ADAMW, SECTIONS
-from .forking import on_ranks
 from .test_checkpoints import error_of
 from .test_modes import needs_paddle_3
 from .training import START, UPDATES, Training, connect, distance

@@ -10,9 +10,9 @@ import pytest
 
 import paddle_lr
 
+from ..ranks import on_ranks
 from ..support import ROOT
-from .features import MODES, SECTIONS, refusal, table
-from .forking import on_ranks
+from .features import MODES, SECTIONS, features_to_try, refusal, table
 from .training import START, UPDATES, Training, connect, distance
 
 HALF = UPDATES // 2
@@ -58,23 +58,30 @@ def try_features(folder, mode):
     warnings.filterwarnings("error", module="paddle_lr")
     # Paddle 2.6 uses this part of protobuf, whose warning names Paddle's caller.
     warnings.filterwarnings("ignore", r"label\(\) is deprecated", DeprecationWarning)
-    return {feature: try_feature(f"{folder}/{index}", mode, feature) for index, feature in enumerate(SECTIONS)}
+    return {
+        feature: try_feature(f"{folder}/{index}", mode, feature) for index, feature in enumerate(features_to_try(mode))
+    }
 
 
 def try_mode(folder, mode):
-    for feature in SECTIONS:
+    for feature in features_to_try(mode):
         alone(feature)
     by_rank = on_ranks(MODES[mode], try_features, folder, mode)
-    for index, (feature, section) in enumerate(SECTIONS.items()):
+    for index, feature in enumerate(features_to_try(mode)):
         if "error" not in (found := by_rank[0][feature]):
-            found["into one process"] = gap(
-                ending(Training(section, scale=0).load(f"{folder}/{index}")), alone(feature)[2]
-            )
+            loaded = Training(SECTIONS[feature], scale=0).load(f"{folder}/{index}")
+            found["into one process"] = gap(ending(loaded), alone(feature)[2])
     return by_rank
 
 
-@pytest.mark.parametrize("feature", SECTIONS)
-@pytest.mark.parametrize("mode", [pytest.param(mode, marks=[needs_paddle_3] * (mode != "v1")) for mode in MODES])
+@pytest.mark.parametrize(
+    ("mode", "feature"),
+    [
+        pytest.param(mode, feature, marks=[needs_paddle_3] * (mode != "v1"))
+        for mode in MODES
+        for feature in features_to_try(mode)
+    ],
+)
 def test_a_feature_holds_or_is_refused_on_all_ranks(job, mode, feature):
     by_rank = [found[feature] for found in job(try_mode, mode)]
     for found in by_rank:

@@ -14,8 +14,8 @@ import paddle_lr
 from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
 from ..manual.pages import FRAGMENT, README, blocks_of
+from ..ranks import on_ranks
 from .features import CLIP, SECTIONS
-from .forking import on_ranks
 from .test_checkpoints import error_of
 from .test_modes import needs_paddle_3
 from .training import BATCH, INPUTS, START, TARGETS, UPDATES, Training, connect, distance, network, started

@@ -16,9 +16,9 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_lr
 from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
+from ..ranks import on_ranks
 from ..support import enabled_scaler
 from .features import ADAMW, EMA, LARS
-from .forking import on_ranks
 from .test_checkpoints import error_of
 from .test_modes import needs_paddle_3
 from .training import BATCH, INPUTS, TARGETS, connect, distance, started
@@ -93,6 +93,7 @@ def test_main_gradients_train_as_plain_ones(monkeypatch):
 
 
 @pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.filterwarnings("ignore:the loss did not fall")
 def test_the_range_test_takes_main_gradients_and_leaves_no_trace(scales):
     def losses(model):
         optimizer, _ = paddle_lr.from_config({"OPTIMIZER": {"name": "Momentum", "learning_rate": 0.1}}, model)

@@ -8,8 +8,8 @@ from paddle.distributed import fleet
 
 import paddle_lr
 
+from ..ranks import on_ranks
 from .features import ADAMW, EMA, SECTIONS
-from .forking import on_ranks
 from .test_checkpoints import error_of
 from .test_modes import HALF, alone, ending, gap, needs_paddle_3
 from .training import INPUTS, UPDATES, Training, connect, distance, started
@@ -17,9 +17,9 @@ from .training import INPUTS, UPDATES, Training, connect, distance, started
 pytestmark = needs_paddle_3
 
 
-def on_this_many(folder, count, name, *arguments):
+def on_this_many(folder, count, function, *arguments):
     alone("`ema`")
-    return on_ranks(count, globals()[name], folder, *arguments)
+    return on_ranks(count, function, folder, *arguments)
 
 
 def train_replicas(_):
@@ -28,7 +28,7 @@ def train_replicas(_):
 
 
 def test_the_first_update_of_split_parameters_is_averaged_over_the_replicas(job):
-    assert max(job(on_this_many, 4, "train_replicas")) < 2e-5
+    assert max(job(on_this_many, 4, train_replicas)) < 2e-5
 
 
 def roll_back(folder, mode):
@@ -40,7 +40,7 @@ def roll_back(folder, mode):
 
 @pytest.mark.parametrize("mode", ["v1", "v2", "os_g", "p_g_os", "auto1"])
 def test_a_load_drops_pending_gradients(job, mode):
-    assert max(job(on_this_many, 2, "roll_back", mode)) < 2e-5
+    assert max(job(on_this_many, 2, roll_back, mode)) < 2e-5
 
 
 def with_stage_3(folder):
@@ -64,7 +64,7 @@ def with_stage_3(folder):
 
 
 def test_stage_3_exports_the_average_and_refuses_a_load_before_its_wrapper(job):
-    for exported, restored, error, moved in job(on_this_many, 2, "with_stage_3"):
+    for exported, restored, error, moved in job(on_this_many, 2, with_stage_3):
         assert (exported, restored, moved) == (0, 0, 0) and "call load_checkpoint after it" in error
 
 
@@ -90,5 +90,5 @@ def train_a_part(folder):
 
 
 def test_split_param_takes_stop_gradient_and_no_name_has_the_wrappers_prefix(job):
-    for describes_alike, decay, difference in job(on_this_many, 2, "train_a_part"):
+    for describes_alike, decay, difference in job(on_this_many, 2, train_a_part):
         assert describes_alike and decay == ADAMW["weight_decay"] and difference < 2e-5

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_lr
 from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
-from .shims import SHIMS, a_store_for_each_group
+from .shims import SHIMS
 
 UPDATES, BATCH = 6, 12
 LEVELS = ("os", "os_g", "p_g_os")
@@ -52,7 +52,6 @@ def connect(mode, **sharding_options):
     parts = mode.split("+")
     for part in filter(SHIMS.__contains__, parts):
         SHIMS[part]()
-    a_store_for_each_group()
     if parts[0] not in AXES:
         return dist.init_parallel_env()
     degrees = {f"{AXES[part]}_degree": 2 if len(parts) > 1 else dist.get_world_size() for part in parts}

@@ -16,8 +16,6 @@ from paddle_lr.checkpoint import folder
 from ..support import ROOT
 from .small import config, finished, linear, loss_of, names_in, rows, started, values_of
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 
 def observed(run, model, metric):
     for batch in run:

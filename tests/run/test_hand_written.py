@@ -22,7 +22,6 @@ from paddle_lr import (
 from ..support import enabled_scaler
 from .small import CursorStream, config, linear, loss_of, rows, values_of
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 HALVING = {"name": "StepDecay", "learning_rate": 0.1, "step_size": 1, "gamma": 0.5}
 
 

@@ -28,8 +28,6 @@ from .small import (
     values_of,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 
 def left_after(batches, run, model):
     """As if the process were killed there, without a last save."""

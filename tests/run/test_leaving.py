@@ -14,9 +14,7 @@ from paddle_lr import load_checkpoint, set_seed
 from ..support import run as run_command
 from .small import config, loss_of, names_in, rows, started, values_of
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:When training", "error::pytest.PytestUnraisableExceptionWarning"
-)
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 
 def noisy_run(folder, **options):

@@ -28,7 +28,6 @@ from .small import (
     values_of,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CLIP = {"name": "ClipGradByGlobalNorm", "value": 0.5}
 
 

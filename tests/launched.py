@@ -1,4 +1,4 @@
-"""One rank of the run in test_two_ranks.py."""
+"""One rank of the run in test_launcher.py."""
 
 import json
 import time

@@ -1,18 +1,20 @@
+"""Paddle's real launcher, on two nodes. Each rank is a new interpreter, with a hash seed of its own."""
+
 import json
 from itertools import chain
 
 import pytest
 
-from . import two_ranks
-from .support import launch_two_nodes, launch_two_ranks
+from . import launched
+from .support import launch_two_nodes
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=[launch_two_ranks, launch_two_nodes])
-def ranks(tmp_path_factory, request):
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    request.param(folder, two_ranks.__file__)
+    launch_two_nodes(folder, launched.__file__)
     return [json.loads((folder / "out" / f"{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -37,7 +39,7 @@ def test_evaluation_is_not_sharded(ranks):
 def test_ranks_end_with_the_weights_of_one_process_on_whole_batches(ranks):
     whole = [first + second for first, second in zip(*(chain(*rank["epochs"]) for rank in ranks))]
     with pytest.warns(UserWarning, match="'layers' is in no parameter's name"):
-        expected = two_ranks.train(two_ranks.new_model(), whole)
+        expected = launched.train(launched.new_model(), whole)
     assert ranks[0]["weights"] == ranks[1]["weights"] == pytest.approx(expected, rel=1e-4)
 
 
