@@ -1,6 +1,10 @@
+"""What only LARS has, and parts of the engine that no rule changes. test_rules.py and test_state.py cover it too."""
+
+import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -12,7 +16,6 @@ from paddle_lr import LARS, ConfigError, custom_lr, from_config
 from paddle_lr.optim.engine import fused as fused_step
 from paddle_lr.optim.engine.tensor_ops import cpu_truncates_to_bfloat16
 
-from ..support import enabled_scaler
 from .oracle import TOLERANCES, lars_step
 from .tensors import backward, parameter, read
 
@@ -134,31 +137,14 @@ def test_a_model_that_is_cast_between_steps(fused):
     assert read(model.weight) == pytest.approx(ONES * -0.25)
 
 
-@pytest.mark.parametrize("minimize", [False, True])
-def test_a_grad_scaler_unscales_and_skips(fused, minimize):
-    tensor = parameter(ONES)
-    optimizer = LARS(0.5, 0.0, [{"params": [tensor], "adapt": False}], fused=fused)
-    # The scale never falls, because Paddle's own code fails at that with NumPy 2.4.
-    scaler = enabled_scaler(init_loss_scaling=64.0, decr_every_n_nan_or_inf=2)
-    assert scaler.is_enable()
-    for gradient, expected in [(1, 0.5), (np.inf, 0.5), (1, 0)]:
-        backward([tensor], [ONES * gradient], scaler)
-        if minimize:
-            scaler.minimize(optimizer, tensor.sum())
-        else:
-            scaler.step(optimizer)
-            scaler.update()
-        assert read(tensor) == pytest.approx(ONES * expected)
-
-
 def test_multipliers_and_a_parameters_own_decay(fused):
-    own = parameter(ONES, learning_rate=2.0, regularizer=paddle.regularizer.L2Decay(0.5))
+    special = parameter(ONES, learning_rate=2.0, regularizer=paddle.regularizer.L2Decay(0.5))
     other = parameter(ONES)
-    groups = [{"params": [own, other], "learning_rate": 3, "adapt": False}]
+    groups = [{"params": [special, other], "learning_rate": 3, "adapt": False}]
     optimizer = LARS(custom_lr.ExponentialDecay(0.02, 0.5, last_epoch=0), 0.9, groups, 0.25, fused=fused)
-    backward([own, other], [ONES, ONES])
+    backward([special, other], [ONES, ONES])
     optimizer.step()
-    assert (read(own), read(other)) == (pytest.approx(ONES - 0.06 * 1.5), pytest.approx(ONES - 0.03 * 1.25))
+    assert (read(special), read(other)) == (pytest.approx(ONES - 0.06 * 1.5), pytest.approx(ONES - 0.03 * 1.25))
     assert (set(groups[0]), other.regularizer) == ({"params", "learning_rate", "adapt"}, None)
 
 
@@ -171,11 +157,17 @@ def test_one_clip_spans_the_groups_that_have_none_of_their_own(fused):
     assert [read(tensor)[0] for tensor in parameters] == pytest.approx([0.5, 0.5, 0.75, -2])
 
 
-def test_a_transposed_gradient_and_a_tied_weight(fused):
-    tensor, gradient = parameter(np.zeros((2, 3))), np.arange(6, dtype="float32").reshape(3, 2)
-    (tensor.T * paddle.to_tensor(gradient)).sum().backward()
-    LARS(1.0, parameters=[tensor, tensor], fused=fused).step()
-    assert read(tensor) == pytest.approx(-gradient.T)
+def test_version_1_loads_whole(fused):
+    saved = json.loads(Path(__file__).with_name("lars_state_v1.json").read_text())
+    state = {key: np.array(value) for key, value in saved.items()}
+    state["master_weights"] = {"w": np.array(saved["master_weights"]["w"])}
+    tensor = paddle.ones([2, 2]).astype("float16")
+    tensor.name, tensor.stop_gradient = "w", False
+    optimizer = LARS(1.0, 0.5, [tensor], momentum_correction=True, multi_precision=True, fused=fused)
+    optimizer.set_state_dict(state)
+    backward([tensor], [np.zeros((2, 2))])
+    optimizer.step()
+    assert optimizer.state_dict()["master_weights"]["w"].numpy() == pytest.approx(0.7501, rel=1e-6)
 
 
 def test_sparse_and_tensor_parallel_parameters_are_named_before_any_change(fused):
@@ -239,7 +231,9 @@ def test_a_kernel_that_is_wrong_is_caught_before_it_touches_the_model(monkeypatc
     kernels = pytest.importorskip("paddle_lr.optim.kernels.cpu")
     right = kernels.step
     monkeypatch.setattr(fused_step, "_PROVEN", set())
-    monkeypatch.setattr(kernels, "step", lambda own, *rest: right(own._replace(coefficients=own[-1] * 1.01), *rest))
+    monkeypatch.setattr(
+        kernels, "step", lambda launch, *rest: right(launch._replace(coefficients=launch[-1] * 1.01), *rest)
+    )
     tensor = paddle.to_tensor(ONES, "float32", paddle.CPUPlace(), stop_gradient=False)
     tensor.sum().backward()
     with pytest.raises(RuntimeError, match="wrong results"):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paddle_lr
-from paddle_lr import averaged_weights, custom_lr
+from paddle_lr import averaged_weights
 
 from ..support import enabled_scaler
 from .rules import CASES, each_case
@@ -25,14 +25,14 @@ SHAPES = st.lists(
 
 def follow(case, optimizer, parameters, steps, tolerance, clip=None, **changes):
     """`steps` has a rate and the gradients for each."""
-    weights, states = [read(own) for own in parameters], [{} for _ in parameters]
+    weights, states = [read(tensor) for tensor in parameters], [{} for _ in parameters]
     for rate, gradients in steps:
         backward(parameters, gradients)
         optimizer.set_lr(rate)
         optimizer.step()
         if clip:
-            norm = np.sqrt(sum(np.sum(own**2) for own in gradients if own is not None))
-            gradients = [own if own is None else own * clip / max(norm, clip) for own in gradients]
+            norm = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients if gradient is not None))
+            gradients = [gradient if gradient is None else gradient * clip / max(norm, clip) for gradient in gradients]
         for index, gradient in enumerate(gradients):
             if gradient is not None or case.name == "ScheduleFreeAdamW":
                 weights[index] = case.step(weights[index], gradient, states[index], rate, **case.arguments | changes)
@@ -85,7 +85,7 @@ def test_master_weights(case, fused, dtype, count):
     steps = [(1e-3, list(random.integers(-9, 9, (count, 3, 2)) + 0.5)) for _ in range(4)]
     weights, _ = follow(case, optimizer, parameters, steps, 1e-2)
     masters = optimizer.state_dict()["master_weights"]
-    np.testing.assert_allclose([masters[own.name].numpy() for own in parameters], weights, atol=1e-6)
+    np.testing.assert_allclose([masters[tensor.name].numpy() for tensor in parameters], weights, atol=1e-6)
 
 
 @each_case
@@ -101,13 +101,34 @@ def test_main_grad(case, fused):
 
 
 @each_case
-def test_a_skipped_update_changes_no_state(case, fused):
+@pytest.mark.parametrize("way", ["apply_update", "step", "minimize"])
+def test_a_scaler_unscales_and_a_skipped_update_changes_no_state(case, fused, way):
     tensor, gradient = parameter(np.eye(2)), np.array([[1.0, 2], [-3, 4]])
-    optimizer, scaler = case.built(0.1, [tensor], fused), enabled_scaler(init_loss_scaling=64.0)
-    for factor in (np.inf, 1):
+    optimizer, expected, state = case.built(0.1, [tensor], fused), np.eye(2), {}
+    # In its own methods the scale never falls, because Paddle's code fails at that with NumPy 2.4.
+    scaler = enabled_scaler(init_loss_scaling=64.0, decr_every_n_nan_or_inf=1 if way == "apply_update" else 2)
+    assert scaler.is_enable()
+    for factor in (np.inf, 1, np.inf, 1):
         backward([tensor], [gradient * factor], scaler)
-        assert paddle_lr.apply_update(optimizer, scaler) == (factor == 1)
-    np.testing.assert_allclose(read(tensor), case.step(np.eye(2), gradient, {}, 0.1, **case.arguments), atol=1e-5)
+        if way == "apply_update":
+            assert paddle_lr.apply_update(optimizer, scaler) == (factor == 1)
+        elif way == "minimize":
+            scaler.minimize(optimizer, tensor.sum())
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+        if factor == 1:
+            expected = case.step(expected, gradient, state, 0.1, **case.arguments)
+        np.testing.assert_allclose(read(tensor), expected, atol=1e-5)
+
+
+@each_case
+def test_a_transposed_gradient_and_a_tied_weight(case, fused):
+    tensor, gradient = parameter(np.ones((2, 3))), np.arange(1, 7, dtype="float32").reshape(3, 2)
+    (tensor.T * paddle.to_tensor(gradient)).sum().backward()
+    case.built(0.1, [tensor, tensor], fused).step()
+    expected = case.step(np.ones((2, 3)), gradient.T, {}, 0.1, **case.arguments)
+    np.testing.assert_allclose(read(tensor), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "Muon" not in name])
@@ -124,7 +145,7 @@ def test_the_paths_agree_within_the_range_and_on_what_is_not_finite(device, name
         for gradient in ([value, -value, 0], [1, 1, 1]):
             backward(parameters, [gradient] * count)
             optimizer.step()
-        results.append([read(own) for own in parameters])
+        results.append([read(tensor) for tensor in parameters])
     np.testing.assert_allclose(*results, rtol=1e-5, equal_nan=True)
     assert np.isfinite(results).all() == (np.isfinite(value) or (CASES[name].takes_infinity and value == np.inf))
 
@@ -136,32 +157,6 @@ def test_the_fused_norms_have_no_range(device, value):
     backward([tensor], [[[value, 0]]])
     paddle_lr.LARS(0.1, parameters=[tensor], eta=1, fused=True).step()
     assert read(tensor) == pytest.approx(np.array([[2.5, 4]]))
-
-
-@each_case
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_saved_state_resumes_bit_for_bit(case, fused, dtype, tmp_path):
-    def started():
-        with paddle.utils.unique_name.guard():
-            parameters = [parameter(np.eye(3), dtype) for _ in range(6)]
-        rate = custom_lr.LinearWarmup(0.1, 4, 0.01, 0.1)
-        return parameters, case.built(rate, parameters, fused, multi_precision=True), rate
-
-    def train(run, steps):
-        for step in steps:
-            gradients = np.random.default_rng(step).normal(size=(6, 3, 3))
-            backward(run[0], [None if step < 3 else gradients[0], *gradients[1:]])
-            run[1].step()
-            run[2].step()
-        return [read(own) for own in run[0]]
-
-    first, second = started(), started()
-    train(first, range(3))
-    paddle.save(first[1].state_dict(), str(tmp_path / "run.pdopt"))
-    second[1].set_state_dict(paddle.load(str(tmp_path / "run.pdopt")))
-    for source, target in zip(first[0], second[0]):
-        target.set_value(source)
-    assert np.array_equal(train(second, range(3, 6)), train(first, range(3, 6)))
 
 
 def test_need_clip_and_a_gradient_that_stays_as_it_was(fused):
