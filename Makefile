@@ -19,7 +19,7 @@ check: lint
 
 # Two at a time, the longest first.
 test: lint
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-parallel test-main test-oldest test-newest test-suites test-formers test-nlp3
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-main test-parallel test-oldest test-newest test-suites test-formers test-nlp3
 
 lint: .venv/main/ready
 	$(MAIN)/ruff check .
@@ -33,11 +33,21 @@ test-main: .venv/main/ready
 test-parallel: .venv/main/ready
 	$(MAIN)/pytest -q tests/parallel
 
-test-oldest: .venv/oldest/ready
-	$(OLDEST)/pytest -q -m "not nlp and not packaging"
+# What computes with tensors or arrays, or stores them.
+NUMERIC_TESTS := tests/builders tests/checkpoint tests/custom_lr tests/data tests/engine tests/optim tests/run \
+	tests/integrations tests/test_finder.py tests/test_scripts.py tests/parallel/test_parts.py
 
+# Also what depends on Paddle's ranks, and quick tests that take the other modules through Python 3.9.
+test-oldest: .venv/oldest/ready
+	$(OLDEST)/pytest -q -m "not nlp and not once" $(NUMERIC_TESTS) tests/test_launcher.py \
+		tests/parallel/test_modes.py tests/parallel/test_defaults.py \
+		tests/config tests/suites tests/cli/test_check.py tests/test_interface.py
+
+# The checkpoints and the gathering of several ranks use NumPy too.
 test-newest: .venv/newest/ready
-	$(NEWEST)/pytest -q -m "not nlp and not packaging" -k "not test_modes and not fifty_kills and not equals_one_process_with"
+	$(NEWEST)/pytest -q -m "not nlp and not once" $(NUMERIC_TESTS) tests/test_launcher.py \
+		tests/parallel/test_checkpoints.py::test_a_run_goes_on_in_another_layout \
+		tests/parallel/test_checkpoints.py::test_master_weights_are_kept
 
 test-formers: .venv/formers/ready
 	.venv/formers/bin/pytest -q -m trainers tests/integrations
