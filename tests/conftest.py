@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import paddle_lr
 
-from .support import ROOT, start_isolated
+from .support import REFERENCE, ROOT, start_isolated
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -88,3 +88,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "job" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if any("test_reference.py" in report.nodeid for report in terminalreporter.stats.get("skipped", [])):
+        terminalreporter.write_line(f"test_reference.py skipped the suites whose traces are not in {REFERENCE}")
