@@ -19,8 +19,11 @@ def arguments_of(value):
         parameters = list(inspect.signature(value).parameters.values())
     except (TypeError, ValueError):
         return [], []
-    texts = [own.name if own.default is own.empty else f"{own.name}={own.default!r}" for own in parameters]
-    count = sum(own.kind is own.POSITIONAL_OR_KEYWORD for own in parameters)
+    texts = [
+        parameter.name if parameter.default is parameter.empty else f"{parameter.name}={parameter.default!r}"
+        for parameter in parameters
+    ]
+    count = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
     return texts[:count], texts[count:]
 
 
@@ -30,10 +33,13 @@ def is_kept(old, new):
 
 @pytest.mark.parametrize("name", RELEASED["names"])
 def test_names_keep_their_arguments(name):
-    module, _, own = name.rpartition(".")
+    module, _, attribute = name.rpartition(".")
     module = paddle_lr.custom_lr if module else paddle_lr
-    assert own in module.__all__
-    (old_positional, old_keywords), (positional, keywords) = RELEASED["names"][name], arguments_of(getattr(module, own))
+    assert attribute in module.__all__
+    (old_positional, old_keywords), (positional, keywords) = (
+        RELEASED["names"][name],
+        arguments_of(getattr(module, attribute)),
+    )
     assert len(positional) >= len(old_positional) and all(map(is_kept, old_positional, positional))
     assert all(any(is_kept(old, new) for new in (*positional, *keywords)) for old in old_keywords)
     assert all("=" in new or new in (*old_positional, *old_keywords) for new in (*positional, *keywords))

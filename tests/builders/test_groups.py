@@ -69,15 +69,15 @@ def grouped(learning_rate=0.1, **groups):
 
 @every_optimizer
 def test_each_group_moves_as_under_an_optimizer_of_its_own(options):
-    own = {"name": "ExponentialDecay", "iter_step": True, "learning_rate": 0.2, "gamma": 0.5}
-    section = grouped(0, embed={"learning_rate": 0.03, "weight_decay": 0}, head={"learning_rate": own})
+    schedule = {"name": "ExponentialDecay", "iter_step": True, "learning_rate": 0.2, "gamma": 0.5}
+    section = grouped(0, embed={"learning_rate": 0.03, "weight_decay": 0}, head={"learning_rate": schedule})
     section["groups"]["last"] = {
         "params": "layers.2.*",
         "learning_rate": {"ref": "embed", "scale": 2},
         "weight_decay": 2,
     }
     moved = moves(section | options | {"weight_decay": 0.5}, steps=3)
-    alone = {"embed": (0.03, 0), "head": (own, 0.5), "layers.2": (0.06, 2), "layers.0": (0, 0.5)}
+    alone = {"embed": (0.03, 0), "head": (schedule, 0.5), "layers.2": (0.06, 2), "layers.0": (0, 0.5)}
     for prefix, (rate, decay) in alone.items():
         expected = under(prefix, moves(options | {"learning_rate": rate, "weight_decay": decay}, steps=3))
         assert {name: moved[name] for name in expected} == expected

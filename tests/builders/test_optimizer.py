@@ -101,9 +101,11 @@ def test_every_optimizer_honours_exemptions(options, exemption, exempt):
 
 @pytest.mark.parametrize("name", ["SGD", "Momentum", "AdamW"])
 def test_an_exemption_outranks_a_parameters_own_regularizer(name):
-    own = paddle.ParamAttr(regularizer=paddle.regularizer.L2Decay(0.5))
-    assert not moves_of({"name": name, "no_weight_decay_name": "bias"}, gradient=0, bias_attr=own)["fc.bias"].any()
-    assert moves_of({"name": name, "weight_decay": 0}, gradient=0, bias_attr=own)["fc.bias"].all()
+    attributes = paddle.ParamAttr(regularizer=paddle.regularizer.L2Decay(0.5))
+    assert not moves_of({"name": name, "no_weight_decay_name": "bias"}, gradient=0, bias_attr=attributes)[
+        "fc.bias"
+    ].any()
+    assert moves_of({"name": name, "weight_decay": 0}, gradient=0, bias_attr=attributes)["fc.bias"].all()
 
 
 def test_exemptions_stay_with_their_optimizer():

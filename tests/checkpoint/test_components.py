@@ -33,17 +33,17 @@ def test_several_models_optimizers_and_loaders(tmp_path, several):
     def start():
         pairs = [parts_of(name=name) for name in ("Adam", "LARS")]
         loaders = [create_dataloader(data, batch_size=2, seed=0) for data in (rows(), CursorStream(rows()))]
-        parts = {key: several([own[key] for own in pairs]) for key in ("model", "optimizer")}
+        parts = {key: several([pair[key] for pair in pairs]) for key in ("model", "optimizer")}
         return pairs, loaders, {**parts, "loader": several(loaders)}
 
     def train(pairs, loaders, saves=False):
         for step, batches in enumerate(zip(*loaders), 1):
-            for own, batch in zip(pairs, batches):
-                loss_of(own["model"], batch).backward()
-                apply_update(own["optimizer"])
+            for pair, batch in zip(pairs, batches):
+                loss_of(pair["model"], batch).backward()
+                apply_update(pair["optimizer"])
             if saves and step == 3:
                 save_checkpoint(tmp_path, **first[2])
-        return [values_of(own["model"]) for own in pairs]
+        return [values_of(pair["model"]) for pair in pairs]
 
     first, second = start(), start()
     ending = train(*first[:2], saves=True)
@@ -226,6 +226,6 @@ def test_the_library_of_safetensors_reads_the_file(tmp_path):
     model.register_buffer("odd", paddle.ones([3], "bool"))
     save_checkpoint(tmp_path, model=model, optimizer=paddle.optimizer.SGD(0.1, model.parameters()))
     found = library.load_file(next(tmp_path.rglob("*.safetensors")))
-    assert {key: own.tolist() for key, own in found.items()} == {
+    assert {key: tensor.tolist() for key, tensor in found.items()} == {
         f"model/{n}": it.tolist() for n, it in model.state_dict().items()
     }

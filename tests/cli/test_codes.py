@@ -56,7 +56,7 @@ def test_text_and_json_say_the_same(command, write):
     write(CONFIG.format(comment=""))
     text, data = command("check", "config.yaml"), command("check", "config.yaml", "--format", "json")
     form = "{file}:{line}: {severity}: {key}: {message} [{code}]"
-    assert [form.format(**own) for own in json.loads(data.out)] + data.err.splitlines() == text.out.splitlines()
+    assert [form.format(**finding) for finding in json.loads(data.out)] + data.err.splitlines() == text.out.splitlines()
     assert text.out.startswith("config.yaml:7: warning: OPTIMIZER.learning_rate.milestones")
 
 

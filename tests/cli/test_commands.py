@@ -69,7 +69,8 @@ def test_a_list_of_optimizers(command, write):
 def test_a_mapping_merges_into_paddledetections(command, write):
     write(WHOLE_FILES["PaddleDetection"])
     whole, one = (
-        command("convert", "config.yaml", "-o", f"LearningRate{own}") for own in ("={base_lr: 2}", ".base_lr=2")
+        command("convert", "config.yaml", "-o", f"LearningRate{override}")
+        for override in ("={base_lr: 2}", ".base_lr=2")
     )
     assert whole == one and "2.0" in one.out
 
@@ -162,7 +163,9 @@ def test_convert_keeps_the_reference_rates(command, write, case):
     code, out, _ = command("convert", "config.yaml", "--iters-per-epoch", case["num_iters"])
     assert code == bool(case.get("refused"))
     if not code:
-        converted, original = (schedule_from_config(own, case["num_iters"]) for own in (write(out), case["config"]))
+        converted, original = (
+            schedule_from_config(source, case["num_iters"]) for source in (write(out), case["config"])
+        )
         assert all(converted.lr_at(step) == original.lr_at(step) for step, _ in case["lr"])
 
 
@@ -174,7 +177,7 @@ def test_list(command):
 
 def _paths(value, path=()):
     children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [own for key, child in children for own in [(*path, key), *_paths(child, (*path, key))]]
+    return [found for key, child in children for found in [(*path, key), *_paths(child, (*path, key))]]
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -17,7 +17,7 @@ from ..parallel.features import SECTIONS
 from ..support import ROOT
 
 Validator = pytest.importorskip("jsonschema").Draft7Validator
-TEXTS = [own.code for page in PAGES for own in blocks_of(page, "yaml")]
+TEXTS = [block.code for page in PAGES for block in blocks_of(page, "yaml")]
 TEXTS += [file.read_text(encoding="utf-8") for file in sorted(ROOT.glob("examples/**/*.yaml"))]
 CONFIGS = [
     *map(yaml.safe_load, dict.fromkeys(TEXTS)),
@@ -35,11 +35,11 @@ def mappings_in(value):
     """Those whose keys are ours, and not the names of groups."""
     if isinstance(value, Mapping):
         yield value
-        for key, own in value.items():
-            yield from mappings_in(list(own.values()) if key == "groups" else own)
+        for key, child in value.items():
+            yield from mappings_in(list(child.values()) if key == "groups" else child)
     elif isinstance(value, list):
-        for own in value:
-            yield from mappings_in(own)
+        for child in value:
+            yield from mappings_in(child)
 
 
 def test_the_command_prints_a_valid_schema(command):

@@ -50,7 +50,9 @@ def test_an_epoch_goes_on_with_other_ranks_and_batches(size, batch, ranks, new_b
 def test_a_resumed_epoch_has_the_same_batches(size, batch_size, ranks, steps, by_length):
     whole = shards(size, batch_size, ranks, 2, by_length=by_length)
     steps = min(steps, len(whole[0]))
-    assert shards(size, batch_size, ranks, 2, steps * batch_size * ranks, by_length) == [own[steps:] for own in whole]
+    assert shards(size, batch_size, ranks, 2, steps * batch_size * ranks, by_length) == [
+        shard[steps:] for shard in whole
+    ]
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -129,7 +131,9 @@ def test_lengths_cut_the_padding_and_still_reshuffle(batch_size, ranks):
         batches = list(sampler)
         return batches, sum((lengths[batch].max() - lengths[batch]).sum() for batch in batches)
 
-    plain, grouped = (ShardedBatchSampler(lengths, batch_size, ranks, 0, True, lengths=own) for own in (None, lengths))
+    plain, grouped = (
+        ShardedBatchSampler(lengths, batch_size, ranks, 0, True, lengths=given) for given in (None, lengths)
+    )
     (first, padding), (second, _) = epoch_of(grouped), epoch_of(grouped)
     assert padding < epoch_of(plain)[1] / 5
     assert not set(map(frozenset, first)) & set(map(frozenset, second))

@@ -59,7 +59,9 @@ def test_a_stream_that_shuffles_has_one_order_on_all_ranks_and_leaves_the_genera
 
 @pytest.mark.parametrize("workers", [(0, 0), (2, 1)])
 def test_with_a_cursor_a_resume_reads_nothing_again(workers):
-    first, second = (create_dataloader(CursorStream(range(20)), "train", 3, seed=0, num_workers=own) for own in workers)
+    first, second = (
+        create_dataloader(CursorStream(range(20)), "train", 3, seed=0, num_workers=count) for count in workers
+    )
     seen = flat(islice(first, 4))
     second.set_state_dict(first.state_dict())
     assert (second.batch_index, seen + flat(second), second.dataset.reads) == (4, list(range(20)), 8)
@@ -150,13 +152,13 @@ def test_weights_are_sharded_and_go_on_under_any_rank_count():
     def loader(rank=0, count=1, weights=range(24)):
         return on_rank(rank, count, list(range(24)), "train", 2, weights=list(weights))
 
-    seen = [flat(islice(own := loader(rank, 2), 3)) for rank in range(2)]
+    seen = [flat(islice(original := loader(rank, 2), 3)) for rank in range(2)]
     rest = [loader(rank, 3) for rank in range(3)]
     for resumed in rest:
-        resumed.set_state_dict(own.state_dict())
+        resumed.set_state_dict(original.state_dict())
     assert sorted(sample for share in (*seen, *map(flat, rest)) for sample in share) == sorted(flat(loader()))
     with pytest.raises(ValueError, match="`weights`"):
-        loader(weights=[1] * 24).set_state_dict(own.state_dict())
+        loader(weights=[1] * 24).set_state_dict(original.state_dict())
 
 
 @pytest.mark.nlp

@@ -28,8 +28,8 @@ SECTION = {
 def started(section, regularizer=None, sparse=False):
     paddle.seed(0)
     with paddle.utils.unique_name.guard():
-        own = paddle.ParamAttr(learning_rate=0.5, regularizer=regularizer)
-        model = nn.Sequential(nn.Embedding(5, 4, sparse=sparse), nn.Linear(4, 4, own), nn.Linear(4, 2))
+        attributes = paddle.ParamAttr(learning_rate=0.5, regularizer=regularizer)
+        model = nn.Sequential(nn.Embedding(5, 4, sparse=sparse), nn.Linear(4, 4, attributes), nn.Linear(4, 2))
     return model, from_config({"max_steps": 8, "OPTIMIZER": section}, model)[0]
 
 
@@ -37,13 +37,13 @@ def train(model, optimizer, steps):
     for step in steps:
         (model(paddle.to_tensor([step % 5, 1])) - 1).square().sum().backward()
         apply_update(optimizer)
-    return np.concatenate([own.numpy().ravel() for own in model.parameters()])
+    return np.concatenate([tensor.numpy().ravel() for tensor in model.parameters()])
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_arguments_are_paddles(name):
-    ours, theirs = (inspect.signature(getattr(own, name)).parameters for own in (paddle_lr, paddle.optimizer))
-    assert {key: ours[key].default for key in theirs} == {key: own.default for key, own in theirs.items()} | {
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (paddle_lr, paddle.optimizer))
+    assert {key: ours[key].default for key in theirs} == {key: argument.default for key, argument in theirs.items()} | {
         "multi_precision": True
     }
     assert paddle.__version__ < "3" or list(ours)[: len(theirs)] == list(theirs)
@@ -65,7 +65,7 @@ def test_the_same_rows_and_weights(name, section, options):
 @pytest.mark.parametrize("through", ["checkpoint", "pdopt"])
 def test_a_run_saved_with_one_resumes_with_the_other(name, saved_fused, ema, through, tmp_path, recwarn):
     section = {"name": name, **SECTION, "ema": ema}
-    first, second = (started(section | {"fused": own}) for own in (saved_fused, not saved_fused))
+    first, second = (started(section | {"fused": is_fused}) for is_fused in (saved_fused, not saved_fused))
     with paddle.utils.unique_name.guard():
         train(*first, range(3))
     if through == "checkpoint":
@@ -79,7 +79,7 @@ def test_a_run_saved_with_one_resumes_with_the_other(name, saved_fused, ema, thr
         np.testing.assert_allclose(train(*second, range(3, 6)), train(*first, range(3, 6)), atol=2e-6)
     with paddle_lr.averaged_weights(first[1]), paddle_lr.averaged_weights(second[1]):
         np.testing.assert_allclose(train(*second, ()), train(*first, ()), atol=2e-6)
-    assert [str(own.message) for own in recwarn if "paddle_lr" in own.filename] == []
+    assert [str(warning.message) for warning in recwarn if "paddle_lr" in warning.filename] == []
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -88,7 +88,7 @@ def test_with_master_weights_paddle_finds_our_state(name, tmp_path):
     with paddle.utils.unique_name.guard():
         model = nn.Linear(2, 2).to(dtype="float16")
         ours = getattr(paddle_lr, name)(parameters=model.parameters(), multi_precision=True, fused=True)
-        sum(own.astype("float32").sum() for own in model.parameters()).backward()
+        sum(tensor.astype("float32").sum() for tensor in model.parameters()).backward()
         ours.step()
         paddle.save(saved := ours.state_dict(), str(tmp_path / "run.pdopt"))
         theirs = getattr(paddle.optimizer, name)(parameters=model.parameters(), multi_precision=True)
@@ -103,7 +103,7 @@ def test_with_master_weights_paddle_finds_our_state(name, tmp_path):
 
 def test_paddles_functions_for_single_parameters():
     model = nn.Linear(1, 1, nn.initializer.Constant(1), nn.initializer.Constant(1))
-    options = {"lr_ratio": lambda own: own.ndim, "apply_decay_param_fun": model.weight.name.__eq__}
+    options = {"lr_ratio": lambda tensor: tensor.ndim, "apply_decay_param_fun": model.weight.name.__eq__}
     (model.weight + model.bias).sum().backward()
     paddle_lr.AdamW(0.125, parameters=model.parameters(), weight_decay=1, fused=True, **options).step()
     assert [model.weight.item(), model.bias.item()] == pytest.approx([0.5, 0.875])

@@ -45,8 +45,8 @@ def test_the_average_starts_at_the_weights(fused, warmup, reads, count):
     model = nn.LayerList(nn.Linear(1, 1, nn.initializer.Constant(10), bias_attr=False) for _ in range(count))
     ema = EMA(model, 0.3, warmup=warmup, fused=fused)
     for value, expected in enumerate(reads, 1):
-        for own in model.parameters():
-            own.set_value(np.full((1, 1), value, "float32"))
+        for tensor in model.parameters():
+            tensor.set_value(np.full((1, 1), value, "float32"))
         ema.update()
         assert averaged(model, ema) == pytest.approx([expected] * count, abs=1e-5)
 
@@ -95,8 +95,8 @@ def test_its_state_goes_through_a_checkpoint(tmp_path):
 @pytest.mark.parametrize("section", SECTIONS)
 def test_a_sections_average_follows_each_update_but_no_skipped_one(section):
     optimizer, scaler = built(model := network(), section), enabled_scaler(init_loss_scaling=8.0)
-    for own in model.parameters():  # As a suite loads pretrained weights after the build.
-        own.set_value(own + 0.5)
+    for tensor in model.parameters():  # As a suite loads pretrained weights after the build.
+        tensor.set_value(tensor + 0.5)
     model(paddle.to_tensor(SAMPLES))
     expected = None
     for factor in (1, np.inf, 1, 1):

@@ -25,7 +25,7 @@ def network():
 
 
 def weights(model):
-    return np.concatenate([own.numpy().ravel() for own in model.parameters()])
+    return np.concatenate([tensor.numpy().ravel() for tensor in model.parameters()])
 
 
 def run_of(section, folder=None, stop_at=None):
@@ -52,14 +52,14 @@ def test_groups_and_scheduled_settings(case, fused):
     decay = {"phases": [{"shape": "linear", "from": 0.0, "to": 0.3}]}
     section = case.section(fused, learning_rate=0.1, weight_decay=decay, groups=groups)
     optimizer, _ = from_config({"max_steps": 3, "OPTIMIZER": section}, model)
-    expected, states = [read(own) for own in model.parameters()], [{}, {}]
+    expected, states = [read(tensor) for tensor in model.parameters()], [{}, {}]
     for step, gradients in enumerate(np.random.default_rng(0).normal(size=(3, 4, 2, 3))):
         backward(model.parameters(), gradients)
         apply_update(optimizer)
         for index, (rate, decay) in enumerate([(0.1, step / 10), (0.2, 0.5)]):
             arguments = case.arguments | {"weight_decay": decay}
             expected[index] = case.step(expected[index], gradients[index], states[index], rate, **arguments)
-    np.testing.assert_allclose([read(own) for own in model.parameters()], expected, atol=1e-4)
+    np.testing.assert_allclose([read(tensor) for tensor in model.parameters()], expected, atol=1e-4)
 
 
 @each_case
@@ -107,7 +107,7 @@ def test_version_1_of_the_state_loads_whole(name):
     )
     state = {key: np.float32(value) for key, value in saved.items()}
     optimizer.set_state_dict(state | {"LR_Scheduler": optimizer.state_dict()["LR_Scheduler"]})
-    assert {key: own.tolist() for key, own in optimizer.state_dict().items() if key != "LR_Scheduler"} == saved
+    assert {key: value.tolist() for key, value in optimizer.state_dict().items() if key != "LR_Scheduler"} == saved
 
 
 def language_model():
@@ -128,13 +128,13 @@ def language_model():
 def test_which_parameters_get_muon(keys, muons):
     model = language_model()
     optimizer, _ = from_config({"OPTIMIZER": {"name": "Muon", "learning_rate": 0.1, "weight_decay": 0, **keys}}, model)
-    before = [read(own) for own in model.parameters()]
-    backward(model.parameters(), [np.ones(own.shape) for own in before])
+    before = [read(tensor) for tensor in model.parameters()]
+    backward(model.parameters(), [np.ones(array.shape) for array in before])
     optimizer.step()
     # The first update of AdamW moves every element by the rate.
     moved = {
-        name: "AdamW" if np.allclose(old - read(own), 0.1) else "Muon"
-        for (name, own), old in zip(model.named_parameters(), before)
+        name: "AdamW" if np.allclose(old - read(tensor), 0.1) else "Muon"
+        for (name, tensor), old in zip(model.named_parameters(), before)
     }
     assert moved == {name: row.optimizer for name, row in describe(optimizer).items()}
     assert [name for name in moved if moved[name] == "Muon"] == [f"{name}.weight" for name in muons]

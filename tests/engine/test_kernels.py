@@ -67,16 +67,19 @@ class Tensors:
     def __init__(self, backend, rows, offset=0):
         self.backend, self._start = backend, GUARD + offset
         self._rows = [
-            {column: backend.put(np.pad(own, (self._start, GUARD), constant_values=7)) for column, own in row.items()}
+            {
+                column: backend.put(np.pad(array, (self._start, GUARD), constant_values=7))
+                for column, array in row.items()
+            }
             for row in rows
         ]
         self.table = np.zeros((len(rows), columns.COLUMNS), np.int64)
         self.table[:, columns.SIZE] = [len(row[columns.GRADIENT]) for row in rows]
         for entries, row in zip(self.table, self._rows):
-            entries[list(row)] = [backend.address(own[self._start :]) for own in row.values()]
+            entries[list(row)] = [backend.address(array[self._start :]) for array in row.values()]
 
     def step(self, formula, layout, coefficients, clip_factor=1.0, share=0.0):
-        self.table[:, columns.ADAPTS] = [bool(formula.trust and own.adapts) for own in coefficients]
+        self.table[:, columns.ADAPTS] = [bool(formula.trust and entry.adapts) for entry in coefficients]
         with self.backend.kernels.active():
             launch = Launch(formula, layout, self.table, np.array(coefficients, "float64"))
             self.backend.kernels.step(launch, clip_factor, share)
@@ -84,8 +87,8 @@ class Tensors:
 
     def read(self, column):
         arrays = [self.backend.get(row[column]) for row in self._rows]
-        assert all((own[: self._start] == 7).all() and (own[-GUARD:] == 7).all() for own in arrays)
-        return [widened(own[self._start : -GUARD]) for own in arrays]
+        assert all((array[: self._start] == 7).all() and (array[-GUARD:] == 7).all() for array in arrays)
+        return [widened(array[self._start : -GUARD]) for array in arrays]
 
 
 def random_row(random, size, rule, layout, weight=1.0, gradient=1.0):
@@ -106,8 +109,8 @@ def check_steps(backend, name, layout, rows, offset=0):
     arguments = [case.arguments | {"weight_decay": 0.1 * (1 - index % 2)} for index in range(len(rows))]
     for rate in (0.25, 0.5):
         given = {"rate": rate, "real": layout.real, "next_beta1": case.arguments.get("beta1"), "is_idle": False}
-        advanced = [rule.advance(numbers, **UNSAID | own | given) for own in arguments]
-        tensors.step(rule.formula, layout, [own for own, _ in advanced], 0.5, 0.25)
+        advanced = [rule.advance(numbers, **UNSAID | settings | given) for settings in arguments]
+        tensors.step(rule.formula, layout, [coefficients for coefficients, _ in advanced], 0.5, 0.25)
         numbers = advanced[0][1]
         for i, gradient in enumerate(gradients):
             weights[i] = case.step(weights[i], gradient / (1 + i % 2), states[i], rate, **arguments[i])
@@ -143,7 +146,7 @@ def test_the_squares_for_a_split_tensor_change_nothing(backend):
     coefficients, _ = rule.advance((), **UNSAID | CASES["LARS"].arguments | given)
     with backend.kernels.active():
         found = backend.kernels.squares(Launch(rule.formula, layout, tensors.table, np.array([coefficients] * 2)))
-    np.testing.assert_allclose(found.T, [[np.sum(own**2) for own in column] for column in before], rtol=1e-6)
+    np.testing.assert_allclose(found.T, [[np.sum(array**2) for array in column] for column in before], rtol=1e-6)
     assert all(map(np.array_equal, tensors.read(columns.PARAMETER), before[0]))
 
 
@@ -151,11 +154,11 @@ def test_the_squares_for_a_split_tensor_change_nothing(backend):
 def test_the_norm_of_the_gradients(backend, dtype):
     random, scale = np.random.default_rng(0), 1e4 if dtype == "float16" else 1e30
     tensors = Tensors(
-        backend, [{columns.GRADIENT: stored(random.normal(size=own) * scale, dtype)} for own in (1, 9001)]
+        backend, [{columns.GRADIENT: stored(random.normal(size=size) * scale, dtype)} for size in (1, 9001)]
     )
     with backend.kernels.active():
         found = float(backend.kernels.gradient_squares(dtype, tensors.table))
-    assert found == pytest.approx(sum(np.sum(own**2) for own in tensors.read(columns.GRADIENT)), rel=1e-12)
+    assert found == pytest.approx(sum(np.sum(array**2) for array in tensors.read(columns.GRADIENT)), rel=1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -97,9 +97,9 @@ def test_the_language_model_ends_alike_when_sharded(tmp_path, write):
     script = ROOT / "examples/language_model/train_model.py"
     config = write((script.parent / "muon.yaml").read_text().replace("max_steps: 300", "max_steps: 20"))
     outputs = [
-        run_isolated(tmp_path, sys.executable, script, config, *own)
-        for own in ([], ["--sharded", "--output-dir", "out"])
+        run_isolated(tmp_path, sys.executable, script, config, *options)
+        for options in ([], ["--sharded", "--output-dir", "out"])
     ]
-    alone, sharded = (float(re.findall(r"validation loss ([\d.]+)", own)[-1]) for own in outputs)
+    alone, sharded = (float(re.findall(r"validation loss ([\d.]+)", output)[-1]) for output in outputs)
     assert sharded == pytest.approx(alone, abs=2e-3)
     assert len(list(tmp_path.glob("out/step-20/*/tensors-*"))) == 2

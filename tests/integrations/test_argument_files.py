@@ -37,7 +37,7 @@ def converted(write, capsys):
 @pytest.mark.trainers
 def test_every_type_of_schedule_is_covered():
     types = library("trainer.trainer_utils").SchedulerType
-    assert {own.value for own in types} == {keys["lr_scheduler_type"] for keys in FILES}
+    assert {kind.value for kind in types} == {keys["lr_scheduler_type"] for keys in FILES}
 
 
 @pytest.mark.trainers

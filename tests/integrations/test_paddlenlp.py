@@ -225,7 +225,7 @@ def test_a_rank_that_reads_no_data_takes_num_iters_from_another(tmp_path, monkey
     trainer = plain_trainer(None, tmp_path)
     configure_trainer(trainer, FALLING)
     trainer.get_train_dataloader = WithoutLength
-    monkeypatch.setattr("paddle_lr.integrations.paddlenlp.from_every_rank", lambda own: [own, 7])
+    monkeypatch.setattr("paddle_lr.integrations.paddlenlp.from_every_rank", lambda value: [value, 7])
     trainer.create_optimizer_and_scheduler(num_training_steps=21)
     assert trainer.lr_scheduler.num_iters == 7
 

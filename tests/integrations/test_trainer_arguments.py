@@ -119,6 +119,6 @@ def test_a_callback_that_steps_the_scheduler_is_reported_and_changes_nothing(tmp
 
 
 def test_a_callback_that_replaces_the_scheduler_is_refused(tmp_path):
-    callbacks = before_each_step(lambda own, _: own.set_lr_scheduler(paddle.optimizer.lr.StepDecay(1.0, 1)))
+    callbacks = before_each_step(lambda optimizer, _: optimizer.set_lr_scheduler(paddle.optimizer.lr.StepDecay(1.0, 1)))
     with pytest.raises(RuntimeError, match="was replaced during training"):
         trained(llama, arguments(tmp_path), ADAMW, callbacks=callbacks)

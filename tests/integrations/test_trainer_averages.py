@@ -89,7 +89,8 @@ def test_a_lora_that_merges_for_evaluation_keeps_its_base_weights(tmp_path):
     trainer.train()
     trainer.model.train()
     assert_same(
-        *({key: own for key, own in it.items() if "lora" not in key} for it in (weights(trainer.model), before)), 1e-6
+        *({key: array for key, array in it.items() if "lora" not in key} for it in (weights(trainer.model), before)),
+        1e-6,
     )
 
 

@@ -12,7 +12,9 @@ from paddle_lr import configure_trainer
 from paddle_lr.paddle_internals.dtypes import numbers_of
 
 IS_FORMERS = importlib.util.find_spec("paddleformers") is not None
-IS_NLP_2 = not IS_FORMERS and any(own.version < "3" for own in importlib.metadata.distributions(name="paddlenlp"))
+IS_NLP_2 = not IS_FORMERS and any(
+    package.version < "3" for package in importlib.metadata.distributions(name="paddlenlp")
+)
 only_formers = pytest.mark.skipif(not IS_FORMERS, reason="needs PaddleFormers")
 FORMATS = ["plain", "unified_checkpoint", *(["flex_checkpoint"] if IS_FORMERS else [])]
 # Equal rows make the trainer's order irrelevant.

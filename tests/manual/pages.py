@@ -46,7 +46,7 @@ class _Terminal(io.StringIO):
 
 def blocks_of(page, language=None):
     found = re.findall(r'(?s)```(\w*)(?: title="(.*?)")?\n(.*?)```', page.read_text(encoding="utf-8"))
-    return [Block(*own) for own in found if language in (None, own[0])]
+    return [Block(*fields) for fields in found if language in (None, fields[0])]
 
 
 def outputs_of(page):

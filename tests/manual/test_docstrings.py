@@ -21,7 +21,7 @@ def test_the_example_runs(name):
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, 0)
     assert example.examples and re.search(r"(?m)^ *Example:$", PUBLIC[name].__doc__)
     if name == "configure_suite":  # It changes the process for good, and the script must then build an optimizer.
-        run(sys.executable, "-c", "".join(own.source for own in example.examples) + "import os; os._exit(0)")
+        run(sys.executable, "-c", "".join(line.source for line in example.examples) + "import os; os._exit(0)")
     else:
         assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
 

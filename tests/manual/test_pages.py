@@ -42,7 +42,7 @@ def has_code(page):
 
 @pytest.mark.usefixtures("clean_registries")
 @pytest.mark.parametrize(
-    "page", [case(own) for own in filter(has_code, PAGES) if own not in (FRAGMENT, SUITES, *TRANSLATIONS)]
+    "page", [case(page) for page in filter(has_code, PAGES) if page not in (FRAGMENT, SUITES, *TRANSLATIONS)]
 )
 def test_a_page_runs_as_pasted_and_prints_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -74,7 +74,7 @@ def test_another_output_is_noticed():
 @pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda page: page.name)
 def test_a_translation_has_the_same_code_outputs_and_headings(page):
     english = page.with_name(page.name.replace(".zh-CN", ""))
-    ours, theirs = ([(own.language, own.code) for own in blocks_of(one)] for one in (page, english))
+    ours, theirs = ([(block.language, block.code) for block in blocks_of(one)] for one in (page, english))
     assert ours == theirs != []
     for pattern in (r"(?m)^#+ ", r"(?m)^\|"):
         assert len({len(re.findall(pattern, one.read_text(encoding="utf-8"))) for one in (page, english)}) == 1
@@ -88,7 +88,9 @@ def skeleton():
     return nn.LayerDict({"plm": plm, **{name: nn.Linear(2, 2) for name in ("template", "verbalizer", "classifier")}})
 
 
-@pytest.mark.parametrize("section", [own.code for page in PAGES for own in blocks_of(page, "yaml") if not own.file])
+@pytest.mark.parametrize(
+    "section", [block.code for page in PAGES for block in blocks_of(page, "yaml") if not block.file]
+)
 def test_a_section_that_no_script_uses_builds(write, section):
     _, scheduler = from_config(write(section), skeleton(), num_iters=100, global_batch_size=512)
     assert scheduler.lr_at(100) > 0

@@ -51,7 +51,7 @@ def test_reading_changes_nothing_and_a_plateau_shows_at_once():
     optimizer = built(model := net(), groups={"head": {"params": "head.*", "learning_rate": plateau}})
     assert describe(optimizer)["head.bias"].learning_rate == 1
     assert (weights(model)["head.bias"] == 1).all() and list(optimizer.state_dict()) == ["LR_Scheduler"]
-    falls(model, optimizer, update=lambda own: (own.step(), own.clear_grad()))
+    falls(model, optimizer, update=lambda optimizer: (optimizer.step(), optimizer.clear_grad()))
     for metric in (1, 2):
         optimizer._learning_rate.observe(metric)
     assert describe(optimizer)["head.bias"].learning_rate == falls(model, optimizer)["head.bias"] == 0.5

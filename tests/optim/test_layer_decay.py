@@ -35,7 +35,7 @@ def rates(model, layer_decay, params="*", **first):
 
 
 def by_prefix(moved, depths, rate):
-    return near({name: rate ** next(depths[own] for own in depths if name.startswith(own)) for name in moved})
+    return near({name: rate ** next(depths[prefix] for prefix in depths if name.startswith(prefix)) for name in moved})
 
 
 def test_resnet_18():
@@ -60,7 +60,7 @@ def test_swins_blocks_count_across_stages(layers):
 def test_the_whole_model_counts_whatever_the_group_has():
     moved = rates(Swin(), {"rate": 0.5, "layers": "Block"}, "layers.1.*")
     assert moved == by_prefix(
-        moved, {own: depth for own, depth in SWIN_DEPTHS.items() if "layers.1" in own} | {"": 0}, 0.5
+        moved, {prefix: depth for prefix, depth in SWIN_DEPTHS.items() if "layers.1" in prefix} | {"": 0}, 0.5
     )
 
 

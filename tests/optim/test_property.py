@@ -63,7 +63,7 @@ def groups(name):
     kinds = [arguments_of(name), arguments_of(name), st.sampled_from(WITH_GROUPS).flatmap(own_optimizer)]
     body = st.one_of(*(merged(training, kind, st.just({"frozen": False})) for kind in kinds), st.just({"frozen": True}))
     listed = st.lists(merged(st.sampled_from(SELECTIONS), body), max_size=3)
-    return listed.map(lambda own: {f"g{index}": group for index, group in enumerate(own)})
+    return listed.map(lambda groups: {f"g{index}": group for index, group in enumerate(groups)})
 
 
 def sections(name):
@@ -78,9 +78,9 @@ def sections(name):
 
 @st.composite
 def models(draw):
-    own = draw(some(learning_rate=st.just(0.5), regularizer=st.just(paddle.regularizer.L2Decay(0.7))))
+    attributes = draw(some(learning_rate=st.just(0.5), regularizer=st.just(paddle.regularizer.L2Decay(0.7))))
     blocks = nn.LayerList(Block() for _ in range(draw(st.integers(1, 2))))
-    head = nn.Linear(2, 2, paddle.ParamAttr(**own), paddle.ParamAttr(**own))
+    head = nn.Linear(2, 2, paddle.ParamAttr(**attributes), paddle.ParamAttr(**attributes))
     model = nn.LayerDict({"embed": nn.Embedding(2, 2), "blocks": blocks, "head": head})
     if draw(st.booleans()):
         blocks[0].mlp[2].weight = model["embed"].weight
@@ -125,7 +125,7 @@ def group_of(name, section):
             return any(fnmatchcase(name, glob) for glob in np.atleast_1d(group["params"]))
         return "head" in name or "mlp.0" in name if "regex" in group else ".norm." in name
 
-    return next((own for own in section["groups"].items() if matches(own[1])), ("default", {}))
+    return next((item for item in section["groups"].items() if matches(item[1])), ("default", {}))
 
 
 @pytest.mark.parametrize("name", WITH_GROUPS)

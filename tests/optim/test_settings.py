@@ -64,7 +64,9 @@ def test_a_glob_matches_what_fnmatch_does(glob):
     from fnmatch import fnmatchcase
 
     rows = describe(built(net(3), groups={"own": {"params": glob}}))
-    assert [name for name, row in rows.items() if row.group == "own"] == [own for own in rows if fnmatchcase(own, glob)]
+    assert [name for name, row in rows.items() if row.group == "own"] == [
+        name for name in rows if fnmatchcase(name, glob)
+    ]
 
 
 @pytest.mark.parametrize("several", [dict, lambda layers: list(layers.values())])
@@ -188,7 +190,7 @@ def test_several_optimizers_go_on_exactly(tmp_path, interruption):
             model,
             optimizer,
             [0],
-            lambda own, _: sum(p.square().sum() for p in own.parameters()),
+            lambda network, _: sum(p.square().sum() for p in network.parameters()),
             steps=5,
             progress=False,
         )
@@ -275,7 +277,7 @@ def test_the_optimizers_regularizer_stays_live(name):
 
 def test_groups_follow_an_assigned_step():
     optimizer = built(model := net(), **head(learning_rate={"name": "WarmupLinear", "learning_rate": 1}))
-    falls(model, optimizer, update=lambda own: (own.step(), own.clear_grad()))
+    falls(model, optimizer, update=lambda optimizer: (optimizer.step(), optimizer.clear_grad()))
     optimizer._learning_rate.last_epoch = 3
     assert falls(model, optimizer)["head.bias"] == 0.25
 

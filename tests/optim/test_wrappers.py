@@ -81,7 +81,7 @@ def test_amp_decorate_and_a_scaler_that_skips(section):
     backward(model, np.inf)
     assert not apply_update(optimizer, scaler)
     assert all((array == 1).all() for array in weights(model).values())
-    assert falls(model, optimizer, 0.1, lambda own: apply_update(own, scaler)) == unwrapped_falls(section)
+    assert falls(model, optimizer, 0.1, lambda optimizer: apply_update(optimizer, scaler)) == unwrapped_falls(section)
 
 
 @pytest.mark.filterwarnings("ignore:Accumulating with")
@@ -116,9 +116,9 @@ def test_a_slice_gets_its_parameters_row(name, prefix):
         slices[key] = paddle.create_parameter([1], "float32", default_initializer=paddle.nn.initializer.Constant(1))
         slices[key].name = prefix + parameter.name
     with paddle.no_grad():
-        optimizer._apply_optimize(None, None, [(own, paddle.full([1], 0.1)) for own in slices.values()])
+        optimizer._apply_optimize(None, None, [(tensor, paddle.full([1], 0.1)) for tensor in slices.values()])
     expected = unwrapped_falls({"name": name, **EXEMPTING, "groups": GROUPS})
-    assert {key: 1 - own.item() for key, own in slices.items()} == expected
+    assert {key: 1 - tensor.item() for key, tensor in slices.items()} == expected
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])

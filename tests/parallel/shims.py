@@ -61,7 +61,9 @@ def _split_param():
     _buffers_know_the_cpu()
     dist.reduce_scatter, tensor_fusion_helper.FusedCommBuffer.sync_params = reduce_all, gather
     # A CPU's clear_gradient would give each gradient new memory, outside the buffer.
-    DygraphShardingOptimizerV2.clear_grad = lambda self: [own.grad_storage.zero_() for own in self._comm_buffer_list]
+    DygraphShardingOptimizerV2.clear_grad = lambda self: [
+        buffer.grad_storage.zero_() for buffer in self._comm_buffer_list
+    ]
 
 
 def _group_sharded():
@@ -99,7 +101,7 @@ def _stages():
     direct = dist.reshard
 
     def through_a_whole_copy(tensor, mesh, placements):
-        if any(own.is_partial() for own in tensor.placements):
+        if any(placement.is_partial() for placement in tensor.placements):
             tensor = direct(tensor, mesh, [dist.Replicate()] * mesh.ndim)
         return direct(tensor, mesh, placements)
 

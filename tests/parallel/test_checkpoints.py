@@ -54,7 +54,7 @@ def save_for_ever(folder, be_ready):
     training = Training(ADAMW, "v1").until(1)
     for number in count(1):
         state = training.inner.state_dict().values()
-        for tensor in (*training.parameters.values(), *(own for own in state if paddle.is_tensor(own))):
+        for tensor in (*training.parameters.values(), *(value for value in state if paddle.is_tensor(value))):
             tensor.set_value(np.full(tensor.shape, number, "float32"))
         start = time.perf_counter()
         paddle_lr.save_checkpoint(folder, model=training.model, optimizer=training.optimizer, extra=number)
@@ -70,9 +70,9 @@ def kill_while_saving(folder, kills):
         interrupted += len(os.listdir(path)) > 2
         training = Training(ADAMW, scale=0)
         number = paddle_lr.load_checkpoint(path, model=training.model, optimizer=training.optimizer)
-        state = [own for own in training.optimizer.state_dict().values() if paddle.is_tensor(own)]
+        state = [value for value in training.optimizer.state_dict().values() if paddle.is_tensor(value)]
         assert len(state) == 4 * len(START)
-        assert all((own.numpy() == number).all() for own in (*state, *training.parameters.values()))
+        assert all((tensor.numpy() == number).all() for tensor in (*state, *training.parameters.values()))
     return interrupted
 
 
@@ -102,7 +102,7 @@ def misuse(folder, mode):
     dist.barrier()
     other = Training(ADAMW, mode, scale=0)
     found["damaged"] = error_of(partial(other.load, f"{folder}/bad"))
-    found["unchanged"] = not any(own.any() for own in other.weights().values())
+    found["unchanged"] = not any(array.any() for array in other.weights().values())
     paddle_lr.load_checkpoint(f"{folder}/good", model=other.model, optimizer=None)
     found["weights alone"] = distance(other.weights(), training.weights())
     return found
@@ -163,7 +163,7 @@ class InHalves(nn.Layer):
         self.to(dtype="float16")
 
     def forward(self):
-        return sum(own.astype("float32").sum() for own in self.tensors)
+        return sum(tensor.astype("float32").sum() for tensor in self.tensors)
 
 
 def train_halves(path, name, mode, loads):
@@ -178,8 +178,8 @@ def train_halves(path, name, mode, loads):
         if scheduler.last_epoch == 2:
             paddle_lr.save_checkpoint(path, model=model, optimizer=optimizer)
     with paddle_lr.averaged_weights(optimizer):
-        averages = [own.tolist() for own in model.parameters()]
-    return averages, [own.tolist() for own in model.parameters()]
+        averages = [tensor.tolist() for tensor in model.parameters()]
+    return averages, [tensor.tolist() for tensor in model.parameters()]
 
 
 def resume_halves(folder, mode, name):

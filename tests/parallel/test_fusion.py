@@ -9,7 +9,10 @@ from .test_modes import needs_paddle_3
 from .training import START, UPDATES, Training, connect, distance
 
 pytestmark = needs_paddle_3
-CASES = {"plain": ADAMW, **{name: own for name, own in SECTIONS.items() if "Fused" not in name and "main" not in name}}
+CASES = {
+    "plain": ADAMW,
+    **{name: section for name, section in SECTIONS.items() if "Fused" not in name and "main" not in name},
+}
 
 
 def try_fused(folder, expected, fuses_optimizer):

@@ -48,7 +48,9 @@ def try_feature(folder, mode, feature):
     return {
         "describes alike": (dict(described), str(described)) == description,
         "against one process": gap(unbroken, expected),
-        "resumed": max(gap(ending(own.load(folder)), unbroken) for own in (Training(section, mode, scale=0), training)),
+        "resumed": max(
+            gap(ending(target.load(folder)), unbroken) for target in (Training(section, mode, scale=0), training)
+        ),
         "from one process": gap(ending(Training(section, mode, scale=0).load(checkpoint.name)), expected),
     }
 

@@ -77,7 +77,7 @@ def test_errors_are_those_of_the_whole_model_on_every_stage(job):
 def test_virtual_stages_have_the_names_of_the_whole_model(job, rank):
     found, alone = job(on_two_stages)[rank], Training(LAYER_DECAY, scale=0)
     assert found["virtual"] == str(paddle_lr.describe(alone.optimizer))
-    assert all(np.array_equal(own, START[name]) for name, own in alone.load(found["path"]).weights().items())
+    assert all(np.array_equal(array, START[name]) for name, array in alone.load(found["path"]).weights().items())
 
 
 def with_a_shared_layer(topology=None):
@@ -87,8 +87,8 @@ def with_a_shared_layer(topology=None):
     if topology:
         model = PipelineLayer(layers, topology=topology, loss_fn=nn.MSELoss())
     else:  # The same names, in one process.
-        own = {str(index): layers[index].build_layer() for index in (1, 2)}
-        model = nn.LayerDict({"shared_layers": nn.LayerDict({"tied": shared.build_layer()}), **own})
+        middle = {str(index): layers[index].build_layer() for index in (1, 2)}
+        model = nn.LayerDict({"shared_layers": nn.LayerDict({"tied": shared.build_layer()}), **middle})
     for parameter in model.parameters():
         parameter.set_value(np.random.default_rng(1).normal(0, 0.3, parameter.shape).astype("float32"))
     return model, built(model, SGD | {"name": "Momentum"})
@@ -105,7 +105,7 @@ def resume_a_shared_layer(folder, mode):
                 (paddle_lr.load_checkpoint if resumes else paddle_lr.save_checkpoint)(f"{folder}/{mode}", **parts)
             inputs = paddle.to_tensor(INPUTS[step][rank::count])
             parts["model"].train_batch([inputs, paddle.ones_like(inputs)], parts["optimizer"])
-        endings.append({name: own.numpy() for name, own in model.named_parameters()})
+        endings.append({name: tensor.numpy() for name, tensor in model.named_parameters()})
     return endings
 
 
@@ -130,7 +130,7 @@ def test_a_shared_layer_trains_alike_under_sharding_and_each_stage_keeps_its_bia
     assert loaded == [bias, bias]
     assert (plain[0][0]["shared_layers.tied.bias"] != plain[1][0]["shared_layers.tied.bias"]).any()
     for whole, resumed in (*plain, *sharded):
-        expected = next(own for own, _ in plain if own.keys() == whole.keys())
+        expected = next(weights for weights, _ in plain if weights.keys() == whole.keys())
         assert distance(resumed, whole) == 0 and distance(whole, expected) < 2e-5
 
 
@@ -142,8 +142,8 @@ def follow_the_manual(folder):
     for scale in (1, 0):
         loader = paddle_lr.create_dataloader(list(zip(INPUTS[0], TARGETS[0])), "train", BATCH, seed=0)
         exec(blocks_of(FRAGMENT, "python")[0].code, names := {"model": started(["pp"], scale), "loader": loader})
-        found.append([own.tolist() for own in names["model"].parameters()])
-    return found, [own.tolist() for own in started(["pp"]).parameters()]
+        found.append([tensor.tolist() for tensor in names["model"].parameters()])
+    return found, [tensor.tolist() for tensor in started(["pp"]).parameters()]
 
 
 def manual_on_two_ranks(folder):

@@ -51,7 +51,7 @@ def trained(case, mode="", folder=None, stops=False):
             if stops and is_last and run.step == 3:
                 os.kill(os.getpid(), signal.SIGTERM)
     with run.evaluating():
-        return run.step, norms, {name: own.numpy() for name, own in model.named_parameters()}
+        return run.step, norms, {name: tensor.numpy() for name, tensor in model.named_parameters()}
 
 
 def check_alike(found, expected):
@@ -107,7 +107,7 @@ def test_the_range_test_takes_main_gradients_and_leaves_no_trace(scales):
 
     model = MixPrecisionLayer(started(), "bfloat16")
     assert losses(model) == pytest.approx(losses(started()), rel=1e-4)
-    assert all(own.main_grad is None and own.grad is None for own in model.parameters())
+    assert all(tensor.main_grad is None and tensor.grad is None for tensor in model.parameters())
 
 
 def test_a_parameter_that_comes_without_a_gradient_sits_out():

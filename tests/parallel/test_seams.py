@@ -81,7 +81,7 @@ def train_a_part(folder):
         if is_sharded:
             paddle_lr.save_checkpoint(folder, model=wrapped, optimizer=optimizer)
             paddle_lr.load_checkpoint(folder, model=wrapped, optimizer=optimizer)
-        return dict(paddle_lr.describe(optimizer)), {name: own.numpy() for name, own in model.named_parameters()}
+        return dict(paddle_lr.describe(optimizer)), {name: tensor.numpy() for name, tensor in model.named_parameters()}
 
     expected = trained(False)
     connect("v2")

@@ -39,13 +39,15 @@ class Block(nn.Layer):
 def network(parts=(), **options):
     layers = [(nn.Linear, 6, 14), *[(Block, "mp" in parts)] * 4, (nn.Linear, 14, 4)]
     if "pp" in parts:
-        descriptions = [meta_parallel.LayerDesc(*own) for own in layers]
+        descriptions = [meta_parallel.LayerDesc(*layer) for layer in layers]
         topology = fleet.get_hybrid_communicate_group().topology()
         return meta_parallel.PipelineLayer(descriptions, topology=topology, loss_fn=nn.MSELoss(), **options)
     return nn.Sequential(*(cls(*arguments) for cls, *arguments in layers))
 
 
-START = {name: 0.3 * _random.normal(size=own.shape).astype("float32") for name, own in network().named_parameters()}
+START = {
+    name: 0.3 * _random.normal(size=tensor.shape).astype("float32") for name, tensor in network().named_parameters()
+}
 
 
 def connect(mode, **sharding_options):
@@ -109,9 +111,9 @@ class Training:
     def batch(self, step):
         arrays = INPUTS[step], TARGETS[step]
         if self.mode.startswith("auto"):
-            return [dist.shard_tensor(own, self.mesh, [dist.Shard(0)]) for own in arrays]
+            return [dist.shard_tensor(array, self.mesh, [dist.Shard(0)]) for array in arrays]
         rank, count = data_rank_and_count() if self.mode else (0, 1)
-        return [paddle.to_tensor(own[rank::count]) for own in arrays]
+        return [paddle.to_tensor(array[rank::count]) for array in arrays]
 
     def until(self, updates):
         for step in range(self.scheduler.last_epoch, updates):

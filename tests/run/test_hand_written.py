@@ -123,7 +123,9 @@ def test_two_optimizers_on_one_scheduler_are_quiet(turns):
     assert second.bias.item() < 0
 
 
-@pytest.mark.parametrize("wrap", [lambda own: own, lambda own: paddle.incubate.LookAhead(own, k=50)])
+@pytest.mark.parametrize(
+    "wrap", [lambda optimizer: optimizer, lambda optimizer: paddle.incubate.LookAhead(optimizer, k=50)]
+)
 @pytest.mark.parametrize("section", [{"name": "LARS"}, {"groups": {"own": {"params": "weight", "optimizer": "LARS"}}}])
 def test_apply_update_steps_a_wrapped_scheduler_and_leaves_an_idle_layer_under_lars(wrap, section):
     model, optimizer, scheduler = built(learning_rate=1, weight_decay=0.5, **section)

@@ -258,7 +258,10 @@ def test_visualdl_gets_the_loss_the_norm_and_each_groups_rate(tmp_path):
     expected = {"train/loss": [7] * 3, "train/grad_norm": [3] * 3, "learning_rate/default": [0, 0.1, 0.05]}
     for tag, values in {**expected, "learning_rate/5percent": [0.5] * 3}.items():
         records = reader.get_data("scalar", tag)
-        assert ([own.id for own in records], [own.value for own in records]) == ([1, 2, 3], pytest.approx(values))
+        assert ([record.id for record in records], [record.value for record in records]) == (
+            [1, 2, 3],
+            pytest.approx(values),
+        )
 
 
 def test_a_peek_at_a_stream_changes_nothing():

@@ -44,7 +44,7 @@ def data_of(kind):
         return list(range(SAMPLES))
     import datasets
 
-    parts = [datasets.load_dataset("json", data_files=f"{own}.jsonl", split="train", streaming=True) for own in "ab"]
+    parts = [datasets.load_dataset("json", data_files=f"{name}.jsonl", split="train", streaming=True) for name in "ab"]
     return datasets.interleave_datasets(parts, probabilities=[0.6, 0.4], seed=0, stopping_strategy="all_exhausted")
 
 
@@ -67,7 +67,7 @@ def train(data, folder, be_ready):
         if run.epoch_ended:
             with run.evaluating():
                 run.observe((model(paddle.ones([1, 2, 3])) - 5).square().mean() + run.epoch % 3)
-    ending = [run.step, run.scheduler(), *(own.numpy().tobytes().hex() for own in net.state_dict().values())]
+    ending = [run.step, run.scheduler(), *(tensor.numpy().tobytes().hex() for tensor in net.state_dict().values())]
     paddle_lr.load_checkpoint(f"{folder}/best", model=net, optimizer=None)
     Path(f"{folder}-{rank}.json").write_text(json.dumps([*ending, net[3].weight.tolist()]))
     sys.exit(0)

@@ -110,5 +110,5 @@ def test_from_config_takes_the_suites_config_objects(tmp_path):
     (tmp_path / "det.yml").write_text(tagged + "  - !LinearWarmup {epochs: 1}\n")
     (tmp_path / "seg.yml").write_text(json.dumps(SEG))
     for name, read in (("det.yml", load_config), ("seg.yml", lambda path: Config(path, checker=ConfigChecker([])))):
-        ours, theirs = (schedule_from_config(own, 4) for own in (tmp_path / name, read(str(tmp_path / name))))
+        ours, theirs = (schedule_from_config(source, 4) for source in (tmp_path / name, read(str(tmp_path / name))))
         assert list(map(theirs.lr_at, range(16))) == pytest.approx(list(map(ours.lr_at, range(16))))

@@ -25,9 +25,9 @@ class Vit(nn.Layer):
 def moves(config, gradient):
     model = Vit()
     optimizer, _ = from_config(config, model, 10)
-    sum((gradient * own).sum() for own in model.parameters()).backward()
+    sum((gradient * tensor).sum() for tensor in model.parameters()).backward()
     optimizer.step()
-    return {name: (1 - own.item()) / RATE for name, own in model.named_parameters()}
+    return {name: (1 - tensor.item()) / RATE for name, tensor in model.named_parameters()}
 
 
 def detection_dl(**keys):
@@ -60,7 +60,7 @@ def test_the_rates(suite):
 def test_the_decay_is_applied_once_and_the_suites_own_fault_is_named(suite, recwarn):
     expected = {name: 0.5 * factor * name.endswith("weight") for name, factor in factors(suite).items()}
     assert moves(CONFIGS[suite](0.5), 0.0) == pytest.approx(expected, abs=1e-5)
-    codes = [own.message.code for own in recwarn if own.category is ConfigWarning]
+    codes = [warning.message.code for warning in recwarn if warning.category is ConfigWarning]
     assert codes == ["suite-differs"] * (suite != "PaddleDetection")
 
 
@@ -99,10 +99,10 @@ def test_mistakes_in_numbered_layers(layer_decay, message):
 
 def test_paddleclas_lamb_is_paddles():
     model = Vit()
-    exempt = {"exclude_from_weight_decay_fn": lambda own: own.ndim == 1}
+    exempt = {"exclude_from_weight_decay_fn": lambda tensor: tensor.ndim == 1}
     optimizer = paddle.optimizer.Lamb(RATE, 0.5, parameters=model.parameters(), **exempt)
-    sum((0 * own).sum() for own in model.parameters()).backward()
+    sum((0 * tensor).sum() for tensor in model.parameters()).backward()
     optimizer.step()
     found = moves(clas(name="Lamb", weight_decay=0.5, one_dim_param_no_weight_decay=True), 0.0)
-    assert found == {name: (1 - own.item()) / RATE for name, own in model.named_parameters()}
+    assert found == {name: (1 - tensor.item()) / RATE for name, tensor in model.named_parameters()}
     assert found["head.weight"] > 0.9 and found["blocks.0.bias"] == 0

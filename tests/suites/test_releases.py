@@ -95,7 +95,7 @@ def piecewise(epochs, boundaries, rates, **keys):
 def test_a_file_that_meant_something_else_names_the_release(config, message):
     with pytest.warns(ConfigWarning, match=message) as caught:
         from_config(config, model(), 10)
-    assert [own.message.code for own in caught] == ["old-release"]
+    assert [warning.message.code for warning in caught] == ["old-release"]
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ def init_model(config, net, optimizer):
     if done := config.get("checkpoints"):
         weights, states = paddle.load(f"epoch_{done}")
         net.set_state_dict(weights)
-        for own, state in zip(optimizer, states):
-            own.set_state_dict(state)
+        for part, state in zip(optimizer, states):
+            part.set_state_dict(state)
         return {"epoch": done}
 
 
@@ -42,21 +42,23 @@ class Engine:
     def train(self):
         settings = self.config["Global"]
         done = (init_model(settings, self.model, self.optimizer) or {"epoch": 0})["epoch"]
-        by_epoch = [own for own in self.lr_sch if getattr(own, "by_epoch", False)]
+        by_epoch = [scheduler for scheduler in self.lr_sch if getattr(scheduler, "by_epoch", False)]
         for epoch in range(done + 1, settings["epochs"] + 1):
             for _ in range(4):
-                (self.model.loss() + sum(own.sum() for own in self.loss.parameters())).backward()
-                for own in self.optimizer:
-                    own.step()
-                    own.clear_grad()
-                for own in self.lr_sch:
-                    if own not in by_epoch:
-                        own.step()
-                    logger.info("lr(%s): %s", type(own).__name__, own.get_lr())
-            for own in by_epoch:
-                if type(own).__name__ != "ReduceOnPlateau":
-                    own.step()
+                (self.model.loss() + sum(tensor.sum() for tensor in self.loss.parameters())).backward()
+                for optimizer in self.optimizer:
+                    optimizer.step()
+                    optimizer.clear_grad()
+                for scheduler in self.lr_sch:
+                    if scheduler not in by_epoch:
+                        scheduler.step()
+                    logger.info("lr(%s): %s", type(scheduler).__name__, scheduler.get_lr())
+            for scheduler in by_epoch:
+                if type(scheduler).__name__ != "ReduceOnPlateau":
+                    scheduler.step()
                 elif settings.get("eval_during_train"):
-                    own.step(0.5)
-            paddle.save((self.model.state_dict(), [own.state_dict() for own in self.optimizer]), f"epoch_{epoch}")
-        logger.info("centers %s", [round(own.item(), 4) for own in self.loss.parameters()])
+                    scheduler.step(0.5)
+            paddle.save(
+                (self.model.state_dict(), [optimizer.state_dict() for optimizer in self.optimizer]), f"epoch_{epoch}"
+            )
+        logger.info("centers %s", [round(tensor.item(), 4) for tensor in self.loss.parameters()])
