@@ -56,6 +56,7 @@ class Ranks:
         os.setpgid(0, self._group)
         os.environ.update(
             PADDLE_TRAINER_ID=str(rank),
+            PADDLE_RANK_IN_NODE=str(rank),
             PADDLE_TRAINERS_NUM=str(len(self._endpoints)),
             PADDLE_CURRENT_ENDPOINT=self._endpoints[rank],
             PADDLE_TRAINER_ENDPOINTS=",".join(self._endpoints),

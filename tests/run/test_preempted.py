@@ -95,6 +95,8 @@ def preempt(_, kind, count):
     return whole, cut, ends, os.listdir("cut")
 
 
+# A SIGKILL can come in the middle of a save.
+@pytest.mark.filterwarnings("ignore:.* has no checkpoint.json")
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("kind", ["list", pytest.param("stream", marks=pytest.mark.nlp)])
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(job, kind, count):
