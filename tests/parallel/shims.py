@@ -3,7 +3,6 @@
 They change where Paddle keeps memory and how it sends it, and nothing of who updates what.
 """
 
-import socket
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -62,7 +61,9 @@ def _split_param():
     _buffers_know_the_cpu()
     dist.reduce_scatter, tensor_fusion_helper.FusedCommBuffer.sync_params = reduce_all, gather
     # A CPU's clear_gradient would give each gradient new memory, outside the buffer.
-    DygraphShardingOptimizerV2.clear_grad = lambda self: [own.grad_storage.zero_() for own in self._comm_buffer_list]
+    DygraphShardingOptimizerV2.clear_grad = lambda self: [
+        buffer.grad_storage.zero_() for buffer in self._comm_buffer_list
+    ]
 
 
 def _group_sharded():
@@ -100,28 +101,11 @@ def _stages():
     direct = dist.reshard
 
     def through_a_whole_copy(tensor, mesh, placements):
-        if any(own.is_partial() for own in tensor.placements):
+        if any(placement.is_partial() for placement in tensor.placements):
             tensor = direct(tensor, mesh, [dist.Replicate()] * mesh.ndim)
         return direct(tensor, mesh, placements)
 
     dist.reshard = dist.auto_parallel.api.reshard = through_a_whole_copy
-
-
-def a_store_for_each_group():
-    """All of gloo's groups meet under the same keys, so now and then a rank reads the address of an earlier one."""
-    create, stores = dist.collective._new_process_group_impl, []
-
-    def with_own_store(backend, shared, rank, size, name, pg_options, group_id=0, **others):
-        if rank == 0:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
-            stores.append(core.TCPStore("127.0.0.1", port, True, 0))  # With a size of 0 it waits for nobody.
-            shared.set(f"port/{group_id}", str(port))
-        else:
-            stores.append(core.TCPStore("127.0.0.1", int(shared.get(f"port/{group_id}")), False, 0))
-        return create(backend, stores[-1], rank, size, name, pg_options, group_id, **others)
-
-    dist.collective._new_process_group_impl = with_own_store
 
 
 SHIMS = {

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_lr
 from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
-from .shims import SHIMS, a_store_for_each_group
+from .shims import SHIMS
 
 UPDATES, BATCH = 6, 12
 LEVELS = ("os", "os_g", "p_g_os")
@@ -39,20 +39,21 @@ class Block(nn.Layer):
 def network(parts=(), **options):
     layers = [(nn.Linear, 6, 14), *[(Block, "mp" in parts)] * 4, (nn.Linear, 14, 4)]
     if "pp" in parts:
-        descriptions = [meta_parallel.LayerDesc(*own) for own in layers]
+        descriptions = [meta_parallel.LayerDesc(*layer) for layer in layers]
         topology = fleet.get_hybrid_communicate_group().topology()
         return meta_parallel.PipelineLayer(descriptions, topology=topology, loss_fn=nn.MSELoss(), **options)
     return nn.Sequential(*(cls(*arguments) for cls, *arguments in layers))
 
 
-START = {name: 0.3 * _random.normal(size=own.shape).astype("float32") for name, own in network().named_parameters()}
+START = {
+    name: 0.3 * _random.normal(size=tensor.shape).astype("float32") for name, tensor in network().named_parameters()
+}
 
 
 def connect(mode, **sharding_options):
     parts = mode.split("+")
     for part in filter(SHIMS.__contains__, parts):
         SHIMS[part]()
-    a_store_for_each_group()
     if parts[0] not in AXES:
         return dist.init_parallel_env()
     degrees = {f"{AXES[part]}_degree": 2 if len(parts) > 1 else dist.get_world_size() for part in parts}
@@ -110,9 +111,9 @@ class Training:
     def batch(self, step):
         arrays = INPUTS[step], TARGETS[step]
         if self.mode.startswith("auto"):
-            return [dist.shard_tensor(own, self.mesh, [dist.Shard(0)]) for own in arrays]
+            return [dist.shard_tensor(array, self.mesh, [dist.Shard(0)]) for array in arrays]
         rank, count = data_rank_and_count() if self.mode else (0, 1)
-        return [paddle.to_tensor(own[rank::count]) for own in arrays]
+        return [paddle.to_tensor(array[rank::count]) for array in arrays]
 
     def until(self, updates):
         for step in range(self.scheduler.last_epoch, updates):
