@@ -25,7 +25,7 @@ lint: .venv/main/ready
 	$(MAIN)/ruff check .
 	$(MAIN)/ruff format --check .
 	$(MAIN)/mypy
-	$(MAIN)/lint-imports --no-cache
+	$(MAIN)/lint-imports --no-cache --no-logo
 
 test-main: .venv/main/ready
 	$(MAIN)/pytest -q --ignore tests/parallel

@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="?", type=Path, default=HERE / "muon.yaml")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output-dir", help="save there, and go on from there")
+    parser.add_argument("--output-dir", help="save there, and continue from there")
     parser.add_argument("--sharded", action="store_true", help="divide the optimizer's state among two ranks")
     args = parser.parse_args()
     if args.sharded:

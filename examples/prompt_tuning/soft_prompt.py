@@ -35,7 +35,7 @@ def parse_args() -> argparse.Namespace:
     add("--epochs", type=positive, default=5)
     add("--output-dir", default="output/soft_prompt", help="where the trainer keeps its last checkpoint")
     add("--overwrite-output", action="store_true", help="allow an output folder that is not empty")
-    add("--resume", help="a checkpoint folder to go on from")
+    add("--resume", help="a checkpoint folder to continue from")
     return parser.parse_args()
 
 

@@ -49,7 +49,7 @@ def parse_args() -> argparse.Namespace:
     add("--output-dir", type=Path, help="where to save each run's weights")
     add("--overwrite-output", action="store_true", help="allow an output folder that is not empty")
     add("--save-every", type=positive, metavar="UPDATES", help="keep checkpoints in the output folder")
-    add("--resume", action="store_true", help="go on from the output folder's checkpoints, where there are any")
+    add("--resume", action="store_true", help="continue from the output folder's checkpoints, where there are any")
     args = parser.parse_args()
     if (args.save_every or args.resume) and not args.output_dir:
         parser.error("--save-every and --resume need --output-dir")

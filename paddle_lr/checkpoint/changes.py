@@ -24,11 +24,11 @@ def warn_of_changes(changes: Mapping[str, str]) -> None:
         lines.append(f"{subject}: {change}")
     rest = sum(len(names) for _, names in listed[_MOST_LINES:])
     if rest:
-        lines.append(f"and {rest:,} more parameters; describe(optimizer) has the present settings")
+        lines.append(f"and {rest:,} more parameters; describe(optimizer) has the current settings")
     if lines:
         text = "".join(f"\n  {printable(line)}" for line in lines)
         warnings.warn(
-            "these parameters go on with other settings than in the saved run; "
+            "these parameters continue with other settings than in the saved run; "
             f"if you did not mean that, restore the old config:{text}",
             stacklevel=2,
         )

@@ -37,7 +37,7 @@ def load_checkpoint(
 ) -> Any:
     """Restore what `save_checkpoint` saved. Call it on every rank. Nothing changes unless all of it fits, on all ranks.
 
-    The learning rates come from the present config, at the saved step.
+    The learning rates come from the current config, at the saved step.
 
     Args:
         path: The checkpoint's folder, or the `output_dir` of a `Run` for its newest checkpoint.

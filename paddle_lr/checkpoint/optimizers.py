@@ -112,7 +112,7 @@ class OptimizerState(Component):
         current_class = type(self._optimizer).__name__
         if saved.state["class"] != current_class:
             warnings.warn(
-                f"the checkpoint is from {saved.state['class']}, and goes on with {current_class}; "
+                f"the checkpoint is from {saved.state['class']}, and continues with {current_class}; "
                 "if you did not mean that, restore the old config",
                 stacklevel=2,
             )
@@ -257,7 +257,7 @@ def warn_of_new_rates(optimizer: Any, old_rates: Mapping[str, float]) -> None:
     ]
     if changes:
         warnings.warn(
-            f"the present config changes the learning rate at the saved step: {', '.join(changes)}. "
+            f"the current config changes the learning rate at the saved step: {', '.join(changes)}. "
             "If you did not mean that, restore the old config",
             stacklevel=3,
         )

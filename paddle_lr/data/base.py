@@ -103,7 +103,7 @@ class BaseLoader(paddle.io.DataLoader):
         if self.has_given_seed and self.batch_sampler.seed != saved["seed"]:
             seeds = f"{saved['seed']}, not {self.batch_sampler.seed}"
             warnings.warn(
-                f"the loader goes on with the saved seed {seeds}; pass that seed to create_dataloader", stacklevel=2
+                f"the loader continues with the saved seed {seeds}; pass that seed to create_dataloader", stacklevel=2
             )
 
 

@@ -70,7 +70,7 @@ class Stream:
             cause, remedy = _BUFFER if self._has_buffer else _NO_CURSOR
             warnings.warn(
                 f"the stream {cause}, so the loader reads it from its start and skips {count:,} samples; "
-                f"{remedy} to go on at once",
+                f"{remedy} to continue at once",
                 stacklevel=2,
             )
         found = sum(1 for _ in islice(samples, count))

@@ -35,7 +35,7 @@ def wait_for_all_ranks(is_first: bool = False) -> None:
         if time.monotonic() > deadline:
             deadline = math.inf
             warnings.warn(
-                f"rank 0 has waited {patience} s for the other ranks, and goes on waiting; "
+                f"rank 0 has waited {patience} s for the other ranks, and keeps waiting; "
                 "a checkpoint must be saved and loaded on every rank, not under `if rank == 0`",
                 stacklevel=3,
             )

@@ -59,7 +59,7 @@ class History:
             elif RECORD in found.names:
                 for problem in problems:
                     warnings.warn(
-                        f"{problem}; the run goes on from {found.path.parent} instead. Check the disk", stacklevel=2
+                        f"{problem}; the run continues from {found.path.parent} instead. Check the disk", stacklevel=2
                     )
                 return found
         if problems:
@@ -126,9 +126,9 @@ class History:
         for step, path in folders.items():
             is_unfinished = folder.is_unfinished(path)
             if is_unfinished and step > newest:
-                cause = "its save or its copy was cut short"
+                cause = "its save or its copy was interrupted"
                 warnings.warn(
-                    f"{path} has no {folder.MANIFEST}, so the run cannot go on from it; {cause}", stacklevel=2
+                    f"{path} has no {folder.MANIFEST}, so the run cannot continue from it; {cause}", stacklevel=2
                 )
             if is_unfinished and not path.is_symlink():
                 self._unfinished.add(step)

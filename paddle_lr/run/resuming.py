@@ -21,7 +21,7 @@ from ..suites.plans import Plan
 from . import section_record
 from .history import RECORD, History
 
-_REMEDY = "Choose another output_dir for a new run, or pass allow_changes=True to go on"
+_REMEDY = "Choose another output_dir for a new run, or pass allow_changes=True to continue"
 
 
 @dataclass

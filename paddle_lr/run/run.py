@@ -47,7 +47,7 @@ class Run:
     """A training loop that accumulates, updates, steps the scheduler, saves and resumes. The forward pass is yours.
 
     It loads the newest checkpoint in `output_dir`, so running the script again continues it. SIGTERM or Ctrl-C ends it
-    after the present update, with a save and an exit code that is not 0. `break` and exceptions save the last update
+    after the current update, with a save and an exit code that is not 0. `break` and exceptions save the last update
     too. Create it on every rank.
 
     Args:
@@ -69,7 +69,7 @@ class Run:
 
     Attributes:
         step: The number of updates so far.
-        epoch: The epoch of the present batch, from 0.
+        epoch: The epoch of the current batch, from 0.
         updated: Whether the last `backward` changed the weights.
         epoch_ended: Whether the last `backward` ended an epoch, or the run.
         grad_norm: The norm of the last update's gradient, before clipping.
@@ -379,7 +379,7 @@ class Run:
         is_ending = self._is_over or is_stopped or bool(signal)
         message = "there is no output_dir, so nothing was saved"
         if self._history and (is_ending or self._pace.is_save_due(self._progress, self.updated)):
-            message = f"run the same command again to go on from {self._save(self._history)}"
+            message = f"run the same command again to continue from {self._save(self._history)}"
             _, signal = self._interruptions.on_any_rank()
         if signal:
             self._interruptions.settle()

@@ -169,11 +169,11 @@ class Scheduler(LRScheduler):
             self._move_to(values.non_negative(epoch, Place(("epoch",))))
 
     def get_lr(self) -> float:
-        """The present learning rate. Calling the scheduler gives the same."""
+        """The current learning rate. Calling the scheduler gives the same."""
         return self.curve.at(self.last_epoch)
 
     def lr_at(self, n: int) -> float:
-        """The learning rate at any step. Nothing changes. `ReduceOnPlateau` counts at its present learning rate.
+        """The learning rate at any step. Nothing changes. `ReduceOnPlateau` counts at its current learning rate.
 
         Args:
             n: The number of calls of `step()` on a newly built scheduler.

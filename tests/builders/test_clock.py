@@ -107,7 +107,7 @@ def test_max_steps_sets_the_length_of_a_suites_run(write, suite):
     assert list(map(by_steps.lr_at, range(70))) == list(map(by_epochs.lr_at, range(70)))
 
 
-@pytest.mark.filterwarnings("ignore:the present config", "ignore::paddle_lr.ConfigWarning")
+@pytest.mark.filterwarnings("ignore:the current config", "ignore::paddle_lr.ConfigWarning")
 @pytest.mark.parametrize(
     ("top", "num_iters", "rate"),
     [

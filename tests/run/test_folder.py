@@ -133,7 +133,7 @@ def test_a_best_of_another_section_is_refused_or_replaced(tmp_path):
 
 
 def test_a_best_from_before_an_allowed_change_stays_the_runs_own(tmp_path):
-    warnings.filterwarnings("ignore", "these parameters go on|the present config")
+    warnings.filterwarnings("ignore", "these parameters continue|the current config")
     best = observed(*started(config({"epochs": 1}), output_dir=tmp_path, best="min"), metric=0.01)
     observed(*started(config(momentum=0.1), output_dir=tmp_path, best="min", allow_changes=True), metric=9)
     observed(*started(config({"epochs": 3}, momentum=0.1), output_dir=tmp_path, best="min"), metric=9)

@@ -99,7 +99,7 @@ def test_it_does_not_replace_a_checkpoint_that_no_run_wrote(tmp_path):
 def test_it_falls_back_from_a_damaged_checkpoint(tmp_path, name):
     left_after(9, *started(output_dir=tmp_path, save_every=4))
     next((tmp_path / "step-8").rglob(name)).write_bytes(b"{")
-    with pytest.warns(UserWarning, match="step-8.*damaged.*goes on from .*step-4"):
+    with pytest.warns(UserWarning, match="step-8.*damaged.*continues from .*step-4"):
         run, model = started(output_dir=tmp_path, save_every=5)
     left_after(7, run, model)
     assert {"step-5", "step-10"} <= set(names_in(tmp_path))
@@ -160,7 +160,7 @@ def test_another_section_is_an_error_that_shows_the_difference(tmp_path):
     ("length", "batch_size", "step", "total"), [({"epochs": 3}, 1, 11, 28), ({"max_steps": 9}, 1, 6, 9)]
 )
 def test_another_length_or_batch_size_is_no_error(tmp_path, length, batch_size, step, total):
-    warnings.filterwarnings("ignore", "the present config|scheduler state")
+    warnings.filterwarnings("ignore", "the current config|scheduler state")
     left_after(7, *started(output_dir=tmp_path))
     run, model = started(config(length), batch_size=batch_size, output_dir=tmp_path)
     assert (run.step, run.scheduler.last_epoch) == (6, step)
@@ -169,7 +169,7 @@ def test_another_length_or_batch_size_is_no_error(tmp_path, length, batch_size, 
 
 
 def test_a_suites_file_may_get_another_length(tmp_path, write):
-    warnings.filterwarnings("ignore", "the present config")
+    warnings.filterwarnings("ignore", "the current config")
     left_after(7, *started(write(WHOLE_FILES["PaddleClas"]), output_dir=tmp_path / "out"))
     assert "epochs: 10" in WHOLE_FILES["PaddleClas"]
     assert (

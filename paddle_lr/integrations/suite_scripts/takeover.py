@@ -163,7 +163,7 @@ class Takeover:
         rate = float(saved.get("last_lr", scheduler.last_lr))
         if not math.isclose(rate, scheduler.last_lr, rel_tol=1e-6):
             self.warn(
-                f"the checkpoint was saved at the learning rate {rate:g}, but the script goes on at step {step}, "
+                f"the checkpoint was saved at the learning rate {rate:g}, but the script continues at step {step}, "
                 "where the rate is another. Either the config has changed, or the checkpoint is from the middle of "
                 "an epoch. Check which, before you rely on this run"
             )

@@ -94,7 +94,7 @@ class PaddleMember(Member):
     def _check_slices(self, tensors: list[paddle.Tensor]) -> None:
         are_sliced = any(parameter_name(tensor.name) != tensor.name for tensor in tensors)
         if are_sliced and option_of(self.optimizer, "use_multi_tensor"):
-            raise ValueError("use_multi_tensor would go on updating the slices of the first step; remove that key")
+            raise ValueError("use_multi_tensor would keep updating the slices of the first step; remove that key")
 
     def _update(self, gradients: Gradients, clip: Any) -> None:
         optimizer = self.optimizer

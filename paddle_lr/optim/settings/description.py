@@ -119,7 +119,7 @@ def describe(optimizer: Any) -> Description:
 
 
 def group_lrs(optimizer: Any) -> dict[str, float]:
-    """The present learning rate of each group, `default` first. It is before layer decay and `ParamAttr` multipliers.
+    """The current learning rate of each group, `default` first. It is before layer decay and `ParamAttr` multipliers.
 
     Args:
         optimizer: An optimizer, or a wrapper around it.
