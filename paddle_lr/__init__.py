@@ -8,7 +8,7 @@ import lazy_loader
 __version__ = "0.2.0"
 
 # Names resolve on first use: Paddle takes seconds to import, and reading a config does not need it.
-_resolve, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_resolve, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> Any:
@@ -20,3 +20,7 @@ def __getattr__(name: str) -> Any:
         remedy = "run `pip install paddlepaddle`, or install paddlepaddle-gpu for a GPU"
         raise ModuleNotFoundError(f"paddle_lr.{name} needs PaddlePaddle: {remedy}", name="paddle") from None
     return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

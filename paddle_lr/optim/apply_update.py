@@ -69,6 +69,8 @@ def _is_hopeless(scaler: Any, skips_in_a_row: int) -> bool:
 
 def step_optimizer(optimizer: Any, scaler: Any) -> bool:
     """Update the weights, and say whether the scaler has let that happen."""
+    history = history_of(optimizer)
+    attempts = history.attempts
     if scaler is None:
         optimizer.step()
     else:
@@ -76,7 +78,7 @@ def step_optimizer(optimizer: Any, scaler: Any) -> bool:
         with printable_scale(scaler):
             scaler.update()
     is_applied = not has_skipped(scaler)
-    if updater_of(optimizer) is None:  # An updater records its steps itself.
+    if history.attempts == attempts:  # The step has not passed through an updater, which would have recorded it.
         record_update(innermost(optimizer), not is_applied)
     return is_applied
 

@@ -36,6 +36,7 @@ class UpdateHistory:
     last_gradient: AppliedGradient | None = None
     is_in_run: bool = False
     is_cleared_with_update: bool = False
+    attempts: int = 0
     skips_in_a_row: int = 0
 
 
@@ -49,6 +50,7 @@ def history_of(optimizer: Any) -> UpdateHistory:
 def record_update(optimizer: Any, is_skipped: bool, gradients: Gradients | None = None) -> None:
     """Note an update, before the scheduler is stepped for it."""
     history = history_of(optimizer)
+    history.attempts += 1
     history.skips_in_a_row = history.skips_in_a_row + 1 if is_skipped else 0
     if gradients:
         history.last_gradient = AppliedGradient(gradients[0][0])

@@ -36,6 +36,7 @@ class Traits:
         keeps_beta1_power: Its state has the product of the `beta1` of all updates, up to and with the next one.
         orthogonalizes: It is for hidden matrices, and gives other parameters AdamW.
         overrides_step: The class replaces `step` or `minimize`, so no other optimizer can step it.
+        overrides_apply: The class replaces the method that gets all gradients, which it expects before their clip.
         overrides_op: The class replaces the update of one parameter, which may then know of no master weight.
         overrides_regularization: The class replaces how regularizers are applied, so no shortcut may skip that.
     """
@@ -53,6 +54,7 @@ class Traits:
     follows_schedule: bool = True
     clips: bool = True
     overrides_step: bool = False
+    overrides_apply: bool = False
     overrides_op: bool = False
     overrides_regularization: bool = False
 
@@ -130,6 +132,7 @@ def traits_of(cls: type) -> Traits:
         takes_groups=takes_groups,
         takes_sparse=bool(getattr(cls, "takes_sparse", traits.takes_sparse and is_inherited)),
         overrides_step=not added.isdisjoint(_STEPPING_METHODS),
+        overrides_apply="_apply_optimize" in added,
         overrides_op="_append_optimize_op" in added,
         overrides_regularization=not added.isdisjoint(("append_regularization_ops", "_create_regularization_of_grad")),
     )

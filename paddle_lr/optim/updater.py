@@ -1,4 +1,4 @@
-"""The owner of an update. Once Paddle has listed the gradients, `optimizer.step()` runs only `Updater.step`."""
+"""The owner of an update. Paddle's `optimizer.step()` lists the gradients, and hands them to `Updater.step`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .average import Average
 from .averaged_model import restore_training_weights
 from .clip import clip_gradients
 from .history import record_clear, record_update
-from .members.base import Extras, Member, WeakLink
+from .members.base import Extras, Member
 from .settings.statistics import refuse_held_statistics
 from .settings.table import Table, updater_of
 from .state import Commit, NamedState, TensorState, call_all
@@ -43,11 +43,11 @@ class Updater:
     """
 
     def __init__(self, optimizer: Any, table: Table, members: Mapping[str, Member]) -> None:
-        self._link = WeakLink(optimizer)
+        self.optimizer = optimizer
         self.table = table
         self._members = dict(members)
         self.first_member = next(iter(members.values()))
-        # The optimizers of groups have no other owner.
+        # The optimizers that groups have chosen, if any.
         self._parts = [member.optimizer for member in members.values() if member.optimizer is not optimizer]
         self._started_with_masters = optimizers.keeps_masters(optimizer)
         self.average: Average | None = None
@@ -56,10 +56,6 @@ class Updater:
         self.has_unsharded_state = False
         self.has_stepped = False
         self._commits: list[Commit] = []
-
-    @property
-    def optimizer(self) -> Any:
-        return self._link.get()
 
     @property
     def is_combined(self) -> bool:
@@ -74,6 +70,12 @@ class Updater:
             if optimizers.keeps_masters(self.optimizer) and not self._started_with_masters:
                 optimizers.keep_masters(part, True)
         return self._members
+
+    def bind(self, optimizer: Any) -> None:
+        """Read the settings from this optimizer. It is another one only after `copy.copy`, whose result shares us."""
+        if not self._parts:
+            self.first_member.optimizer = optimizer
+        self.optimizer = optimizer
 
     def member_for(self, tensor: paddle.Tensor) -> Member:
         if not self._parts:
@@ -160,7 +162,8 @@ class Updater:
 
     def flat_state(self) -> dict[str, Any]:
         """Return the optimizer's `state_dict()`."""
-        require_training_weights(self.table.parameters, "save the optimizer")
+        if self.average is not None:
+            require_training_weights(self.table.parameters, "save the optimizer")
         merged: dict[str, Any] = {}
         for owner, member in self.members.items():
             state = member.flat_state()
@@ -173,7 +176,6 @@ class Updater:
 
     def load_flat_state(self, flat_state: Mapping[str, Any]) -> None:
         """Do the optimizer's `set_state_dict()`."""
-        require_training_weights(self.table.parameters, "load the optimizer")
         flat_state = flat.with_tensors(flat_state)
         training_weights = flat_state.pop(flat.TRAINING_WEIGHTS, {})
         commits = []
@@ -186,6 +188,7 @@ class Updater:
         restore_training_weights(training_weights, self.table.parameters)
 
     def _stage_flat_state(self, flat_state: Mapping[str, Any]) -> Commit:
+        require_training_weights(self.table.parameters, "load the optimizer")
         tensors = [tensor for member in self.members.values() for tensor in member.state_tensors()]
         commits = [
             self._stage_members(flat.without_averages(flat.by_tensor(flat_state, tensors))),
@@ -253,17 +256,20 @@ class UpdaterOwner(Mixin):
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> Any:
         if not paddle.in_dynamic_mode():
             raise RuntimeError(f"{type(self).__name__} works in dynamic graphs only; remove paddle.enable_static()")
+        self.updater.bind(self)
         self.updater.step(params_grads)
+        return []
 
     def clear_grad(self, *args: Any, **kwargs: Any) -> None:
         record_clear(self)
         super().clear_grad(*args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the optimizer, with its master weights, its average and its scheduler."""
         return self.updater.flat_state()
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load a state. One that does not fit is refused."""
+        """Load a state. Our optimizers refuse one that does not fit, and nothing changes."""
         self.updater.load_flat_state(state_dict)
 
     load_state_dict = set_state_dict

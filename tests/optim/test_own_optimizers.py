@@ -1,10 +1,13 @@
 """Which classes take groups."""
 
+import copy
+
 import paddle
 import pytest
 
-from paddle_lr import ConfigError, describe, register_optimizer
+from paddle_lr import ConfigError, Lion, apply_update, describe, from_config, register_optimizer
 
+from ..support import enabled_scaler
 from .models import built, falls, near, net, ones, ramp
 
 pytestmark = pytest.mark.usefixtures("clean_registries")
@@ -125,3 +128,57 @@ def test_a_sparse_gradient_is_made_dense_for_a_class_of_ones_own():
     model(paddle.to_tensor([1])).sum().backward()
     optimizer.step()
     assert model.weight.tolist() == [[1], [0.5], [1]]
+
+
+def sgd_with(**methods):
+    """Build a user's subclass of SGD with a clip at 1, and give its weight a gradient of 0.1."""
+    register_optimizer(type("Custom", (paddle.optimizer.SGD,), methods))
+    model = paddle.nn.Linear(1, 1, paddle.nn.initializer.Constant(0), bias_attr=False)
+    section = {"name": "Custom", "learning_rate": 1, "grad_clip": {"name": "ClipGradByGlobalNorm", "value": 1}}
+    (model.weight.sum() * 0.1).backward()
+    return model, from_config({"OPTIMIZER": section}, model)[0]
+
+
+def test_a_class_that_changes_the_gradients_does_so_before_the_clip():
+    def amplified(self, loss, startup_program, params_grads):
+        pairs = [(parameter, 100 * gradient) for parameter, gradient in params_grads]
+        return paddle.optimizer.SGD._apply_optimize(self, loss, startup_program, pairs)
+
+    model, optimizer = sgd_with(_apply_optimize=amplified)
+    optimizer.step()
+    assert model.weight.item() == pytest.approx(-1)
+
+
+def test_a_class_keeps_its_methods_for_the_state_and_may_call_them_in_its_constructor():
+    def construct(self, learning_rate, parameters, grad_clip):
+        paddle.optimizer.SGD.__init__(self, learning_rate, parameters, grad_clip=grad_clip)
+        self.first = self.state_dict()
+
+    _, optimizer = sgd_with(
+        __init__=construct, state_dict=lambda _, full=True: {"full": full}, load_state_dict=lambda *_: "mine"
+    )
+    assert (optimizer.first, optimizer.state_dict(full=False)) == ({"full": True}, {"full": False})
+    assert optimizer.load_state_dict({}) == "mine"
+
+
+def test_an_attribute_that_we_need_is_not_overwritten():
+    with pytest.raises(ValueError, match="attribute `updater`"):
+        sgd_with(updater=1)
+
+
+def test_a_step_of_its_own_does_not_skip_for_ever():
+    model, optimizer = sgd_with(step=lambda _: None)
+    scaler = enabled_scaler(use_dynamic_loss_scaling=False)
+    with pytest.raises(FloatingPointError, match="weight"):
+        for _ in range(60):
+            scaler.scale(model.weight.sum() * float("nan")).backward()
+            apply_update(optimizer, scaler)
+
+
+def test_a_shallow_copy_steps_at_its_own_rate():
+    model = paddle.nn.Linear(1, 1)
+    twin = copy.copy(Lion(0.1, parameters=model.parameters()))
+    twin.set_lr(0.5)
+    model.bias.sum().backward()
+    twin.step()
+    assert model.bias.item() == -0.5

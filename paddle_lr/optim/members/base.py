@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import paddle
@@ -14,19 +13,6 @@ from ..state import Commit, TensorState
 
 if TYPE_CHECKING:
     from ..average import Average
-
-
-class WeakLink:
-    """A weak reference that follows its target into a copy or a pickle.
-
-    An optimizer owns its updater. With a strong reference back, its state would outlive `del optimizer`.
-    """
-
-    def __init__(self, target: Any) -> None:
-        self.get: Callable[[], Any] = weakref.ref(target)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WeakLink, (self.get(),)
 
 
 class Applied(NamedTuple):
@@ -55,12 +41,8 @@ class Member:
     drops_gradients = False
 
     def __init__(self, optimizer: Any, table: Table) -> None:
-        self._link = WeakLink(optimizer)
+        self.optimizer = optimizer
         self.table = table
-
-    @property
-    def optimizer(self) -> Any:
-        return self._link.get()
 
     def select(self, gradients: Gradients, clip: Any) -> Gradients:
         """Return the gradients that take part in the update, dense where they must be. This may refuse them."""

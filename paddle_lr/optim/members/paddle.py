@@ -18,6 +18,7 @@ from ...paddle_internals.ops import dense
 from ...paddle_internals.optimizers import Gradients, coefficient_of, option_of, rate_for
 from ...paddle_internals.sharding import may_be_sliced, parameter_name, slice_name
 from .. import sparse, state
+from ..clip import clip_gradients
 from ..settings.table import Row, Table
 from ..splits import Splits
 from ..state import Commit, TensorState
@@ -82,14 +83,17 @@ class PaddleMember(Member):
         return False
 
     def applies_clip(self, clip: Any, gradients: Gradients) -> bool:
-        """Paddle may change the placements of distributed gradients before it clips them."""
-        return self._has_distributed_tensors
+        """Paddle may move distributed gradients before its clip, and a user's class may change any before it."""
+        return self._has_distributed_tensors or self.traits.overrides_apply
 
     def prepare(self, gradients: Gradients, extras: Extras) -> Commit:
         self.table.readings(self.optimizer)  # This refuses a wrong scheduler.
         if ranks.are_connected():
             self._check_slices([tensor for tensor, _ in gradients])
-        return partial(self._update, gradients, extras.clip)
+        clip = extras.clip
+        if clip is not None and not self.table.has_one_norm:
+            clip = partial(clip_gradients, self.table, clip)
+        return partial(self._update, gradients, clip)
 
     def _check_slices(self, tensors: list[paddle.Tensor]) -> None:
         are_sliced = any(parameter_name(tensor.name) != tensor.name for tensor in tensors)

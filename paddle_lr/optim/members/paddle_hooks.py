@@ -36,10 +36,12 @@ _HOOKS = (
 
 
 @cache
-def with_hooks(plain_class: type) -> type:
+def with_hooks(plain_class: Any) -> type:
     """Return the subclass that the builders use. Paddle chooses code paths by its name, and checkpoints store that."""
     names = {key: getattr(plain_class, key) for key in ("__module__", "__qualname__", "__doc__")}
     members = {**names, "_plain_class": plain_class, "declared_traits": traits_of(plain_class)}
+    if any("load_state_dict" in vars(cls) for cls in plain_class.__mro__ if not cls.__module__.startswith("paddle.")):
+        members["load_state_dict"] = plain_class.load_state_dict  # A user's own must not become an alias.
     return type(plain_class)(plain_class.__name__, (PaddleHooks, plain_class), members)
 
 
@@ -63,12 +65,24 @@ class PaddleHooks(UpdaterOwner):
 
     def attach_table(self, table: Table, uses_views: bool, given_decay: float, keeps_masters: bool) -> None:
         """Finish the construction. The arguments are those of `PaddleMember`."""
+        if hasattr(self, "updater"):
+            raise ValueError(f"{type(self).__name__} has an attribute `updater`, which paddle_lr needs; rename it")
         self._member = PaddleMember(self, table, self._plain_class, traits_of(type(self)), uses_views, given_decay)
         keep_masters(self, keeps_masters)
         self.updater = Updater(self, table, {DEFAULT: self._member})
         has_decay = self.regularization or any(settings.decay for settings in table.settings)
         if uses_views and has_decay and isinstance(self, paddle.optimizer.SGD):
             self.regularization = RowRegularizer(self, self.regularization)
+
+    @property
+    def _is_in_constructor(self) -> bool:
+        return "_member" not in vars(self)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # Only a user's own method takes arguments, and it knows of no average.
+        if self._is_in_constructor or ((args or kwargs) and self.updater.average is None):
+            return super(UpdaterOwner, self).state_dict(*args, **kwargs)
+        return super().state_dict(*args, **kwargs)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         overrides_step = self._member.traits.overrides_step
@@ -96,7 +110,8 @@ class PaddleHooks(UpdaterOwner):
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any) -> Any:
         if paddle.in_dynamic_mode():
             if not isinstance(params_grads, dict):
-                return self.updater.step(params_grads)
+                return super()._apply_optimize(loss, startup_program, params_grads)
+            require_training_weights(self._member.table.parameters, "make an update")
             # The constructor of a user's class has made Paddle's parameter groups, which come one by one.
             params_grads = {**params_grads, "params": self._member.select(params_grads["params"], self._grad_clip)}
         return super(UpdaterOwner, self)._apply_optimize(loss, startup_program, params_grads, *args, **kwargs)
@@ -152,7 +167,7 @@ class PaddleHooks(UpdaterOwner):
         return super()._create_param_lr(param_and_grad)
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
-        if isinstance(parameters, dict):
+        if isinstance(parameters, dict) or self._is_in_constructor:
             return super()._create_accumulators(block, parameters)
         parameters = list(parameters)
         member = self._member

@@ -40,6 +40,7 @@ from ..state import (
     refuse_plain_values,
     require_distinct_names,
 )
+from ..swapping import require_training_weights
 from ..updater import Updater, UpdaterOwner
 from .base import Applied, Extras, Member
 from .idle import IdleLayers
@@ -248,6 +249,7 @@ class RuleMember(Member):
         return self.parameters
 
     def flat_state(self) -> dict[str, Any]:
+        require_training_weights(self.parameters, "save the optimizer")
         require_distinct_names(self.parameters)
         slots = {parameter: _slots_of(state) for parameter, state in self.states.items()}
         flat_state = flattened(slots, {parameter for parameter, state in self.states.items() if state.rule.is_paddles})
