@@ -104,7 +104,7 @@ class RuleMember(Member):
 
     def argument_of(self, parameter: paddle.Tensor, key: str) -> Any:
         """Return an argument that follows no schedule, from the parameter's row or else from the optimizer."""
-        row_arguments = self.table.settings_of(parameter).arguments
+        row_arguments = self.table.settings_of(parameter).arguments if self.table.has_arguments else {}
         return row_arguments[key] if key in row_arguments else self.arguments.get(key)
 
     def sparse_refusal(self, parameter: paddle.Tensor, problem: str) -> ValueError:
