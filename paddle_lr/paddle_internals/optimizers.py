@@ -123,15 +123,8 @@ def state_of_master(optimizer: Any, master: paddle.Tensor) -> AbstractContextMan
 
 def run_paddles_update(optimizer: Any, plain_class: Any, gradients: Gradients, clip: Any, uses_masters: bool) -> None:
     """Run the update of `plain_class`, with this clip. Without master weights, Paddle's code is faster."""
-    attributes = vars(optimizer)
-    previous_clip = optimizer._grad_clip
-    used_masters = optimizer._multi_precision
-    attributes.update(_grad_clip=clip, _multi_precision=uses_masters)
-    try:
+    with replaced(optimizer, {"_grad_clip": clip, "_multi_precision": uses_masters}):
         plain_class._apply_optimize(optimizer, loss=None, startup_program=None, params_grads=gradients)
-    finally:
-        optimizer._grad_clip = previous_clip
-        optimizer._multi_precision = used_masters
 
 
 def regularized(optimizer: Any, parameter: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:

@@ -82,22 +82,15 @@ class Accumulator:
 
         A line that is left from a hand-written loop would update twice, or lose a window's first batches.
         """
-        attributes = vars(self._optimizer)
         original = getattr(self._optimizer, method)
-        was_instance_attribute = method in attributes
 
         def checked(*args: Any, **kwargs: Any) -> Any:
             if not self._is_updating and (method == "step" or self._losses):
                 raise RuntimeError(f"run.backward() does optimizer.{method}() itself; remove that call from the loop")
             return original(*args, **kwargs)
 
-        attributes[method] = checked
-        try:
+        with replaced(self._optimizer, {method: checked}):
             yield
-        finally:
-            del attributes[method]
-            if was_instance_attribute:
-                attributes[method] = original
 
     def add(self, loss: paddle.Tensor, count: float) -> None:
         if count:

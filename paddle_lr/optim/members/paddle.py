@@ -96,8 +96,9 @@ class PaddleMember(Member):
         return partial(self._update, gradients, clip)
 
     def _check_slices(self, tensors: list[paddle.Tensor]) -> None:
-        are_sliced = any(parameter_name(tensor.name) != tensor.name for tensor in tensors)
-        if are_sliced and option_of(self.optimizer, "use_multi_tensor"):
+        if not option_of(self.optimizer, "use_multi_tensor"):
+            return
+        if any(parameter_name(tensor.name) != tensor.name for tensor in tensors):
             raise ValueError("use_multi_tensor would keep updating the slices of the first step; remove that key")
 
     def _update(self, gradients: Gradients, clip: Any) -> None:

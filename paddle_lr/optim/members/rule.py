@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
@@ -12,15 +11,13 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from ...config import values
-from ...config.errors import argument, shown
+from ...config.errors import argument
 from ...config.settings import DECAY, DEFAULT
 from ...distributed import ranks
 from ...paddle_internals import fleet, optimizers
-from ...paddle_internals.dtypes import dtype_of
 from ...paddle_internals.layers import has_memory
-from ...paddle_internals.ops import as_array, copy_to, dense
+from ...paddle_internals.ops import dense
 from ...paddle_internals.optimizers import Gradients, coefficient_of, rate_attribute_of, rate_for, scheduler_of
-from ...paddle_internals.sharding import local_tensor, may_be_sliced
 from .. import sparse
 from ..clip import is_plain_global_clip
 from ..engine import fused, tensor_ops
@@ -31,10 +28,8 @@ from ..settings.arguments import checked, table_for_groups
 from ..settings.table import Row, Table
 from ..splits import Splits
 from ..state import (
-    MASTER,
     SCHEDULER,
     Commit,
-    SlotKind,
     TensorState,
     flattened,
     refuse_plain_values,
@@ -44,6 +39,7 @@ from ..swapping import require_training_weights
 from ..updater import Updater, UpdaterOwner
 from .base import Applied, Extras, Member
 from .idle import IdleLayers
+from .rule_state import saved_slots, stage_states
 
 Overrides = tuple[tuple[str, Any], ...]
 
@@ -113,10 +109,8 @@ class RuleMember(Member):
     def select(self, gradients: Gradients, clip: Any) -> Gradients:
         if self._idle_layers:
             gradients = self._idle_layers.without_idle(gradients)
-        if ranks.are_connected():
-            self.refuse_splits(self.splits.are_sliced([tensor for tensor, _ in gradients]))
-        else:
-            self.refuse_splits(are_sliced=False)
+        are_sliced = ranks.are_connected() and self.splits.are_sliced([tensor for tensor, _ in gradients])
+        self.refuse_splits(are_sliced)
         if all(gradient.is_dense() for _, gradient in gradients):
             return gradients
         for tensor, gradient in gradients:
@@ -251,7 +245,7 @@ class RuleMember(Member):
     def flat_state(self) -> dict[str, Any]:
         require_training_weights(self.parameters, "save the optimizer")
         require_distinct_names(self.parameters)
-        slots = {parameter: _slots_of(state) for parameter, state in self.states.items()}
+        slots = {parameter: saved_slots(state) for parameter, state in self.states.items()}
         flat_state = flattened(slots, {parameter for parameter, state in self.states.items() if state.rule.is_paddles})
         scheduler = scheduler_of(self.optimizer)
         if scheduler is not None:
@@ -304,56 +298,3 @@ def attach_table(optimizer: RuleOptimizer, table: Table, keeps_masters: bool) ->
     member.table = table.over(member.table)
     optimizers.keep_masters(optimizer, keeps_masters)
     optimizer.updater = Updater(optimizer, member.table, {DEFAULT: member})
-
-
-def _slots_of(state: ParameterState) -> dict[str, paddle.Tensor]:
-    if state.rule.copies:
-        state.take_up_writes()
-    slots = {}
-    if state.has_moved:
-        if state.master is not None:
-            slots[MASTER] = state.master
-        slots.update(zip(state.rule.formula.states, state.slots))
-    number_slots = [slot for slot in state.rule.slots(dtype_of(state.whole)) if slot.kind is SlotKind.NUMBER]
-    for slot, number in zip(number_slots, state.numbers):
-        slots[slot.name] = paddle.to_tensor([number], slot.dtype, paddle.CPUPlace())
-    return slots
-
-
-def stage_states(saved: TensorState, states: Mapping[paddle.Tensor, ParameterState]) -> Commit:
-    """Check a state. Nothing changes until the result is called, which copies it one tensor at a time."""
-    for parameter, state in states.items():
-        _check_saved(saved.get(parameter, {}), state)
-
-    def commit() -> None:
-        for parameter, state in states.items():
-            slots = saved.get(parameter, {})
-            place = local_tensor(parameter).place
-            state.restore([], None, ())  # The old state goes first, so that the device never has both.
-            state.restore(
-                [copy_to(slots[name], place) for name in state.rule.formula.states if name in slots],
-                copy_to(slots[MASTER], place) if MASTER in slots else None,
-                tuple(float(as_array(slots[name]).item()) for name in state.rule.numbers if name in slots),
-            )
-
-    return commit
-
-
-def _check_saved(saved: Mapping[str, Any], state: ParameterState) -> None:
-    rule = state.rule
-    kinds = {slot.name: slot.kind for slot in rule.slots(dtype_of(state.whole))}
-    given = saved.keys() - {MASTER}
-    has_only_idled = rule.counts_idle_steps and given == set(rule.numbers)
-    if given and given != kinds.keys() and not has_only_idled:
-        raise state.refusal(
-            f"has the state {shown(sorted(given))}, but this optimizer keeps {shown(sorted(kinds))}; "
-            "to change the optimizer, load only the model, with optimizer=None"
-        )
-    for name, value in saved.items():
-        shape = list(value.shape)
-        may_be_slice = len(shape) == 1 and may_be_sliced(state.whole)  # Its length is checked at the first update.
-        if kinds.get(name) is SlotKind.NUMBER:
-            if math.prod(shape) != 1:
-                raise state.refusal(f"has one number as its {name}, but the state has the shape {shape}")
-        elif shape != state.whole.shape and not may_be_slice:
-            raise state.refusal(f"has the shape {list(state.whole.shape)}, but its state has {shape}")

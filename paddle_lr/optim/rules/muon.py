@@ -19,7 +19,8 @@ from ..engine.buckets import Bucket, ParameterState
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
 from ..members.base import Applied, Extras
-from ..members.rule import Overrides, RuleMember, RuleOptimizer, stage_states
+from ..members.rule import Overrides, RuleMember, RuleOptimizer
+from ..members.rule_state import stage_states
 from ..settings.matrices import Role, role_by_name
 from ..settings.table import Row, Table
 from ..state import MASTER, Commit, TensorState
