@@ -24,6 +24,7 @@ from .integrations.suite_scripts.configure import configure_suite as configure_s
 from .optim.apply_update import apply_update as apply_update
 from .optim.average import EMA as EMA
 from .optim.averaged_weights import averaged_weights as averaged_weights
+from .optim.rules.adam import Adam as Adam
 from .optim.rules.adamw import AdamW as AdamW
 from .optim.rules.lamb import Lamb as Lamb
 from .optim.rules.lars import LARS as LARS
@@ -31,6 +32,8 @@ from .optim.rules.lars import multi_lars as multi_lars
 from .optim.rules.lion import Lion as Lion
 from .optim.rules.muon import Muon as Muon
 from .optim.rules.schedule_free import ScheduleFreeAdamW as ScheduleFreeAdamW
+from .optim.rules.sgd import SGD as SGD
+from .optim.rules.sgd import Momentum as Momentum
 from .optim.settings.description import describe as describe
 from .optim.settings.description import group_lrs as group_lrs
 from .run.output_folder import check_args as check_args

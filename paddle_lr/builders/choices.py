@@ -17,14 +17,15 @@ from ..config.section import EMA, SECTION_KEYS, Section
 from ..config.settings import DECAY, DEFAULT, OptimizerChoice, Scheduled, is_scheduled
 from ..config.top_level import warn_of_unindented
 from ..optim.members.paddle import EXEMPTION_ARGUMENTS
-from ..optim.rules.muon import Muon
 from ..optim.settings.arguments import CHECKS
-from ..optim.traits import FUSED, PADDLES, Traits, traits_of
+from ..optim.traits import FUSED, OURS, PADDLES, Traits, traits_of
 from .registry import OPTIMIZERS, SCHEDULERS
 
 _SUPPLIED = ("learning_rate", "parameters")
 _GROUPS_SUPPLIED = (*_SUPPLIED, "weight_decay", "grad_clip")
 _FUSED_KEY = "fused"
+_COMPACT_KEY = "compact"
+_FUSED_KEYS = (_FUSED_KEY, _COMPACT_KEY)
 # Any optimizer takes this key, also one whose constructor does not.
 MASTERS_KEY = "multi_precision"
 _FUNCTION_KEYS = (*EXEMPTION_ARGUMENTS, "lr_ratio")
@@ -149,13 +150,17 @@ def _class_of(written: OptimizerChoice, extra_keys: Collection[str], supplied: C
     cls = OPTIMIZERS.named_in(written.written, written.place)
     extra_keys = (*extra_keys, MASTERS_KEY)
     if cls in FUSED:
-        extra_keys = (*extra_keys, _FUSED_KEY)
-        is_fused = values.flag(written.written.get(_FUSED_KEY, False), written.place.at(_FUSED_KEY))
-        if is_fused:
+        extra_keys = (*extra_keys, *_FUSED_KEYS)
+        # Our class refuses `compact` without `fused`.
+        if any(values.flag(written.written.get(key, False), written.place.at(key)) for key in _FUSED_KEYS):
             cls = FUSED[cls]
-    elif cls in (*PADDLES, Muon) and _FUSED_KEY in written.written:
-        problem = "only AdamW, Lamb, LARS, Lion and ScheduleFreeAdamW have a fused step; remove this key"
-        raise written.place.at(_FUSED_KEY).error(problem)
+    elif cls in PADDLES:
+        names = ", ".join(ours.__name__ for ours in (*FUSED, *OURS))
+        key = next(filter(written.written.__contains__, _FUSED_KEYS), None)
+        if key:
+            raise written.place.at(key).error(
+                f"{cls.__name__} has no fused update; remove this key, or use one of {names}"
+            )
     if DECAY in extra_keys:
         extra_keys = (*extra_keys, EMA)
     for key, remedy in _ELSEWHERE.items():
@@ -169,7 +174,9 @@ def _choice(owner: str, written: OptimizerChoice, extra_keys: Collection[str], s
     cls = _class_of(written, extra_keys, supplied)
     place = written.place
     traits = traits_of(cls)
-    given = {key: value for key, value in written.arguments.items() if key != _FUSED_KEY or schema_of(cls).takes(key)}
+    given = {
+        key: value for key, value in written.arguments.items() if key not in _FUSED_KEYS or schema_of(cls).takes(key)
+    }
     if owner == DEFAULT:  # There it is the section's average, whatever the constructor takes.
         given.pop(EMA, None)
     arguments = {key: _argument(cls, traits, key, value, place.at(key)) for key, value in given.items()}

@@ -10,7 +10,7 @@ import paddle
 from ..config.section import Section
 from ..config.settings import DECAY, DEFAULT, Decay
 from ..optim.members.paddle import EXEMPTION_ARGUMENTS
-from ..optim.members.rule import RuleOptimizer
+from ..optim.members.rule_optimizer import RuleOptimizer
 from ..optim.settings.table import Settings, Table
 from .choices import Choice
 

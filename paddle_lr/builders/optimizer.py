@@ -20,9 +20,8 @@ from ..distributed import ranks
 from ..optim import sparse
 from ..optim.average import Average
 from ..optim.clip import RowClip, WholeTensorClip
-from ..optim.members import rule
 from ..optim.members.paddle_hooks import missing_hook, with_hooks
-from ..optim.members.rule import RuleOptimizer
+from ..optim.members.rule_optimizer import RuleOptimizer, attach_table
 from ..optim.settings.matrices import roles_in
 from ..optim.settings.membership import owners_of
 from ..optim.settings.names import Model, ModelIndex
@@ -180,7 +179,7 @@ def _check_parallel_mode(optimizer: Any, section: Section, model: ModelIndex) ->
         name = "a section with several optimizers" if updater.is_combined else f"our {type(optimizer).__name__}"
         raise section.place.at("name").error(
             f"the model has distributed tensors, and Paddle's shard_optimizer does not take {name}; "
-            "use one AdamW without `fused`, or SGD, or shard with fleet"
+            "use one AdamW or SGD without `fused`, or shard with fleet"
         )
 
 
@@ -251,7 +250,9 @@ class _Builder:
         uses_views = bool(rows) and not is_ours and self._needs_views(choice, arguments, exempt)
         cls: Any = choice.cls if is_ours or not rows else with_hooks(choice.cls)
         if exempt:
-            arguments |= decay.exemption_arguments(choice, self.table)
+            exemption_arguments = decay.exemption_arguments(choice, self.table)
+            if not is_ours:  # Ours read the table.
+                arguments |= exemption_arguments
         if clip is not None:
             arguments["grad_clip"] = clip
         rate = self._rate_for(choice)
@@ -260,7 +261,7 @@ class _Builder:
             optimizer = cls(learning_rate=rate, parameters=parameters, **arguments)
         decay.check_reach(optimizer, choice, strength, [row.settings for row in rows])
         if is_ours:
-            rule.attach_table(optimizer, self.table, has_masters)
+            attach_table(optimizer, self.table, has_masters)
         elif rows:
             given_decay = decay.default_decay(choice) if strength is None else strength
             optimizer.attach_table(self.table, uses_views, given_decay, has_masters)

@@ -14,6 +14,7 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed.parts import Part
+from ..optim.rules.sgd import SGD
 from ..optim.settings.description import describe, group_lrs
 from ..optim.settings.table import updater_of
 from ..optim.state import EMA_SLOTS, MASTER, NamedState, plain_values
@@ -175,7 +176,7 @@ def _slots_by_parameter(arrays: Mapping[str, Any]) -> NamedState:
 def _uses_master(optimizer: Any, parameter: paddle.Tensor, slots: Mapping[str, Any]) -> bool:
     updater = updater_of(optimizer)
     member = updater.member_for(parameter).optimizer if updater else optimizer
-    has_moved = slots.keys() - {MASTER, *EMA_SLOTS} or isinstance(member, paddle.optimizer.SGD)
+    has_moved = slots.keys() - {MASTER, *EMA_SLOTS} or isinstance(member, (paddle.optimizer.SGD, SGD))
     return bool(has_moved and keeps_masters(member))
 
 

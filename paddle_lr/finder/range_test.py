@@ -94,7 +94,7 @@ def find_lr(
     losses: list[float] = []
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
     with bar, restored_afterwards(model, optimizer, loss_fn, scheduler, scaler), closing(batches), ExitStack() as stack:
-        accumulator = Accumulator([model], reducers.reducer_for(optimizer), scaler, accumulate)
+        accumulator = Accumulator([model], reducers.reducer_for(optimizer, [model]), scaler, accumulate)
         stack.enter_context(accumulator.active())
         raw, kept = tee(_losses(model, accumulator, batches, _on_batches(loss_fn), scheduler))
         for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):

@@ -14,7 +14,7 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed.ranks import from_every_rank
-from ..optim.members.rule import RuleOptimizer
+from ..optim.members.rule_optimizer import RuleOptimizer
 from ..optim.settings.names import named_parameters
 from ..optim.settings.table import has_ema, table_of, trained_by
 from ..optim.state import MASTER, MASTERS, NAME_TABLE, SCHEDULER, NamedState, by_parameter, plain_values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Optional
@@ -10,15 +11,18 @@ import paddle
 
 from ..config import values
 from ..config.errors import argument, shown
-from ..paddle_internals.dtypes import is_half
+from ..paddle_internals.dtypes import dtype_of, is_half
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
-from ..paddle_internals.ops import as_array, copy_of, copy_to
-from ..paddle_internals.sharding import has_temporary_slices, local_tensor, may_be_sliced, placed_like
-from .engine import fused as fused_step
-from .engine import tensor_ops
-from .engine.buckets import Bucket, ParameterState, layout_of
+from ..paddle_internals.ops import as_array, cast, copy_of, copy_to
+from ..paddle_internals.sharding import are_plain, has_temporary_slices, local_tensor, may_be_sliced, placed_like
+from .engine import proof, tensor_ops
+from .engine.backends import require_kernel
+from .engine.buckets import Bucket, Plan, contiguous, fingerprints
+from .engine.fused import FusedStep
+from .engine.parameter_state import ParameterState, layout_of
 from .engine.rule import Rule
+from .kernels.arguments import Shared
 from .kernels.formula import AVERAGE, Share
 from .settings.names import Model, ModelIndex
 from .splits import Splits
@@ -28,6 +32,7 @@ from .writes import Loads
 
 _RULE = Rule(AVERAGE, lambda numbers, **_: (Share(0), numbers))
 _AVERAGE, _UPDATES = EMA_SLOTS
+_NOTHING: frozenset[paddle.Tensor] = frozenset()
 MasterOf = Callable[[paddle.Tensor], Optional[paddle.Tensor]]
 
 
@@ -35,10 +40,41 @@ def _no_master(parameter: paddle.Tensor) -> None:
     return None
 
 
+class _Rest:
+    """Moves the averages that no optimizer's kernel has `done`. It keeps its plan between updates."""
+
+    def __init__(
+        self, done: frozenset[paddle.Tensor], states: Mapping[paddle.Tensor, ParameterState], is_fused: bool
+    ) -> None:
+        self.done = done
+        self.wholes = [whole for whole in states if whole not in done]
+        self._states = [states[whole] for whole in self.wholes]
+        self._averages = [state.parameter for state in self._states]
+        self._is_fused = is_fused
+        self._seen: list[Any] = []
+
+    def move_towards(self, weights: Sequence[paddle.Tensor], share: float) -> None:
+        seen = fingerprints(self._averages, weights)
+        if seen != self._seen:
+            self._plan = Plan(self._states, weights, multi_precision=False)
+            self._kernels = FusedStep(self._plan.states) if self._is_fused and self._plan.states else None
+            self._seen = seen
+        buckets = [Bucket.of(Share(share), *part) for part in self._plan.shares(weights)]
+        for bucket in buckets:
+            (proof if self._is_fused else tensor_ops).prove(bucket)
+        if self._kernels:
+            self._kernels.step(buckets, Shared())
+        else:
+            tensor_ops.step(buckets)
+
+
 class Average:
     """Keeps a moving average of each tensor, from the first `start` that names the tensor.
 
     It covers what this rank updates, which under sharding is some of the tensors, or slices of them.
+
+    Attributes:
+        revision: Changes whenever a tensor gets another average, or its first.
     """
 
     is_in_model = False
@@ -65,13 +101,21 @@ class Average:
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
         self._placements: dict[paddle.Tensor, Any] = {}
         self._addresses: list[int] = []
-        self._left_to_kernel: set[paddle.Tensor] = set()
+        self._unstarted = list(self.tensors)
+        self._last_started: list[paddle.Tensor] = []
+        self._left_to_kernel = _NOTHING
+        self._rest = _Rest(_NOTHING, {}, is_fused)
+        self._rest_revision = 0
+        self.revision = 0
 
     def start(self, tensors: Iterable[paddle.Tensor], master_of: MasterOf = _no_master) -> None:
         """Start the averages of these parameters or slices, where they have none yet.
 
         `master_of` returns a 16-bit parameter's master weight, if it has one.
         """
+        tensors = list(tensors)
+        if len(tensors) == len(self._last_started) and all(map(operator.is_, tensors, self._last_started)):
+            return
         for tensor in tensors:
             whole = self._register(tensor)
             if whole not in self._states and whole in self._covered:
@@ -80,27 +124,31 @@ class Average:
                 self._states[whole] = ParameterState(average, _RULE)
                 self._loads[whole].saw_update()
                 self._started_loads.append(self._loads[whole])
+                self.revision += 1
+        self._last_started = tensors
 
     def start_all(self, master_of: MasterOf = _no_master) -> None:
-        changing = (tensor for tensor in self.tensors if not tensor.stop_gradient or tensor in self.statistics)
-        self.start(changing, master_of)
+        changing = [tensor for tensor in self._unstarted if not tensor.stop_gradient or tensor in self.statistics]
+        if changing:
+            self.start(changing, master_of)
+            self._unstarted = [tensor for tensor in self._unstarted if tensor not in self._states]
 
     def follow_model(self) -> None:
         """Follow a model that has gone to another device or dtype, or has been loaded with other weights."""
-        tensors = [self._local(whole) for whole in self._states]
+        tensors = list(self._states)
+        if self._slices or not are_plain(tensors):
+            tensors = list(map(self._local, tensors))
         addresses = list(map(paddle.Tensor.data_ptr, tensors))
         if addresses != self._addresses:
             for tensor, state in zip(tensors, self._states.values()):
                 if str(tensor.place) != str(state.parameter.place):
                     state.parameter = copy_to(state.parameter, tensor.place)
-                dtype = getattr(paddle, layout_of(tensor, tensor, False).real)
-                if dtype != state.parameter.dtype:
-                    state.parameter = state.parameter.astype(dtype)
+                state.parameter = cast(state.parameter, layout_of(tensor, tensor, False).real)
             self._addresses = addresses
-        for loads in self._started_loads:
-            if loads.is_pending:
-                whole = loads.parameter
-                loads.restart(self._states[whole].parameter, self._weight(whole, _no_master))
+            self.revision += 1
+        for loads in filter(operator.attrgetter("is_pending"), self._started_loads):
+            whole = loads.parameter
+            loads.restart(self._states[whole].parameter, self._weight(whole, _no_master))
 
     def _register(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Remember how the tensor is sliced or placed, and return its whole parameter."""
@@ -130,36 +178,31 @@ class Average:
         decay = min(self.decay, number / (number + 9)) if self.warmup else self.decay
         return 1 - decay
 
-    def leave_to_kernel(self, buckets: Sequence[Bucket]) -> fused_step.Averages:
-        """Return the averages that a fused step of these buckets moves. The next `advance` moves only the others."""
-        averages = {state.whole: self._states[state.whole].parameter for bucket in buckets for state in bucket.states}
-        self._left_to_kernel = set(averages)
-        return fused_step.Averages(averages, self._share)
+    def tensors_for(self, states: Sequence[ParameterState]) -> list[paddle.Tensor]:
+        """Return the averages of an optimizer's parameters, for a kernel that writes to them as it updates those."""
+        averages = [self._states[state.whole].parameter for state in states]
+        for state, average in zip(states, averages):
+            if (average.shape, dtype_of(average), str(average.place)) != (state.shape, state.layout.real, state.device):
+                raise state.refusal("no longer has the shape, dtype or device of its average; build a new optimizer")
+        return averages
+
+    def leave_to_kernel(self, parameters: frozenset[paddle.Tensor]) -> float:
+        """Return the share by which a kernel moves these averages. The next `advance` moves only the others."""
+        self._left_to_kernel = parameters
+        return self._share
 
     def advance(self, master_of: MasterOf = _no_master) -> None:
-        buckets: dict[Any, Bucket] = {}
         done = self._left_to_kernel
-        self._left_to_kernel = set()
-        with paddle.no_grad(), outside_auto_cast():
-            for tensor, state in self._states.items():
-                if done and tensor in done:  # A tensor is slow to hash.
-                    continue
-                weight = self._weight(tensor, master_of)
-                if not weight.is_contiguous():
-                    weight = weight.contiguous()
-                state.follow(weight, False)
-                if not state.size:
-                    continue
-                bucket = buckets.get(state.kind)
-                if bucket is None:
-                    bucket = Bucket(Share(self._share), [], [])
-                    buckets[state.kind] = bucket
-                bucket.states.append(state)
-                bucket.gradients.append(weight)
-            engine: Any = fused_step if self._is_fused else tensor_ops
-            for bucket in buckets.values():
-                engine.prove(bucket.states[0])
-            engine.step(list(buckets.values()))
+        self._left_to_kernel = _NOTHING
+        if self._rest.done is not done or self._rest_revision != self.revision:
+            self._rest = _Rest(done, self._states, self._is_fused)
+            self._rest_revision = self.revision
+        wholes = self._rest.wholes
+        if wholes:
+            are_weights = not self._slices and are_plain(wholes) and 2 not in map(paddle.Tensor.element_size, wholes)
+            with paddle.no_grad(), outside_auto_cast():
+                weights = wholes if are_weights else [self._weight(whole, master_of) for whole in wholes]
+                self._rest.move_towards(contiguous(weights), self._share)
         for loads in self._started_loads:
             loads.saw_update()
         self.updates += 1
@@ -209,6 +252,10 @@ class Average:
             self._states = {}
             self.updates = updates
             self._addresses = []
+            self._last_started = []
+            self._unstarted = list(self.tensors)
+            self._rest = _Rest(_NOTHING, {}, self._is_fused)
+            self.revision += 1
             for tensor, saved in averages.items():
                 average = copy_to(saved, local_tensor(tensor).place)
                 self._states[self._register(tensor)] = ParameterState(average, _RULE)
@@ -256,7 +303,7 @@ class EMA(Average):
         if self._is_fused and self.tensors:
             first = self.tensors[0]
             layout = layout_of(first, first, False)
-            fused_step.require_kernel(first.place, AVERAGE, layout._replace(parameter=layout.real))
+            require_kernel(first.place, AVERAGE, layout._replace(parameter=layout.real))
         self.start_all()
 
     def update(self) -> None:

@@ -36,11 +36,6 @@ def clip_gradients(table: Table, clip: Any, gradients: Gradients, known_norm: fl
     return [(tensor, gradient if tensor.ndim else gradient.reshape([])) for tensor, gradient in clipped]
 
 
-def is_plain_global_clip(clip: Any) -> bool:
-    """Say whether the clip only takes one norm. Fleet's, and a user's subclass, do more."""
-    return type(clip) in (paddle.nn.ClipGradByGlobalNorm, RowClip)
-
-
 def _clip_each_share(table: Table, clip: Any, gradients: Gradients) -> Gradients:
     """Call each clip once for each set of gradients that shares a norm."""
     if table.has_one_norm:

@@ -30,6 +30,8 @@ _OTHER_KEYS = (SCHEDULER, NAME_TABLE, MASTERS, TRAINING_WEIGHTS)
 MASTER = "master"
 # The count stands beside each average, so any part of a state has it, in any trainer's format.
 EMA_SLOTS = ("ema", "ema_updates")
+# The number of updates of a compact optimizer, which its random bits depend on. It also stands beside each state.
+COMPACT_UPDATES = "compact_updates"
 _SLOT = re.compile(r"(?:fp32_master_\d+_)?(.+)_\d+")
 _EMA_KEY = re.compile(rf"(.+?)_(?:fp32_master_\d+_)?({'|'.join(EMA_SLOTS)})_\d+")
 
@@ -192,10 +194,19 @@ def without_averages(state: TensorState) -> TensorState:
     return others
 
 
+def without_compact_count(slots: Mapping[str, Any]) -> dict[str, Any]:
+    return {slot: value for slot, value in slots.items() if slot != COMPACT_UPDATES}
+
+
+def is_compact(flat_state: Mapping[str, Any]) -> bool:
+    return any(str(key).endswith(f"_{COMPACT_UPDATES}_0") for key in flat_state)
+
+
 def stage_accumulators(
     optimizer: Any, plain_class: Any, state: TensorState, name_of: Callable[[paddle.Tensor], str]
 ) -> Commit:
     """Check a state for one of Paddle's optimizers, by letting a copy of it make its own."""
+    state = {tensor: without_compact_count(slots) for tensor, slots in state.items()}
     scratch = accumulators.with_state_for(optimizer, list(state))
     made = by_parameter(plain_class.state_dict(scratch), {tensor.name: tensor.name for tensor in state})
     for tensor, slots in state.items():
@@ -205,14 +216,16 @@ def stage_accumulators(
         for tensor, slots in state.items():
             for slot, value in slots.items():
                 target = made[tensor.name][slot]
-                fill(target, value if dtype_of(value) == dtype_of(target) else widened_array(as_array(value)))
+                if dtype_of(value) != dtype_of(target):
+                    value = widened_array(as_array(value)).astype(dtype_of(target))
+                fill(target, value)
         accumulators.adopt(optimizer, scratch)
 
     return commit
 
 
 def _check_accumulators(name: str, saved: Mapping[str, Any], needed: Mapping[str, Any], plain_class: type) -> None:
-    # A run without master weights continues with them. They start at the weights, and its state becomes float32.
+    # A compact run, or one without master weights, continues with them. They start at the weights; its state widens.
     if needed.keys() not in (saved.keys(), {*saved, MASTER}):
         raise ValueError(
             f"{name} has the state {sorted(saved)}, but {plain_class.__name__} keeps {sorted(needed)}; "
@@ -222,7 +235,8 @@ def _check_accumulators(name: str, saved: Mapping[str, Any], needed: Mapping[str
         target = needed[slot]
         if list(value.shape) != list(target.shape):
             raise ValueError(f"the {slot} of {name} has the shape {list(value.shape)}, not {list(target.shape)}")
-        if dtype_of(value) != dtype_of(target) and not (MASTER in needed and is_half(value)):
+        may_widen = not is_half(target) and (dtype_of(value) == "bfloat16" or (MASTER in needed and is_half(value)))
+        if dtype_of(value) != dtype_of(target) and not may_widen:
             raise ValueError(f"the {slot} of {name} is {dtype_of(value)}, not {dtype_of(target)}")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import repeat
 from typing import Any
 
 import paddle
@@ -52,10 +53,7 @@ def marked_as_averaged(tensors: Iterable[paddle.Tensor], holder: Any) -> Iterato
 
 
 def any_holds_average(tensors: Iterable[paddle.Tensor]) -> bool:
-    for tensor in tensors:  # noqa: SIM110  This runs in each update, and a generator takes twice as long.
-        if _MARK in getattr(tensor, "__dict__", ()):
-            return True
-    return False
+    return any(map(hasattr, tensors, repeat(_MARK)))
 
 
 def require_training_weights(tensors: Iterable[paddle.Tensor], action: str) -> None:

@@ -9,13 +9,15 @@ from typing import Any
 import paddle
 
 from .members.rule import RuleMember
-from .rules.adamw import AdamW
+from .rules.adam import Adam
+from .rules.adamw import AdamW, AdamWMember
 from .rules.lamb import Lamb
 from .rules.lars import LARS, LarsMember
 from .rules.lion import Lion, LionMember
 from .rules.muon import Muon, MuonMember
 from .rules.schedule_free import ScheduleFreeAdamW, ScheduleFreeMember
-from .state import EMA_SLOTS
+from .rules.sgd import SGD, Momentum
+from .state import COMPACT_UPDATES, EMA_SLOTS
 
 _STEPPING_METHODS = ("step", "minimize")
 _UPDATING_METHODS = (*_STEPPING_METHODS, "_apply_optimize", "_append_optimize_op", "_create_param_lr")
@@ -91,12 +93,12 @@ PADDLES = {
     getattr(paddle.optimizer, name): traits for name, traits in _PADDLES.items() if hasattr(paddle.optimizer, name)
 }
 # What `fused: true` puts in the place of Paddle's class.
-FUSED = {paddle.optimizer.AdamW: AdamW, paddle.optimizer.Lamb: Lamb}
+FUSED = {getattr(paddle.optimizer, ours.__name__): ours for ours in (SGD, Momentum, Adam, AdamW, Lamb)}
 
 
 def _of_rule(member_class: type[RuleMember], **traits: Any) -> Traits:
     verified = _verified(*member_class.group_arguments)
-    return replace(verified, takes_l1=False, stricter_checks=member_class.stricter_checks, **traits)
+    return replace(verified, takes_l1=False, stricter_checks=member_class.special_checks, **traits)
 
 
 # Declaring a class here also lets configs name it.
@@ -110,7 +112,8 @@ _KNOWN = {**PADDLES, **OURS, **{ours: PADDLES[paddles] for paddles, ours in FUSE
 # These slots are one number for a parameter, also where it has one element, or a rank has one of its elements.
 NUMBER_SLOTS = {
     EMA_SLOTS[1],
-    *(name for member_class in RuleMember.__subclasses__() for name in member_class.rule.numbers),
+    COMPACT_UPDATES,
+    *(name for member_class in (AdamWMember, LarsMember, ScheduleFreeMember) for name in member_class.rule.numbers),
 }
 
 

@@ -15,6 +15,11 @@ def is_half(value: Any) -> bool:
     return dtype_of(value) in ("float16", "bfloat16")
 
 
+def widest_dtype(place: Any) -> str:
+    """Most custom devices have no float64."""
+    return "float64" if place.is_cpu_place() or place.is_gpu_place() else "float32"
+
+
 def numbers_of(tensor: paddle.Tensor) -> np.ndarray:
     """Return the values as an array. bfloat16 becomes float32, where `numpy()` would give its bits."""
     return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()

@@ -100,6 +100,10 @@ def is_tensor_parallel(parameter: paddle.Tensor) -> bool:
     return bool(getattr(parameter, "is_distributed", False)) and axis("model").size > 1
 
 
+def is_tied_across_stages(parameter: paddle.Tensor) -> bool:
+    return hasattr(parameter, "is_firstly_shared")
+
+
 def is_expert(parameter: paddle.Tensor) -> bool:
     """`DataParallel` leaves such a parameter to its own rank."""
     return bool(getattr(parameter, "no_sync", False))

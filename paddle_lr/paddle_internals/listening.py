@@ -15,6 +15,7 @@ import paddle
 
 # The functions that fill a layer from a saved state, in Paddle's `Layer` and in its `Model`.
 _LOADERS = {("paddle.nn.layer.layers", "set_state_dict"), ("paddle.hapi.model", "load")}
+_GRADIENT_HOOK = "gradient_hook"
 
 
 class WriteListener:
@@ -60,6 +61,17 @@ class ClearListener:
         vars(self).update(state)
 
 
+def on_gradient(parameter: paddle.Tensor, listener: Any) -> None:
+    """Call `listener.saw_gradient(id(parameter))` each time that a backward pass has added to its gradient.
+
+    Paddle cannot remove such a hook, so a parameter gets one for all its listeners.
+    """
+    is_new = _GRADIENT_HOOK not in vars(parameter)
+    _GradientHook.add(parameter, _GRADIENT_HOOK, listener)
+    if is_new:
+        parameter._register_backward_hook(vars(parameter)[_GRADIENT_HOOK])
+
+
 @contextmanager
 def loading(tensors: Iterable[paddle.Tensor]) -> Iterator[None]:
     """Tell the listeners of these tensors that we load them. Any state that the block restores goes with them."""
@@ -81,7 +93,7 @@ def listeners_of(tensor: paddle.Tensor) -> list[WriteListener]:
 class _Hook:
     def __init__(self, parameter: paddle.Tensor, method: str) -> None:
         self._parameter: Any = weakref.ref(parameter)
-        self._original = getattr(type(parameter), method)
+        self._original: Any = getattr(type(parameter), method, None)
         self._listeners: list[weakref.ref[Any]] = []
 
     @classmethod
@@ -118,3 +130,9 @@ class _ClearHook(_Hook):
             listener.has_cleared = True
             set_to_zero = set_to_zero and not listener.drops
         self._original(self._parameter(), set_to_zero)
+
+
+class _GradientHook(_Hook):
+    def __call__(self) -> None:
+        for listener in self.listeners():
+            listener.saw_gradient(id(self._parameter()))

@@ -27,6 +27,23 @@ def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any =
     return _C_ops.full(like.shape if shape is None else shape, float(value), dtype, like.place)
 
 
+def uninitialized(like: paddle.Tensor, shape: list[int], dtype: Any) -> paddle.Tensor:
+    return _C_ops.empty(shape, getattr(paddle, dtype), like.place)
+
+
+def reshaped(tensor: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
+    """Return a tensor that shares the memory, without the public function's checks."""
+    return _C_ops.reshape(tensor, shape)
+
+
+def plus_product(beta: float, base: paddle.Tensor, alpha: float, left: paddle.Tensor, right: paddle.Tensor) -> Any:
+    """Return `beta * base + alpha * left @ right` for batches of matrices, with no temporary."""
+    if hasattr(_C_ops, "baddbmm") and base.element_size() < 8:  # Paddle 2 lacks it, and its factors are float32.
+        return paddle.baddbmm(base, left, right, beta=beta, alpha=alpha)
+    total = _C_ops.add_(scaled(_C_ops.matmul(left, right, False, False), alpha / beta, True), base)
+    return scaled(total, beta, True)
+
+
 def cast(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
     """Cast only if the dtype differs. Paddle 2.6 makes a copy even if it is the same."""
     return tensor if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
@@ -39,6 +56,31 @@ def cast_array(array: np.ndarray, dtype: str) -> np.ndarray:
 
 def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
     return _C_ops.assign(tensor.detach())
+
+
+def alias_of(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Return another tensor with the same memory. It keeps that memory whatever happens to the first."""
+    alias = paddle.Tensor()
+    alias.get_tensor()._share_data_with(tensor.get_tensor())
+    return alias
+
+
+def joined(tensors: Sequence[paddle.Tensor], dtype: str) -> paddle.Tensor:
+    """Return the elements of all tensors in one new vector."""
+    return _C_ops.concat([_C_ops.reshape(cast(tensor, dtype), [-1]) for tensor in tensors], 0)
+
+
+def divided(vector: paddle.Tensor, shapes: Sequence[list[int]]) -> list[paddle.Tensor]:
+    """Undo `joined`."""
+    parts = _C_ops.split(vector, list(map(math.prod, shapes)), 0)
+    return list(map(_C_ops.reshape, parts, shapes))
+
+
+def uploaded(numbers: Sequence[float], like: paddle.Tensor, dtype: str) -> paddle.Tensor:
+    """Return a vector on the device of `like`. `paddle.to_tensor` would wait for all that the device has to do."""
+    vector = uninitialized(like, [len(numbers)], dtype)
+    _C_ops.assign_value_(vector, [len(numbers)], vector.dtype, list(map(float, numbers)), like.place)
+    return vector
 
 
 def copy_to(value: Any, place: Any) -> paddle.Tensor:

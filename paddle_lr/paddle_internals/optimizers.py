@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -158,6 +159,10 @@ def prepared_with(model: paddle.Model) -> tuple[Any, Any]:
 def coefficient_of(regularizer: Any) -> float:
     """Return the coefficient, for which `L1Decay` and `L2Decay` have no accessor. It is NaN if a user's has none."""
     return float(getattr(regularizer, "_coeff", math.nan))
+
+
+def coefficients_of(regularizers: Iterable[Any]) -> list[float | None]:
+    return list(map(getattr, regularizers, repeat("_coeff"), repeat(None)))
 
 
 def rate_attribute_of(parameter: paddle.Tensor) -> float | paddle.Tensor:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import paddle
-
-from .ops import scale_in_place
 
 
 def is_scaling(scaler: Any) -> bool:
@@ -25,6 +23,10 @@ def scale_of(scaler: Any) -> float:
     return scaler._scale.item()
 
 
+def scale_tensor_of(scaler: Any) -> paddle.Tensor:
+    return scaler._scale
+
+
 def has_skipped(scaler: Any) -> bool:
     """Return whether the last update was skipped. The scale does not tell: it falls only at every second overflow."""
     if not is_scaling(scaler):
@@ -32,19 +34,11 @@ def has_skipped(scaler: Any) -> bool:
     return bool(scaler._cache_found_inf if hasattr(scaler, "_cache_found_inf") else scaler._cache_founf_inf)
 
 
-def report_overflow(scaler: Any) -> None:
-    """After `unscale_`, make the scaler skip this update whatever it has found itself."""
-    scaler._found_inf = paddle.ones([1], "bool")
-
-
-def unscale(scaler: Any, optimizer: Any, gradients: Iterable[paddle.Tensor]) -> None:
-    """Replace `scaler.unscale_`, which knows neither `main_grad` nor slices. The caller looks for an overflow."""
+def report(scaler: Any, optimizer: Any, has_overflow: bool) -> None:
+    """Tell the scaler that the gradients need no unscaling, and whether to skip. It then reads no device."""
     state = scaler._optimizer_states[id(optimizer)]
-    factor = 1 / scale_of(scaler)
     state["state"] = type(state["state"]).UNSCALED
-    scaler._found_inf = paddle.zeros([1], "bool")
-    for gradient in gradients:
-        scale_in_place(gradient, factor)
+    scaler._found_inf = has_overflow
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Collection, Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import paddle
@@ -64,6 +65,11 @@ def local_tensor(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor if storage is None else storage
 
 
+def are_plain(tensors: Sequence[paddle.Tensor]) -> bool:
+    """Say whether each is its own `local_tensor`, more quickly than by asking for each."""
+    return not any(map(paddle.Tensor.is_dist, tensors)) and not any(map(hasattr, tensors, repeat("fw_storage")))
+
+
 def has_temporary_slices(parameter: paddle.Tensor) -> bool:
     """Stage 3 makes a new slice for each update."""
     return hasattr(parameter, "fw_storage")
@@ -87,6 +93,15 @@ def group_of_slices(slices: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> An
                 "give group_sharded_parallel all ranks, or fleet's sharding group"
             )
     return group
+
+
+def start_of_slice(parameter: paddle.Tensor, local_slice: paddle.Tensor) -> int:
+    """Return the index in the flat parameter of the first element of this rank's slice. That may be all of it."""
+    if local_slice is parameter:
+        return 0
+    if has_temporary_slices(parameter):
+        return dist.get_rank(group_of_slices([(parameter, local_slice)])) * local_slice.shape[0]
+    return (local_slice.data_ptr() - parameter.data_ptr()) // parameter.element_size()  # Both are views of one buffer.
 
 
 def box_of(tensor: paddle.Tensor) -> Part:

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..distributed import ranks
+from ..paddle_internals import votes
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # The later one outranks the earlier.
 
 
 class Interruptions:
@@ -34,11 +34,10 @@ class Interruptions:
             yield
 
     def on_any_rank(self) -> tuple[bool, signal.Signals | None]:
-        """Return whether `stop()` was called on any rank, and which signal came. All ranks must call this."""
-        is_received = [number in self._received for number in _SIGNALS]
-        stops, *counts = ranks.summed([self.is_stop_wanted, *is_received])
-        first_signal = next((number for number, count in zip(_SIGNALS, counts) if count), None)
-        return bool(stops), first_signal
+        """Return whether any rank wants to stop, and for which signal, if for one. All ranks must call this."""
+        wishes = [True, self.is_stop_wanted, *(number in self._received for number in _SIGNALS)]
+        strongest = votes.highest(max(index for index, is_wanted in enumerate(wishes) if is_wanted))
+        return strongest > 0, (None, None, *_SIGNALS)[strongest]
 
     def settle(self) -> None:
         """Forget the signals so far, as the run has acted on them."""

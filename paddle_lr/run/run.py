@@ -25,7 +25,7 @@ from ..optim.settings.description import describe, group_lrs
 from ..optim.settings.names import Model, bare, layers_of
 from ..optim.settings.table import trained_by
 from ..optim.swapping import AveragesUsed, require_training_weights
-from ..paddle_internals import generators
+from ..paddle_internals import generators, votes
 from ..paddle_internals.layers import evaluation_mode, snapshot_modes
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
@@ -155,7 +155,7 @@ class Run:
         """Build the accumulator, and return the optimizer within any wrappers that its reducer needs."""
         self._layers = layers_of(model)
         self._bare_layers = [bare(layer) for layer in self._layers]
-        reducer = reducers.reducer_for(optimizer)
+        reducer = reducers.reducer_for(optimizer, self._layers)
         reducer.check_wrappers(self._layers)
         self._accumulator = Accumulator(self._layers, reducer, scaler, size)
         return reducer.optimizer
@@ -229,13 +229,13 @@ class Run:
             self._warn_once("mode", "the model is in evaluation mode, so dropout is off; call model.train()")
         self._check_scheduler()
         self._averages_used.forget()
-        self._accumulator.add(loss, count)
+        self._accumulator.add(loss, count, ends_window=batch.is_last)
         if self._leaving:
             self._leaving.pause()
         self._batch = None
         self.updated = False
         self.epoch_ended = False
-        if self._accumulator.batches == self._accumulator.size or batch.is_last:
+        if self._accumulator.is_complete:
             rates = group_lrs(self.optimizer) if self._reporter.wants_rates else {}
             outcome = self._accumulator.update()
             if self._trainable_only:
@@ -341,7 +341,7 @@ class Run:
         with closing(self._loader.batches_from(self._progress.position, ignores_signals=True)) as batches:
             for batch in batches:
                 # Each rank may read a stream of its own. The shortest ends the epoch.
-                if self._is_stream and ranks.summed([batch.is_last])[0]:
+                if self._is_stream and votes.highest(batch.is_last):
                     batch = batch._replace(position=Position(self.epoch + 1))
                 self._batch = batch
                 if self._is_in_evaluation_mode:
@@ -376,7 +376,7 @@ class Run:
         if self._must_settle:  # After every update, so that a save does not change what is drawn.
             generators.settle()
         is_stopped, signal = self._interruptions.on_any_rank()
-        is_ending = self._is_over or is_stopped or bool(signal)
+        is_ending = self._is_over or is_stopped
         message = "there is no output_dir, so nothing was saved"
         if self._history and (is_ending or self._pace.is_save_due(self._progress, self.updated)):
             message = f"run the same command again to continue from {self._save(self._history)}"

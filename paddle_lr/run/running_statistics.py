@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import paddle
 
@@ -21,14 +21,21 @@ class RunningStatistics:
             for tensor in running_statistics_of(layer):
                 self._tensors[tensor.dtype].append(tensor)
 
-    def keep_finite(self) -> None:
-        """Remember the statistics if they are finite, and otherwise restore the last finite ones."""
-        for dtype, tensors in self._tensors.items():
-            joined = paddle.concat(tensors)
-            if paddle.isfinite(joined).all().item():
-                self._last_finite[dtype] = joined
-            elif dtype in self._last_finite:
-                _fill(tensors, self._last_finite[dtype])
+    def check(self) -> tuple[list[paddle.Tensor], Callable[[Sequence[float]], None]]:
+        """Return flags that say whether the statistics are finite, and a function for the flags once they are read.
+
+        That function remembers finite statistics, and otherwise restores the last finite ones.
+        """
+        current = {dtype: paddle.concat(tensors) for dtype, tensors in self._tensors.items()}
+
+        def keep_finite(flags: Sequence[float]) -> None:
+            for (dtype, joined), is_finite in zip(current.items(), flags):
+                if is_finite:
+                    self._last_finite[dtype] = joined
+                elif dtype in self._last_finite:
+                    _fill(self._tensors[dtype], self._last_finite[dtype])
+
+        return [paddle.isfinite(joined).all() for joined in current.values()], keep_finite
 
     def snapshot(self) -> Callable[[], None]:
         """Return a function that puts the statistics back as they are now."""

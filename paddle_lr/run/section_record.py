@@ -37,8 +37,8 @@ def difference(saved: Mapping[str, Any], config: Mapping[str, Any], plan: Plan) 
     now = record_of(plan)["keys"]
     lines = []
     for key in {**before, **now}:
-        changes_only_speed = key.rpartition(".")[2] == "fused"
-        if before.get(key) != now.get(key) and not changes_only_speed:
+        keeps_the_rule = key.rpartition(".")[2] in ("fused", "compact")
+        if before.get(key) != now.get(key) and not keeps_the_rule:
             lines.append(f"{key}: {before.get(key, 'not written')} -> {now.get(key, 'not written')}")
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more"]

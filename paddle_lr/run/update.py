@@ -1,9 +1,13 @@
-"""From the summed gradients to the new weights: reduce, unscale, take the norm, clip and step."""
+"""From the summed gradients to the new weights: reduce, take the norm, unscale, clip and step.
+
+The host waits for the device once, for all that it must know to decide on the update.
+"""
 
 from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import paddle
@@ -11,13 +15,16 @@ import paddle
 from ..distributed import ranks
 from ..optim import sparse
 from ..optim.apply_update import clear_gradients, finish_update, first_not_finite, step_optimizer
-from ..optim.settings.table import name_in, updater_of
+from ..optim.settings.table import name_in, trained_by, updater_of
+from ..paddle_internals import scalers
 from ..paddle_internals.accumulators import parameters_of
-from ..paddle_internals.fleet import is_expert
-from ..paddle_internals.gradients import LARGEST_NORM, gradient_of, zero_gradient
+from ..paddle_internals.gradients import LARGEST_NORM, SHRINKING, take_gradient
+from ..paddle_internals.ops import scale_in_place
 from ..paddle_internals.optimizers import clip_of, innermost, replaced
-from ..paddle_internals.scalers import is_scaling, report_overflow, scale_of, unscale
-from .reducers import DataParallel, Hybrid
+from .readout import read_together
+from .reducers import Reducer
+from .running_statistics import RunningStatistics
+from .window import Window
 
 Parameters = list[paddle.Tensor]
 
@@ -35,80 +42,87 @@ class Outcome(NamedTuple):
     may_be_overflow: bool = False
 
 
-def update_weights(
-    reducer: DataParallel, scaler: Any, parameters: Parameters, used: Parameters, loss: float
-) -> Outcome:
-    """Make one update, or skip it on all ranks. `used` are the parameters that have a gradient on some rank."""
+def update_weights(reducer: Reducer, window: Window, scaler: Any, statistics: RunningStatistics) -> Outcome:
+    """Make one update, or skip it on all ranks."""
     optimizer = reducer.optimizer
-    scaler = scaler if is_scaling(scaler) else None
-    if ranks.are_connected():
-        _reduce(reducer, [parameter for parameter in used if not is_expert(parameter)])
+    parameters = trained_by(optimizer)
+    scaler = scaler if scalers.is_scaling(scaler) else None
+    sums = reducer.reduce(window, parameters)
+    gradients = reducer.gradients(parameters)
+    flags, keep_finite = statistics.check()
+    scales = [scalers.scale_tensor_of(scaler)] if scaler else []
+    numbers, squares, are_finite, read_scales = read_together(sums, reducer.squares(gradients), flags, scales)
+    keep_finite(are_finite)
+    totals = reducer.settle(window, parameters, numbers)
+    if not totals.total_count:
+        return Outcome(False)
+    if not reducer.has_gradients(gradients):
+        raise ValueError("the loss depends on no parameter that this Run trains; compute it with the Run's model")
+    loss = totals.loss_sum / totals.total_count
+    scale = math.prod(read_scales)
+    norm = math.sqrt(sum(squares))
+    if totals.is_stale or norm == math.inf:
+        norm = _measure_again(reducer, parameters)
     if scaler:
-        _unscale(reducer, scaler, parameters)
-    norm = _norm(reducer, parameters)
+        norm = _unscale(reducer, scaler, parameters, norm, scale)
     # Without a clip, the square of a larger gradient would leave infinity in the optimizer's state.
     limit = LARGEST_NORM if clip_of(innermost(optimizer)) is None else math.inf
     if not norm < limit:
-        return _skip(reducer, scaler, loss, norm)
+        return _skip(reducer, scaler, loss, norm, scale)
     with _clipping_by(optimizer, norm, parameters), reducer.stepping():
         is_applied = step_optimizer(optimizer, scaler)
     finish_update(optimizer, is_applied)
     return Outcome(is_applied, loss, norm)
 
 
-def _reduce(reducer: DataParallel, parameters: Parameters) -> None:
-    for parameter in parameters:
-        gradient = gradient_of(parameter)
-        if gradient is None:
-            zero_gradient(parameter)
-        elif gradient.is_selected_rows():
-            name = name_in(reducer.optimizer, parameter)
-            raise sparse.refusal(name, "Run cannot average over the ranks", "use one rank")
-    reducer.average(parameters)
+def _measure_again(reducer: Reducer, parameters: Parameters) -> float:
+    """Return the norm of the gradients, with another wait. It is finite whenever their elements are."""
+    gradients = reducer.gradients(parameters)
+    squares = sum(*read_together(reducer.squares(gradients)))
+    if squares == math.inf:
+        squares = sum(*read_together(reducer.squares(gradients, are_shrunk=True))) / SHRINKING**2
+    return math.sqrt(squares)
 
 
-def _unscale(reducer: DataParallel, scaler: Any, parameters: Parameters) -> None:
+def _unscale(reducer: Reducer, scaler: Any, parameters: Parameters, scaled_norm: float, scale: float) -> float:
+    """Divide the gradients by the scale, and return their norm."""
     optimizer = reducer.optimizer
     gradients = reducer.gradients(parameters)
-    with_sparse = sparse.sparse_parameters(list(gradients.items()))
+    with_sparse = sparse.sparse_parameters(gradients)
     if with_sparse:
         raise sparse.refusal(name_in(optimizer, with_sparse[0]), "GradScaler cannot unscale", "train without a scaler")
-    if not reducer.is_plain:
-        unscale(scaler, optimizer, gradients.values())
-        return
-    for parameter in set(parameters_of(optimizer)).difference(parameters):
-        parameter.clear_gradient(False)  # A frozen one's overflow would skip the update on its rank alone.
-    scaler.unscale_(optimizer)
-
-
-def _norm(reducer: DataParallel, parameters: Parameters) -> float:
-    """Return the norm of all gradients, the same on all ranks. A fused optimizer takes it in one launch."""
-    gradients = reducer.gradients(parameters)
-    updater = updater_of(reducer.optimizer)
-    if updater and not updater.is_combined and not isinstance(reducer, Hybrid) and not any(map(is_expert, parameters)):
-        norm = updater.first_member.norm_of(list(gradients.values()))
-        if norm is not None:
-            return norm
-    return math.sqrt(reducer.squared_norm(gradients, parameters))
+    if not scale or not math.isfinite(scaled_norm):
+        return scaled_norm if scale else math.nan
+    if reducer.is_plain:
+        if len(parameters) < len(parameters_of(optimizer)):
+            for parameter in set(parameters_of(optimizer)).difference(parameters):
+                take_gradient(parameter)  # After a frozen one's overflow, the scaler's op may give only zeros.
+        scaler.unscale_(optimizer)  # This is one op for all, but knows neither `main_grad` nor slices.
+    else:
+        for _, gradient in gradients:
+            scale_in_place(gradient, 1 / scale)
+    scalers.report(scaler, optimizer, has_overflow=False)
+    # A scale below 1 has made the gradients larger, perhaps too large for their dtype.
+    return scaled_norm / scale if scale >= 1 else _measure_again(reducer, parameters)
 
 
 def _clipping_by(optimizer: Any, norm: float, parameters: Parameters) -> AbstractContextManager[None]:
     """Hand the norm to the updater, so that its clip need not compute it again."""
     updater = updater_of(optimizer)
-    covers_all = all(getattr(parameter, "need_clip", True) for parameter in parameters)
+    covers_all = all(map(getattr, parameters, repeat("need_clip"), repeat(True)))
     if updater and updater.table.has_one_norm and covers_all:
         return replaced(updater, {"known_norm": norm})
     return nullcontext()
 
 
-def _skip(reducer: DataParallel, scaler: Any, loss: float, norm: float) -> Outcome:
+def _skip(reducer: Reducer, scaler: Any, loss: float, norm: float, scale: float) -> Outcome:
     optimizer = reducer.optimizer
     culprit = max(ranks.from_every_rank(first_not_finite(optimizer)), key=len)
     if not scaler:
         clear_gradients(optimizer)
         return Outcome(False, loss, norm, culprit)
-    may_be_overflow = math.isfinite(loss) and scaler.is_use_dynamic_loss_scaling() and scale_of(scaler) > 1
-    report_overflow(scaler)
+    may_be_overflow = math.isfinite(loss) and scaler.is_use_dynamic_loss_scaling() and scale > 1
+    scalers.report(scaler, optimizer, has_overflow=True)
     with reducer.stepping():
         finish_update(optimizer, step_optimizer(optimizer, scaler))
     return Outcome(False, loss, norm, culprit, may_be_overflow)

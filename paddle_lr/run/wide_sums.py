@@ -38,10 +38,12 @@ class WideSums:
         for total in self._sums.values():
             scale_in_place(total, factor)
 
-    def put_back(self) -> None:
-        """Round each sum once, into its gradient."""
-        while self._sums:
-            parameter, total = self._sums.popitem()
+    def put_back(self, parameters: Iterable[paddle.Tensor]) -> None:
+        """Add each sum to its gradient of the last backward pass, and round once."""
+        if not self._sums:
+            return
+        for parameter in parameters:
+            total = self._sums.pop(parameter, None)
             gradient = gradient_of(parameter)
-            if gradient is not None:
-                overwrite(gradient, total.astype(gradient.dtype))
+            if total is not None and gradient is not None:
+                overwrite(gradient, (total + gradient.astype("float32")).astype(gradient.dtype))

@@ -1,5 +1,6 @@
 // Enough of CUDA to run our kernels on the CPU: a block is a set of fibres that take turns at each __syncthreads.
 #include <ucontext.h>
+#include <xmmintrin.h>
 
 #include <cmath>
 #include <cstring>
@@ -30,6 +31,8 @@ void launch(void (*kernel)(Arguments...), unsigned blocks, unsigned threads, voi
   const size_t stack_size = 32768;
   std::vector<char> stacks(threads * stack_size);
   body = [=] { kernel(*(Arguments*)arguments[I]...); };
+  const unsigned mode = _mm_getcsr();
+  _mm_setcsr(mode | 0x8040);  // Subnormal inputs and results are 0, as CuPy always compiles with -ftz=true.
   fibres.resize(threads);
   gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
@@ -42,6 +45,7 @@ void launch(void (*kernel)(Arguments...), unsigned blocks, unsigned threads, voi
     for (running = threads; running;)
       for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) swapcontext(&scheduler, &fibres[threadIdx.x]);
   }
+  _mm_setcsr(mode);
 }
 
 template <typename... Arguments> void launch(void (*kernel)(Arguments...), unsigned blocks, unsigned threads, void** arguments) {

@@ -17,6 +17,12 @@ from unittest import mock
 import numpy as np
 
 
+class _Array(np.ndarray):
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.ctypes.data)
+
+
 def load_cuda_kernels(folder):
     @cache
     def compiled(source):
@@ -59,6 +65,7 @@ def load_cuda_kernels(folder):
 
     cuda = SimpleNamespace(Device=nullcontext, Stream=None, ExternalStream=nullcontext)
     cupy = SimpleNamespace(RawKernel=raw_kernel, asarray=np.array, asnumpy=np.array, empty=np.empty, cuda=cuda)
+    cupy.zeros = lambda *arguments: np.zeros(*arguments).view(_Array)
     spec = importlib.util.find_spec("paddle_lr.optim.kernels.cuda")
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict(sys.modules, cupy=cupy):

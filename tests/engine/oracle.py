@@ -16,6 +16,20 @@ def adamw(w, g, state, lr, weight_decay, **others):
     return (1 - lr * weight_decay) * w - lr * adam_direction(g, state, **others)
 
 
+def adam(w, g, state, lr, weight_decay, **others):
+    return w - lr * adam_direction(g + weight_decay * w, state, **others)
+
+
+def sgd(w, g, state, lr, weight_decay):
+    return w - lr * (g + weight_decay * w)
+
+
+def momentum(w, g, state, lr, weight_decay, momentum, use_nesterov=False, rescale_grad=1.0):
+    g = g * rescale_grad + weight_decay * w
+    v = state["v"] = momentum * state.get("v", 0) + g
+    return w - lr * (g + momentum * v if use_nesterov else v)
+
+
 def lamb(w, g, state, lr, weight_decay, always_adapt, **others):
     u = adam_direction(g, state, **others) + weight_decay * w
     adapts = (always_adapt or weight_decay) and np.any(w) and np.any(u)

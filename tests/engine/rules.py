@@ -19,14 +19,10 @@ class Case(NamedTuple):
     takes_infinity: bool = False  # It uses only the sign of a gradient.
 
     def built(self, rate, parameters, fused, **changes):
-        if fused and self.name == "Muon":
-            pytest.skip("Muon has no fused step")
         options = self.arguments | ({"fused": True} if fused else {}) | changes
         return getattr(paddle_lr, self.name)(rate, parameters=parameters, **options)
 
     def section(self, fused, **changes):
-        if fused and self.name == "Muon":
-            pytest.skip("Muon has no fused step")
         if not fused and "amsgrad" in self.arguments and paddle.__version__.startswith("2."):
             pytest.skip("the AdamW of Paddle 2 has no amsgrad")
         return {"name": self.name, **self.arguments, **({"fused": True} if fused else {}), **changes}
@@ -38,6 +34,10 @@ def _case(name, step, **arguments):
 
 MUON = {"momentum": 0.8, **{f"adam_{key}": value for key, value in ADAM.items()}}
 CASES = {
+    "SGD": _case("SGD", oracle.sgd),
+    "Momentum": _case("Momentum", oracle.momentum, momentum=0.8),
+    "Nesterov": _case("Momentum", oracle.momentum, momentum=0.8, use_nesterov=True),
+    "Adam": _case("Adam", oracle.adam, **ADAM),
     "AdamW": _case("AdamW", oracle.adamw, **ADAM),
     "amsgrad": _case("AdamW", oracle.adamw, **ADAM, amsgrad=True),
     "Lamb": _case("Lamb", oracle.lamb, **ADAM, always_adapt=False),

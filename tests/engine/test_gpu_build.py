@@ -9,7 +9,7 @@ from unittest import mock
 import paddle
 import pytest
 
-from paddle_lr.optim.engine import fused, tensor_ops
+from paddle_lr.optim.engine import backends, tensor_ops
 from paddle_lr.optim.kernels.arguments import DTYPES, Layout
 from paddle_lr.optim.kernels.cuda_source import OPTIONS, norm_source, step_source
 from paddle_lr.optim.kernels.formula import AVERAGE
@@ -73,9 +73,9 @@ def test_every_op_of_a_step_has_a_gpu_kernel(case, dtype, masters, monkeypatch):
 
 def test_a_compiler_that_is_missing_shows_at_once(monkeypatch):
     launcher = mock.MagicMock(**{"compile.side_effect": OSError("no libnvrtc"), "active.return_value": nullcontext()})
-    monkeypatch.setattr(fused, "_backend", lambda _: launcher)
+    monkeypatch.setattr(backends, "backend_for", lambda _: launcher)
     with pytest.raises(RuntimeError, match=r"no libnvrtc\. Install the CUDA toolkit"):
-        fused.require_kernel(mock.Mock(), AVERAGE, LAYOUTS[0])
+        backends.require_kernel(mock.Mock(), AVERAGE, LAYOUTS[0])
 
 
 SOURCES = {f"{name} {layout}": step_source(rule.formula, layout) for name, rule in RULES.items() for layout in LAYOUTS}

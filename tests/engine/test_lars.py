@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_lr import LARS, ConfigError, custom_lr, from_config
-from paddle_lr.optim.engine import fused as fused_step
+from paddle_lr.optim.engine import backends, proof
 from paddle_lr.optim.engine.tensor_ops import cpu_truncates_to_bfloat16
 
 from .oracle import TOLERANCES, lars_step
@@ -217,8 +217,8 @@ def test_bad_arguments(make, message):
 
 
 def test_a_missing_extra_is_one_line(device, monkeypatch):
-    monkeypatch.setattr(fused_step, "_kernels", fused_step._kernels.__wrapped__)
-    monkeypatch.setattr(fused_step, "_launcher", fused_step._launcher.__wrapped__)
+    monkeypatch.setattr(backends, "_kernels", backends._kernels.__wrapped__)
+    monkeypatch.setattr(backends, "_launcher", backends._launcher.__wrapped__)
     for name in ("cpu", "cuda"):
         monkeypatch.delitem(sys.modules, f"paddle_lr.optim.kernels.{name}", raising=False)
     for name in ("numba", "cupy"):
@@ -230,7 +230,7 @@ def test_a_missing_extra_is_one_line(device, monkeypatch):
 def test_a_kernel_that_is_wrong_is_caught_before_it_touches_the_model(monkeypatch):
     kernels = pytest.importorskip("paddle_lr.optim.kernels.cpu")
     right = kernels.step
-    monkeypatch.setattr(fused_step, "_PROVEN", set())
+    monkeypatch.setattr(proof, "_PROVEN", set())
     monkeypatch.setattr(
         kernels, "step", lambda launch, *rest: right(launch._replace(coefficients=launch[-1] * 1.01), *rest)
     )

@@ -63,7 +63,8 @@ def test_a_loaded_state_is_a_copy_and_survives_disuse(case, fused):
     assert tensors_of(first[1]) == before
     after, unused = tensors_of(second[1]), first[0][0].name
     matrices = [key for key in before if np.shape(before[key]) == (3, 3)]
-    assert [key for key in matrices if after[key] == before[key]] == [key for key in matrices if unused in key] != []
+    assert [key for key in matrices if after[key] == before[key]] == [key for key in matrices if unused in key]
+    assert matrices or case.name == "SGD"
 
 
 @each_state
@@ -76,6 +77,8 @@ def test_a_loaded_state_is_a_copy_and_survives_disuse(case, fused):
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(case, damage, message):
+    if case.name == "SGD":
+        pytest.skip("SGD keeps nothing for a float32 weight")
     first, second = started(case, False), started(case, False)
     train(first, [3])
     state = first[1].state_dict()

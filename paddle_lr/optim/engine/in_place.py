@@ -53,6 +53,10 @@ class Bound:
         for position, (op, operands, value), _, _ in of_coefficients:
             self.known[position] = _applied(op, [self.known[operand] for operand in operands]) if operands else value
 
+    @property
+    def has_ops(self) -> bool:
+        return bool(self._ops)
+
     def split(self) -> Iterator[Bound]:
         """Yield the program with the first elements of its vector coefficients, then the second, and so on."""
         used = {operand for op in self._ops for operand in op.step.operands if _is_tensor(self.known.get(operand))}

@@ -21,7 +21,6 @@ class Rule:
             coefficients and the new numbers. As keywords it gets the optimizer's current arguments for that tensor,
             and `rate`, `real`, `shape`, `is_idle` and `next_beta1`.
         numbers: The names of those numbers, which are part of the state.
-        copies: The slots that start as a copy of the weight. The others start at 0.
         counts_idle_steps: The numbers also advance in a step without a gradient.
         is_paddles: The state is stored as by Paddle's optimizer of the same name.
     """
@@ -29,9 +28,11 @@ class Rule:
     formula: Formula
     advance: Callable[..., tuple[Any, Numbers]]
     numbers: tuple[str, ...] = ()
-    copies: tuple[str, ...] = ()
     counts_idle_steps: bool = False
     is_paddles: bool = False
+
+    def __deepcopy__(self, _: Any) -> Rule:
+        return self  # Rules are told apart by identity.
 
     def slots(self, parameter_dtype: str) -> list[Slot]:
         """Describe the state that the rule keeps for a parameter of this dtype, without its master weight."""

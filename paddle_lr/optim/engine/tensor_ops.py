@@ -12,8 +12,9 @@ import numpy as np
 import paddle
 
 from ...paddle_internals import ops
-from .buckets import Bucket, ParameterState
+from .buckets import Bucket
 from .in_place import Bound
+from .parameter_state import ParameterState
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _BLOCK_ELEMENTS = 2**19
@@ -22,8 +23,9 @@ _STACK_ELEMENTS = 2**18
 _FEWEST_STACKED = 4
 
 
-def prove(state: ParameterState) -> None:
-    is_unguarded = state.kind.layout.parameter == "bfloat16" and state.master is None
+def prove(bucket: Bucket) -> None:
+    state = bucket.states[0]
+    is_unguarded = bucket.layout.parameter == "bfloat16" and state.master is None
     if is_unguarded and state.parameter.place.is_cpu_place() and cpu_truncates_to_bfloat16():
         raise state.refusal(
             "would shrink at every step, as this Paddle truncates to bfloat16; leave multi_precision on"
@@ -61,14 +63,36 @@ def squares(bucket: Bucket) -> np.ndarray:
     return paddle.stack(_squares_of_each(bucket), 1).numpy()
 
 
-def _step_stacked(bucket: Bucket) -> None:
-    """Update the tensors as rows of one matrix. That leaves one op for each tensor, which writes its weight."""
-    coefficients, states, gradients = bucket
-    layout = bucket.kind.layout
-    programs = bucket.kind.formula.programs
-    shape = [len(states), *states[0].shape]
+def first_results(bucket: Bucket) -> paddle.Tensor:
+    """Update only the slots of tensors of one shape, and return the formula's first results as the rows of a matrix.
+
+    That result must not be a new value of the weight.
+    """
+    formula, layout, coefficients, states, gradients = bucket
+    update = Bound(formula.programs["update"], coefficients, may_overwrite=True)
     weights = [state.master if layout.has_master else state.parameter for state in states]
     columns = (weights, gradients, *zip(*[state.slots for state in states]))
+    needs_weight = formula.programs["update"].reads(formula.width)
+
+    def rows_of(column: Sequence[paddle.Tensor]) -> paddle.Tensor:
+        return ops.cast(column[0] if len(column) == 1 else ops.stacked_rows(column), layout.real)
+
+    others = list(map(rows_of, columns[1:]))
+    result, *new_slots = update(rows_of(weights) if needs_weight else None, *others)
+    for slots, new in zip(columns[2:], new_slots):
+        if new is not slots[0]:
+            for slot, values in zip(slots, ops.unstacked(new, [len(states), *states[0].shape])):
+                ops.overwrite(slot, values)
+    return ops.reshaped(result, [len(states), -1])
+
+
+def _step_stacked(bucket: Bucket) -> None:
+    """Update the tensors as rows of one matrix. That leaves one op for each tensor, which writes its weight."""
+    formula, layout, coefficients, states, gradients = bucket
+    programs = formula.programs
+    shape = [len(states), *states[0].shape]
+    weights = [state.master if layout.has_master else state.parameter for state in states]
+    columns = (weights, gradients, *zip(*[_slots(bucket, state) for state in states]))
     tensors = [ops.cast(ops.stacked_rows(column), layout.real) for column in columns]
     if bucket.adapts:
         (measured,) = Bound(programs["measure"], coefficients)(*tensors)
@@ -79,44 +103,50 @@ def _step_stacked(bucket: Bucket) -> None:
     if layout.has_master:
         for state, new in zip(states, ops.unstacked(weight, shape)):
             ops.overwrite(state.master, new)
-    for state, *new_tensors in zip(states, *[ops.unstacked(rows, shape) for rows in stacked]):
-        state.slots = new_tensors
+    for state, new_slots in zip(states, zip(*[ops.unstacked(rows, shape) for rows in stacked])):
+        state.slots = list(new_slots)
+
+
+def _slots(bucket: Bucket, state: ParameterState) -> list[paddle.Tensor]:
+    """Return the slots that the bucket's formula works on. The last pass of a rule with several has none."""
+    return state.slots if bucket.formula.states else []
 
 
 def _step_each(bucket: Bucket) -> None:
-    coefficients, states, gradients = bucket
-    programs = bucket.kind.formula.programs
+    formula, _, coefficients, states, gradients = bucket
+    programs = formula.programs
     if not bucket.adapts:
         updates: Any = [Bound(programs["update"], coefficients, may_overwrite=True)] * len(states)
     else:
         rates = _trusted_rates(bucket, *_squares_of_each(bucket))
         updates = Bound(programs["update"], coefficients._replace(rate=rates), may_overwrite=True).split()
     for state, gradient, update in zip(states, gradients, updates):
-        _update(update, state, gradient)
+        _update(update, state, [gradient, *_slots(bucket, state)])
 
 
 def _trusted_rates(bucket: Bucket, weight_squares: paddle.Tensor, other_squares: paddle.Tensor) -> paddle.Tensor:
-    trust = Bound(bucket.kind.formula.programs["trust"], bucket.coefficients)
+    trust = Bound(bucket.formula.programs["trust"], bucket.coefficients)
     return trust(weight_squares.sqrt(), other_squares.sqrt())[0]
 
 
 def _squares_of_each(bucket: Bucket) -> list[paddle.Tensor]:
-    measure = Bound(bucket.kind.formula.programs["measure"], bucket.coefficients)
+    measure = Bound(bucket.formula.programs["measure"], bucket.coefficients)
     pairs = [_squares(measure, state, gradient) for state, gradient in zip(bucket.states, bucket.gradients)]
     return [paddle.concat(column) for column in zip(*pairs)]
 
 
 def _squares(measure: Bound, state: ParameterState, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     weight = state.weight()
-    is_one_pass = not state.kind.formula.programs["measure"].steps and gradient.dtype == weight.dtype
-    parts: Any = [[weight, gradient, *state.slots]] if is_one_pass else _blocks(state, weight, gradient)
-    blocks = [ops.sum_of_squares(measure(*part)[0]) for part in parts]
+    tensors = [weight, gradient, *state.slots]
+    is_one_pass = not measure.has_ops and gradient.dtype == weight.dtype
+    blocks = [ops.sum_of_squares(measure(*part)[0]) for part in ([tensors] if is_one_pass else _blocks(state, tensors))]
     return ops.sum_of_squares(weight), blocks[0] if len(blocks) == 1 else paddle.add_n(blocks)
 
 
-def _update(update: Bound, state: ParameterState, gradient: paddle.Tensor) -> None:
+def _update(update: Bound, state: ParameterState, others: list[paddle.Tensor]) -> None:
+    """`others` are the gradient and the slots."""
     weight = state.weight()
-    for block in _blocks(state, weight, gradient):
+    for block in _blocks(state, [weight, *others]):
         for old, new in zip((block[0], *block[2:]), update(*block)):
             if new is not old:
                 ops.overwrite(old, new)
@@ -124,16 +154,17 @@ def _update(update: Bound, state: ParameterState, gradient: paddle.Tensor) -> No
         ops.overwrite(state.parameter, weight.astype(state.parameter.dtype))
 
 
-def _blocks(state: ParameterState, weight: paddle.Tensor, gradient: paddle.Tensor) -> Iterator[list[paddle.Tensor]]:
-    """Yield matching views that stay in a CPU's cache for all passes of an update. A GPU prefers few launches."""
-    is_split = state.size > 2 * _BLOCK_ELEMENTS and weight.place.is_cpu_place()
+def _blocks(state: ParameterState, tensors: list[paddle.Tensor]) -> Iterator[list[paddle.Tensor]]:
+    """Yield matching views that stay in a CPU's cache for all passes of an update. A GPU prefers few launches.
+
+    `tensors` are the weight, the gradient and the slots.
+    """
+    is_split = state.size > 2 * _BLOCK_ELEMENTS and tensors[0].place.is_cpu_place()
     height = max(1, _BLOCK_ELEMENTS * state.shape[0] // state.size) if is_split else 0
     starts = range(0, state.shape[0], height) if is_split else [0]
-    layout = state.kind.layout
     for first in starts:
-        block = [weight, gradient, *state.slots]
+        block = list(tensors)
         if is_split:
             block = [ops.rows_of(tensor, first, min(first + height, state.shape[0])) for tensor in block]
-        if layout.gradient != layout.real:
-            block[1] = block[1].astype(layout.real)
+        block[1] = ops.cast(block[1], state.layout.real)
         yield block

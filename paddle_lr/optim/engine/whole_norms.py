@@ -30,8 +30,9 @@ def with_whole_norms(
     local_sums = {state.parameter: row for bucket in split for state, row in zip(bucket.states, squares_of(bucket))}
     totals = splits.totals(tensors, local_sums)
     for bucket in split:
-        for state, gradient in zip(bucket.states, bucket.gradients):
+        for index, state in enumerate(bucket.states):
             norms = np.sqrt(totals[state.parameter])
-            (rate,) = on_numbers(bucket.kind.formula.programs["trust"], [*bucket.coefficients, *norms])
-            kept.append(Bucket(bucket.coefficients._replace(rate=rate, adapts=False), [state], [gradient]))
+            (rate,) = on_numbers(bucket.formula.programs["trust"], [*bucket.coefficients, *norms])
+            coefficients = bucket.coefficients._replace(rate=rate, adapts=False)
+            kept.append(bucket.part([index])._replace(coefficients=coefficients))
     return kept

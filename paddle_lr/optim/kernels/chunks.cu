@@ -1,5 +1,5 @@
 // What all kernels share: dtypes, loads, stores, chunks and sums. cuda_source.py defines the names in capitals, and
-// Real, Parameter and Gradient. Every sum has a fixed order and nothing is atomic, so each run gives the same results.
+// Real, Parameter, Gradient and Output. Sums have a fixed order and nothing is atomic, so each run gives the same.
 
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
@@ -26,15 +26,20 @@ __device__ inline Real decode(bfloat16 stored) { return __uint_as_float((unsigne
 __device__ inline void encode(Real value, float32& stored) { stored = value; }
 __device__ inline void encode(Real value, float64& stored) { stored = value; }
 __device__ inline void encode(Real value, float16& stored) { stored.bits = float_to_half(value); }
+// Add a nudge below 2^16 to the bits, and cut off the lower half.
+__device__ inline unsigned short cut_to_bfloat16(float value, unsigned nudge) {
+  return value != value ? 0x7FC0 : (__float_as_uint(value) + nudge) >> 16;
+}
 __device__ inline void encode(Real value, bfloat16& stored) {
-  unsigned bits = __float_as_uint(value);
-  stored.bits = value != value ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  stored.bits = cut_to_bfloat16(value, 0x7FFF + ((__float_as_uint(value) >> 16) & 1));
 }
 
-// A row of the table in arguments.py.
+// A row of the table in arguments.py. A state is of Real or of bfloat16.
 struct Tensor {
-  long long size, clips, adapts;
+  long long size, clip_set, adapts;
+  long long key, start, offset, span, gap;
   const Gradient* gradient;
+  Output* output;
   Real* average;
   Parameter* parameter;
   Real* master;
@@ -56,7 +61,7 @@ template <typename T> __device__ inline bool is_aligned(const T* address) {
 template <typename Work> __device__ inline void for_chunk(const Tensor& tensor, long long start, Work& work) {
   const int count = tensor.size - start < CHUNK ? tensor.size - start : CHUNK;
   bool aligned = is_aligned(tensor.parameter) && is_aligned(tensor.gradient) && is_aligned(tensor.master) &&
-                 is_aligned(tensor.average);
+                 is_aligned(tensor.average) && is_aligned(tensor.output);
   for (int s = 0; s < MOST_STATES; ++s) aligned = aligned && is_aligned(tensor.states[s]);
   const int packed = aligned ? count / 4 * 4 : 0;
 #pragma unroll 4
@@ -77,6 +82,18 @@ __device__ inline Squares block_sum(Squares sums) {
     }
   }
   return sums;
+}
+
+// Thread 0 gets the sums of the chunks from first_chunks[blockIdx.x] up to first_chunks[blockIdx.x + 1].
+__device__ inline Squares sum_of_chunks(const long long* first_chunks, const Squares* squares) {
+  Squares sums = {0, 0};
+  const long long stop = first_chunks[blockIdx.x + 1];
+#pragma unroll 8
+  for (long long i = first_chunks[blockIdx.x] + threadIdx.x; i < stop; i += THREADS) {
+    sums.first += squares[i].first;
+    sums.second += squares[i].second;
+  }
+  return block_sum(sums);
 }
 
 // In double, as the square of a float overflows at 1e19.

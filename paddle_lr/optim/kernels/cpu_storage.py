@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 
+from .arguments import DRAW_FACTORS
+
 _INFINITY = 0x7F800000
 _EXPONENT_SHIFT = (127 - 15) << 23  # The difference between the exponent biases of float32 and float16.
 
 
-# Numba has no 16-bit floats on the CPU, so they are stored as integers. Both encoders round to nearest, ties to even.
+# Numba has no 16-bit floats on the CPU, so they are stored as integers. `_to_...` rounds to nearest, ties to even.
 @numba.njit
 def _unchanged(value: Any) -> Any:
     return value
@@ -24,9 +27,34 @@ def _from_bfloat16(bits: Any) -> Any:
 
 
 @numba.njit
+def _cut_to_bfloat16(value: Any, nudge: Any) -> Any:
+    """Add a `nudge` below 2**16 to the bits, and cut off the lower half."""
+    bits = np.uint32(np.float32(value).view(np.uint32) + np.uint32(nudge))
+    return np.uint16(0x7FC0) if math.isnan(value) else np.uint16(bits >> 16)
+
+
+@numba.njit
 def _to_bfloat16(value: Any) -> Any:
-    bits = np.int64(np.float32(value).view(np.uint32))
-    return np.uint16(0x7FC0 if math.isnan(value) else (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return _cut_to_bfloat16(value, 0x7FFF + ((np.float32(value).view(np.uint32) >> 16) & 1))
+
+
+@numba.njit
+def mixed(number: Any) -> Any:
+    """Return 32 bits that look random. The shifts and factors are those of Chris Wellons's hash `lowbias32`."""
+    bits = np.uint32(number)
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(16))) * np.uint32(0x7FEB352D))
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(15))) * np.uint32(0x846CA68B))
+    return np.uint32(bits ^ (bits >> np.uint32(16)))
+
+
+@cache
+def encoder(dtype: str, is_compact: bool, result: int) -> Any:
+    """Return a function from a formula's result number `result` and an element's random bits, to the stored value."""
+    encode = STORAGE[dtype][2]
+    if not (is_compact and dtype == "bfloat16"):
+        return numba.njit(lambda value, _: encode(value))
+    factor = np.uint32(DRAW_FACTORS[result])
+    return numba.njit(lambda value, bits: _cut_to_bfloat16(value, np.uint32(bits * factor) >> np.uint32(16)))
 
 
 @numba.njit

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
-from .arguments import Layout
+from .arguments import DRAW_FACTORS, Layout
 from .formula import AVERAGE, MOST_STATES, Formula, Program
 
 THREADS = 256
@@ -31,7 +31,14 @@ def norm_source(dtype: str) -> str:
 
 
 def step_source(formula: Formula, layout: Layout) -> str:
-    macros = {"WIDTH": formula.width, "STATES": len(formula.states), "ADAPTS": int(bool(formula.trust))}
+    macros = {
+        "WIDTH": formula.width,
+        "STATES": len(formula.states),
+        "ADAPTS": int(bool(formula.trust)),
+        "IS_COMPACT": int(layout.is_compact),
+        "COMPACT_STATES": sum(1 << i for i, dtype in enumerate(layout.state_dtypes(formula)) if dtype == "bfloat16"),
+        "DRAW_FACTORS": ", ".join(f"{factor}u" for factor in DRAW_FACTORS),
+    }
     programs = {**formula.programs, "towards": AVERAGE.programs["update"]}
     functions = "".join(_function(name, program) for name, program in programs.items())
     return _shared(layout, **macros) + functions + _file("step.cu")
@@ -40,6 +47,7 @@ def step_source(formula: Formula, layout: Layout) -> str:
 def _shared(layout: Layout, **macros: Any) -> str:
     macros |= {"Real": layout.real, "Parameter": layout.parameter, "Gradient": layout.gradient}
     macros |= {"HAS_MASTER": int(layout.has_master), "HAS_AVERAGE": int(layout.has_average)}
+    macros |= {"Output": layout.output or layout.real, "HAS_OUTPUT": int(bool(layout.output))}
     macros |= {"THREADS": THREADS, "CHUNK": CHUNK, "MOST_STATES": MOST_STATES}
     return "".join(f"#define {name} {value}\n" for name, value in macros.items()) + _file("chunks.cu")
 

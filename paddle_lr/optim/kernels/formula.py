@@ -23,6 +23,9 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
 
+    def reads(self, position: int) -> bool:
+        return any(position in step.operands for step in self.steps)
+
     def run(self, operations: Mapping[str, Callable[..., Any]], inputs: Sequence[Any]) -> list[Any]:
         """Surplus inputs are left out, so a kernel may always pass `MOST_STATES` states."""
         found = list(inputs[: self.inputs])
@@ -80,6 +83,7 @@ class Formula:
         measure: From the same, to a value whose norm over the tensor `trust` needs.
         trust: From `c`, the weight's norm and that norm, to the `rate` that `update` gets. It applies to the tensors
             whose coefficient `adapts` is not 0.
+        copies: The states that start as a copy of the weight. The others start at 0.
     """
 
     coefficients: Any
@@ -87,6 +91,10 @@ class Formula:
     update: Callable[..., tuple[Value, ...]]
     measure: Callable[..., Value] | None = None
     trust: Callable[..., Value] | None = None
+    copies: tuple[str, ...] = ()
+
+    def __deepcopy__(self, _: Any) -> Formula:
+        return self  # Kernels are compiled for each object.
 
     @property
     def width(self) -> int:

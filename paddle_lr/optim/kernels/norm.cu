@@ -1,4 +1,4 @@
-// The sum of the squares of each chunk of the gradients.
+// The sum of the squared gradients of each chunk, and then of each clip set.
 
 struct Squaring {
   Squares sums;
@@ -15,4 +15,10 @@ extern "C" __global__ void gradient_squares(const Tensor* tensors, const Chunk* 
   for_chunk(tensor, chunk.start, squaring);
   const Squares sums = block_sum(squaring.sums);
   if (threadIdx.x == 0) squares[blockIdx.x] = sums;
+}
+
+// One block a clip set.
+extern "C" __global__ void add_up_sets(const long long* first_chunks, const Squares* squares, double* totals) {
+  const Squares sums = sum_of_chunks(first_chunks, squares);
+  if (threadIdx.x == 0) totals[blockIdx.x] += sums.first;
 }

@@ -87,8 +87,8 @@ class Member:
         """Load a state in the optimizer's own way if it has one that fits, and say whether it had."""
         return False
 
-    def norm_of(self, gradients: list[paddle.Tensor]) -> float | None:
-        """Return the norm of all together, if the member has a faster way to it than Paddle's ops."""
+    def squares_of(self, gradients: Gradients) -> list[paddle.Tensor] | None:
+        """Return tensors that add up to the squared norm of all, if the member has a faster way than Paddle's ops."""
         return None
 
     def refuse_splits(self, are_sliced: bool) -> None:

@@ -161,7 +161,9 @@ class PaddleMember(Member):
         return self.plain_class.state_dict(self.optimizer)
 
     def load_lazily(self, flat_state: Mapping[str, Any]) -> bool:
-        """Paddle's own method would refuse a state without master weights, which has other keys and dtypes."""
+        """Paddle's own method would refuse a compact state, or one without masters: they have other keys and dtypes."""
+        if state.is_compact(flat_state):
+            return False
         lacks_masters = optimizers.keeps_masters(self.optimizer) and not flat_state.get(state.MASTERS)
         if lacks_masters and any(is_half(tensor) and not tensor.stop_gradient for tensor in self.state_tensors()):
             return False

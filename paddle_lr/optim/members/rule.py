@@ -2,67 +2,88 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from itertools import repeat
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple
 
 import paddle
-from paddle.optimizer.lr import LRScheduler
 
 from ...config import values
-from ...config.errors import argument
-from ...config.settings import DECAY, DEFAULT
+from ...config.settings import DECAY
 from ...distributed import ranks
-from ...paddle_internals import fleet, optimizers
-from ...paddle_internals.layers import has_memory
+from ...paddle_internals import optimizers
 from ...paddle_internals.ops import dense
-from ...paddle_internals.optimizers import Gradients, coefficient_of, rate_attribute_of, rate_for, scheduler_of
+from ...paddle_internals.optimizers import Gradients, rate_attribute_of, rate_for, scheduler_of
 from .. import sparse
-from ..clip import is_plain_global_clip
-from ..engine import fused, tensor_ops
-from ..engine.buckets import Bucket, ParameterState, layout_of
+from ..engine import proof, tensor_ops
+from ..engine.buckets import Bucket, Plan, Tensors, contiguous, fingerprints
+from ..engine.fused import FusedStep
+from ..engine.parameter_state import ParameterState
 from ..engine.rule import Numbers, Rule
+from ..engine.square_sums import GlobalSquares
 from ..engine.whole_norms import with_whole_norms
-from ..settings.arguments import checked, table_for_groups
+from ..kernels.arguments import Shared
+from ..settings.arguments import L1Strength
 from ..settings.table import Row, Table
 from ..splits import Splits
-from ..state import (
-    SCHEDULER,
-    Commit,
-    TensorState,
-    flattened,
-    refuse_plain_values,
-    require_distinct_names,
-)
+from ..state import SCHEDULER, Commit, TensorState, flattened, refuse_plain_values, require_distinct_names
 from ..swapping import require_training_weights
-from ..updater import Updater, UpdaterOwner
+from . import penalties
 from .base import Applied, Extras, Member
+from .fused_update import FusedUpdate, can_fold, needs_clip, with_value_clip
 from .idle import IdleLayers
-from .rule_state import saved_slots, stage_states
+from .penalties import Penalty
+from .rule_state import saved_slots, saved_updates, stage_states
 
 Overrides = tuple[tuple[str, Any], ...]
 
 
+class _Kept(NamedTuple):
+    """A plan, and all that was `seen` when it was made. It holds the `tensors`, so that their ids stay theirs."""
+
+    seen: list[Any]
+    tensors: Tensors
+    wholes: Tensors
+    plan: Plan
+    fused: FusedUpdate | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the optimizer has other tensors.
+
+
 class RuleMember(Member):
-    """Applies a rule. A subclass names the rule, and overrides the first few methods where its optimizer is special."""
+    """Applies a rule. A subclass names the rule, and overrides the first few methods where its optimizer is special.
+
+    Attributes:
+        updates: The number of updates so far. Only compact rounding depends on it, and only then is it saved.
+    """
 
     rule: Rule
     # The arguments that a section's group may set, besides the weight decay.
     group_arguments: ClassVar[tuple[str, ...]]
     # The arguments that only a group in Python may set.
     python_group_arguments: ClassVar[tuple[str, ...]] = ()
-    # Checks of arguments that take fewer values here than in other optimizers.
-    stricter_checks: ClassVar[Mapping[str, values.Check]] = {}
+    # The arguments that are a user's functions of a parameter. Their answers may change at any update.
+    callbacks: ClassVar[tuple[str, ...]] = ()
+    # Checks of arguments that take other values here than in other optimizers.
+    special_checks: ClassVar[Mapping[str, values.Check]] = {}
     drops_gradients = True
 
-    def __init__(self, optimizer: Any, table: Table, arguments: dict[str, Any], is_fused: bool) -> None:
+    def __init__(
+        self, optimizer: Any, table: Table, arguments: dict[str, Any], is_fused: bool, is_compact: bool
+    ) -> None:
         super().__init__(optimizer, table)
         self.parameters = table.parameters
         self.arguments = arguments
         self.is_fused = is_fused
+        self.is_compact = is_compact
         self.splits = Splits(self.parameters)
+        self.updates = 0
         self._idle_layers = IdleLayers(self.parameters) if self.drops_gradients else None
+        self._kept: _Kept | None = None
+        self._squares = GlobalSquares()
 
     def rule_for(self, parameter: paddle.Tensor) -> Rule:
         return self.rule
@@ -71,32 +92,35 @@ class RuleMember(Member):
         """Return the arguments of this tensor that outrank all others. `rate_factor` multiplies its rate."""
         return ()
 
-    def adds_regularizer(self, parameter: paddle.Tensor) -> bool:
+    def regularizer_of(self, parameter: paddle.Tensor) -> Any:
+        """Return the parameter's own regularizer, if it applies."""
+        regularizer = getattr(parameter, "regularizer", None)
+        return None if regularizer is None or self.table.exempts(parameter) else regularizer
+
+    def penalty_of(self, parameter: paddle.Tensor, arguments: Mapping[str, Any]) -> Penalty:
         """As in Paddle's AdamW, a parameter's own regularizer is added to its gradient, beside the weight decay."""
-        return coefficient_of(parameter.regularizer) != 0 and not self.table.exempts(parameter)
+        return penalties.penalty_of(self.regularizer_of(parameter))
 
     def check_sparse(self, parameter: paddle.Tensor) -> None:
         """Raise if the parameter's sparse gradient may not be made dense."""
 
-    def check(self, state: ParameterState, extras: Extras) -> None:
-        """Check one parameter of each kind, before anything changes."""
+    def check(self, bucket: Bucket, extras: Extras) -> None:
+        """Check a bucket, before anything changes."""
         if self.is_fused:
-            fused.prove(state, has_average=extras.average is not None)
+            proof.prove(bucket, has_average=extras.average is not None)
         else:
-            tensor_ops.prove(state)
+            tensor_ops.prove(bucket)
 
-    def run(self, buckets: Sequence[Bucket], extras: Extras) -> None:
-        if not self.is_fused:
+    def run(self, buckets: Sequence[Bucket], kernels: FusedStep | None, shared: Shared) -> None:
+        if kernels:
+            kernels.step(buckets, shared)
+        else:
             tensor_ops.step(buckets)
-            return
-        clip = None if extras.clip is None else fused.Clip(extras.clip.clip_norm, extras.known_norm)
-        averages = None if extras.average is None else extras.average.leave_to_kernel(buckets)
-        fused.step(buckets, clip, averages)
 
     @cached_property
     def states(self) -> dict[paddle.Tensor, ParameterState]:
         """The state of each parameter. It is made at its first use, by when a builder has given us its table."""
-        return {parameter: ParameterState(parameter, self.rule_for(parameter)) for parameter in self.parameters}
+        return {tensor: ParameterState(tensor, self.rule_for(tensor), self.is_compact) for tensor in self.parameters}
 
     def argument_of(self, parameter: paddle.Tensor, key: str) -> Any:
         """Return an argument that follows no schedule, from the parameter's row or else from the optimizer."""
@@ -111,7 +135,7 @@ class RuleMember(Member):
             gradients = self._idle_layers.without_idle(gradients)
         are_sliced = ranks.are_connected() and self.splits.are_sliced([tensor for tensor, _ in gradients])
         self.refuse_splits(are_sliced)
-        if all(gradient.is_dense() for _, gradient in gradients):
+        if all(map(paddle.Tensor.is_dense, map(itemgetter(1), gradients))):
             return gradients
         for tensor, gradient in gradients:
             if not gradient.is_dense():
@@ -121,36 +145,40 @@ class RuleMember(Member):
         ]
 
     def applies_clip(self, clip: Any, gradients: Gradients) -> bool:
-        if not (self.is_fused and is_plain_global_clip(clip) and self.table.has_one_norm):
+        if not self.is_fused or penalties.has_custom(map(itemgetter(0), gradients)):
             return False
-        return fleet.axis("model").size == 1 and not self._regularized(gradients)
+        has_split_tensors = ranks.are_connected() and self.splits.need_totals([tensor for tensor, _ in gradients])
+        return can_fold(clip, self.table, has_split_tensors)
 
-    def _regularized(self, gradients: Gradients) -> set[paddle.Tensor]:
-        with_regularizer = [tensor for tensor, _ in gradients if getattr(tensor, "regularizer", None)]
-        return set(filter(self.adds_regularizer, with_regularizer))
+    def squares_of(self, gradients: Gradients) -> list[paddle.Tensor] | None:
+        return self._squares.of(gradients) if self.is_fused else None
 
-    def norm_of(self, gradients: list[paddle.Tensor]) -> float | None:
-        if self.is_fused and all(gradient.is_dense() and gradient.is_contiguous() for gradient in gradients):
-            return fused.norm_of(gradients)
-        return None
-
-    def prepare(self, gradients: Gradients, extras: Extras) -> Commit:
-        regularized = self._regularized(gradients) if extras.clip is None else set()
-        if regularized:
-            add = partial(optimizers.regularized, self.optimizer)
-            gradients = [
-                (tensor, add(tensor, gradient) if tensor in regularized else gradient) for tensor, gradient in gradients
-            ]
-        buckets, new_numbers = self._buckets(gradients)
-        idle_numbers = self._idle_numbers(gradients) if self.rule.counts_idle_steps else []
-        for state in {bucket.kind: bucket.states[0] for bucket in buckets}.values():
-            self.check(state, extras)
+    def prepare(self, pairs: Gradients, extras: Extras) -> Commit:
+        tensors = list(map(itemgetter(0), pairs))
+        gradients: Tensors = list(map(itemgetter(1), pairs))
+        if extras.clip is None and penalties.has_custom(tensors):
+            gradients = list(map(self._with_custom_regularizer, tensors, gradients))
+        gradients = contiguous(gradients)
+        *_, plan, fused = self._plan_for(tensors, gradients, extras)
+        for state in plan.states_with_copies:
+            state.take_up_writes()
+        advanced = [self._bucket_of(*share, extras) for share in plan.shares(gradients)]
+        buckets = [bucket for bucket, _ in advanced]
+        idle_numbers = self._idle_numbers(tensors) if self.rule.counts_idle_steps else []
+        for bucket in buckets:
+            self.check(bucket, extras)
 
         def commit() -> None:
-            self.run(self._with_whole_norms(buckets, gradients), extras)
-            for bucket, numbers in zip(buckets, new_numbers):
+            shared = fused.start(buckets, extras, self.updates) if fused else Shared()
+            kernels = fused.kernels if fused else None
+            self.run(self._with_whole_norms(buckets, tensors, kernels, shared), kernels, shared)
+            self.updates += 1
+            for bucket, numbers in advanced:
                 for state in bucket.states:
-                    state.finish_update(numbers)
+                    state.numbers = numbers
+                    state.has_moved = True
+            for state in plan.states_with_copies:
+                state.settle_writes()
             for state, numbers in idle_numbers:
                 state.numbers = numbers
             if self._idle_layers:
@@ -158,64 +186,107 @@ class RuleMember(Member):
 
         return commit
 
-    def _with_whole_norms(self, buckets: list[Bucket], gradients: Gradients) -> list[Bucket]:
-        if not self.rule.formula.trust:
-            return buckets
-        tensors = [tensor for tensor, _ in gradients]
-        if not self.splits.need_totals(tensors):
-            return buckets
-        return with_whole_norms(buckets, tensors, self.splits, fused.squares if self.is_fused else tensor_ops.squares)
+    def _with_custom_regularizer(self, tensor: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
+        if penalties.is_custom(self.regularizer_of(tensor)):
+            return optimizers.regularized(self.optimizer, tensor, gradient)
+        return gradient
 
-    def _buckets(self, gradients: Gradients) -> tuple[list[Bucket], list[Numbers]]:
-        """Return the buckets, and for each the numbers that its parameters have after the update."""
+    def _plan_for(self, tensors: Tensors, gradients: Tensors, extras: Extras) -> _Kept:
+        """Return the last update's plan if nothing that it depends on has changed, and else a new one."""
         keeps_masters = optimizers.keeps_masters(self.optimizer)
-        found: dict[Hashable, tuple[list[ParameterState], list[paddle.Tensor]]] = defaultdict(lambda: ([], []))
-        for tensor, gradient in gradients:
-            state = self._state_of(tensor)
+        ids = list(map(id, tensors))
+        kept = self._kept
+        has_same_tensors = kept is not None and kept.seen[0] == ids
+        wholes = kept.wholes if kept and has_same_tensors else list(map(self.splits.whole, tensors))
+        seen = [
+            ids,
+            keeps_masters,
+            type(extras.clip),
+            extras.average and extras.average.revision,
+            fingerprints(tensors, gradients),
+            list(map(getattr, wholes, repeat("need_clip"), repeat(True))),
+            list(map(rate_attribute_of, wholes)),
+            penalties.fingerprint(wholes),
+            list(map(self.overrides, wholes)) if self._has_callbacks else None,
+        ]
+        if kept and kept.seen == seen and (kept.fused is None or kept.fused.kernels.is_current):
+            return kept
+        self._kept = None
+        states = [self.states[whole] for whole in wholes]
+        for state, tensor in zip(states, tensors):
             state.parameter = tensor
-            if not gradient.is_contiguous():
-                gradient = gradient.detach().contiguous()
-            state.follow(gradient, keeps_masters)
-            if state.size:
-                states, bucket_gradients = found[state.kind, self.bucket_key(state)]
-                states.append(state)
-                bucket_gradients.append(gradient)
-        buckets = []
-        new_numbers = []
-        for states, bucket_gradients in found.values():
-            coefficients, numbers = self.advanced(states[0])
-            buckets.append(Bucket(coefficients, states, bucket_gradients))
-            new_numbers.append(numbers)
-        return buckets, new_numbers
+        plan = Plan(states, gradients, keeps_masters, self.bucket_key)
+        fused = FusedUpdate(plan, self.table, extras) if self.is_fused and plan.states else None
+        self._kept = _Kept(seen, tensors, wholes, plan, fused)
+        return self._kept
 
-    def _idle_numbers(self, gradients: Gradients) -> list[tuple[ParameterState, Numbers]]:
-        busy = {self._state_of(tensor).whole for tensor, _ in gradients}
+    @cached_property
+    def _has_callbacks(self) -> bool:
+        all_arguments = [self.arguments, *(settings.arguments for settings in self.table.settings)]
+        return any(arguments.get(key) for arguments in all_arguments for key in self.callbacks)
+
+    def _bucket_of(
+        self, states: list[ParameterState], gradients: list[paddle.Tensor], extras: Extras
+    ) -> tuple[Bucket, Numbers]:
+        """Return a bucket with the coefficients of the next update, and the numbers that its states have after it."""
+        first = states[0]
+        arguments = self._arguments_for(first.whole)
+        coefficients, numbers = self.advanced(first, arguments)
+        bucket = self.penalty_of(first.whole, arguments).added_to(Bucket.of(coefficients, states, gradients))
+        return with_value_clip(bucket, extras.clip), numbers
+
+    def _with_whole_norms(
+        self, buckets: list[Bucket], tensors: Tensors, kernels: FusedStep | None, shared: Shared
+    ) -> list[Bucket]:
+        if not self.rule.formula.trust or not self.splits.need_totals(tensors):
+            return buckets
+        squares_of = partial(kernels.squares, shared=shared) if kernels else tensor_ops.squares
+        return with_whole_norms(buckets, tensors, self.splits, squares_of)
+
+    def _idle_numbers(self, tensors: Tensors) -> list[tuple[ParameterState, Numbers]]:
+        if len(tensors) == len(self.states):
+            return []
+        busy = set(map(self.splits.whole, tensors))
         idle = [pair for pair in self.states.items() if pair[0] not in busy and not pair[0].stop_gradient]
-        return [(state, self.advanced(state, is_idle=True)[1]) for _, state in self.table.unfrozen(idle)]
-
-    def _state_of(self, tensor: paddle.Tensor) -> ParameterState:
-        return self.states.get(tensor) or self.states[self.splits.whole(tensor)]
+        return [
+            (state, self.advanced(state, self._arguments_for(parameter), is_idle=True)[1])
+            for parameter, state in self.table.unfrozen(idle)
+        ]
 
     def bucket_key(self, state: ParameterState) -> Hashable:
         """Return all that the coefficients of a parameter depend on."""
         parameter = state.whole
-        return self.table.settings_of(parameter), rate_attribute_of(parameter), self.overrides(parameter), state.numbers
+        return (
+            self.table.settings_of(parameter),
+            rate_attribute_of(parameter),
+            self.overrides(parameter),
+            penalties.key_of(self.regularizer_of(parameter)),
+            needs_clip(state),
+            state.numbers,
+        )
 
-    def advanced(self, state: ParameterState, is_idle: bool = False) -> tuple[Any, Numbers]:
+    def advanced(
+        self, state: ParameterState, arguments: Mapping[str, Any], is_idle: bool = False
+    ) -> tuple[Any, Numbers]:
         """Return the coefficients of the next update, and the parameter's numbers after it."""
         parameter = state.whole
-        arguments = self._arguments_for(parameter)
         next_beta1 = self.table.next_beta1(self.table.settings_of(parameter), self.optimizer)
-        arguments["next_beta1"] = arguments.get("beta1") if next_beta1 is None else next_beta1
-        real = layout_of(parameter, parameter, False).real
-        return state.rule.advance(state.numbers, **arguments, real=real, shape=parameter.shape, is_idle=is_idle)
+        return state.rule.advance(
+            state.numbers,
+            **arguments,
+            next_beta1=arguments.get("beta1") if next_beta1 is None else next_beta1,
+            real="float64" if parameter.dtype == paddle.float64 else "float32",
+            shape=parameter.shape,
+            is_idle=is_idle,
+        )
 
     def _arguments_for(self, parameter: paddle.Tensor) -> dict[str, Any]:
         """Combine the optimizer's arguments, the row and the parameter's attributes. `describe` comes here too."""
-        row = self.table.values(self.table.settings_of(parameter), self.optimizer)
+        settings = self.table.settings_of(parameter)
+        row = self.table.values(settings, self.optimizer)
         arguments = {"rate_factor": 1.0, **self.arguments, **row.arguments}
         if row.decay is not None:
-            arguments[DECAY] = row.decay
+            arguments[DECAY] = L1Strength(row.decay) if settings.decay and settings.decay.is_l1 else row.decay
         arguments.update(self.overrides(parameter))
         arguments["rate"] = rate_for(parameter, row.rate) * arguments["rate_factor"]
         return arguments
@@ -223,7 +294,7 @@ class RuleMember(Member):
     def applied_to(self, row: Row) -> Applied:
         arguments = self._arguments_for(row.parameter)
         of_row = self.table.values(self.table.settings_of(row.parameter), self.optimizer).arguments
-        return Applied(row.settings.optimizer, arguments["rate"], arguments[DECAY], of_row)
+        return Applied(row.settings.optimizer, arguments["rate"], float(arguments[DECAY]), of_row)
 
     def shared_arguments(self, attributes: Mapping[str, str]) -> dict[str, Any]:
         return {key: self.arguments.get(key) for key in attributes}
@@ -245,7 +316,7 @@ class RuleMember(Member):
     def flat_state(self) -> dict[str, Any]:
         require_training_weights(self.parameters, "save the optimizer")
         require_distinct_names(self.parameters)
-        slots = {parameter: saved_slots(state) for parameter, state in self.states.items()}
+        slots = {parameter: saved_slots(state, self.updates) for parameter, state in self.states.items()}
         flat_state = flattened(slots, {parameter for parameter, state in self.states.items() if state.rule.is_paddles})
         scheduler = scheduler_of(self.optimizer)
         if scheduler is not None:
@@ -253,48 +324,21 @@ class RuleMember(Member):
         return flat_state
 
     def stage(self, saved: TensorState) -> Commit:
-        return stage_states({self.splits.whole(tensor): slots for tensor, slots in saved.items()}, self.states)
+        return self.stage_into(self.states, {self.splits.whole(tensor): slots for tensor, slots in saved.items()})
+
+    def stage_into(self, states: dict[paddle.Tensor, ParameterState], saved: TensorState) -> Commit:
+        """Check the saved state of whole parameters. When the result is called, `states` become the member's."""
+        load = stage_states(saved, states)
+        updates = saved_updates(saved)
+
+        def commit() -> None:
+            self._kept = None
+            self.states = states
+            self.updates = updates
+            load()
+
+        return commit
 
     def stage_plain_values(self, saved: Mapping[str, Any]) -> Commit:
         refuse_plain_values(type(self.optimizer), saved)
         return lambda: None
-
-
-class RuleOptimizer(UpdaterOwner, paddle.optimizer.Optimizer):
-    """The base of our optimizers. A subclass gives it a member's class and its arguments."""
-
-    def __init__(
-        self,
-        member_class: type[RuleMember],
-        learning_rate: float | LRScheduler,
-        parameters: Iterable[Any] | None,
-        arguments: Mapping[str, Any],
-        grad_clip: Any,
-        multi_precision: bool,
-        is_fused: bool,
-        name: str | None,
-    ) -> None:
-        if not isinstance(learning_rate, LRScheduler):
-            learning_rate = values.rate(learning_rate, argument("learning_rate"))
-        arguments = checked(arguments, argument())
-        keys = (DECAY, *member_class.group_arguments, *member_class.python_group_arguments)
-        table = table_for_groups(parameters, type(self).__name__, keys)
-        for settings in table.settings:
-            for key, check in member_class.stricter_checks.items():
-                check(settings.arguments.get(key, arguments[key]), argument(key))
-        # Paddle gets no groups: it would clip each alone, and overwrite the parameters' own multipliers and decays.
-        super().__init__(learning_rate, list(table.parameters), grad_clip=grad_clip, name=name)
-        self._multi_precision = multi_precision
-        member = member_class(self, table, arguments, values.flag(is_fused, argument("fused")))
-        first = next(filter(has_memory, table.parameters), None) if member.is_fused else None
-        if first is not None:
-            fused.require_kernel(first.place, member.rule.formula, layout_of(first, first, bool(multi_precision)))
-        self.updater = Updater(self, table, {DEFAULT: member})
-
-
-def attach_table(optimizer: RuleOptimizer, table: Table, keeps_masters: bool) -> None:
-    """Give one of our optimizers a section's table."""
-    member = optimizer.updater.first_member
-    member.table = table.over(member.table)
-    optimizers.keep_masters(optimizer, keeps_masters)
-    optimizer.updater = Updater(optimizer, member.table, {DEFAULT: member})

@@ -10,20 +10,22 @@ import paddle
 
 from ...config.errors import shown
 from ...paddle_internals.dtypes import dtype_of
-from ...paddle_internals.ops import as_array, copy_to
+from ...paddle_internals.ops import as_array, cast, copy_to
 from ...paddle_internals.sharding import local_tensor, may_be_sliced
-from ..engine.buckets import ParameterState
-from ..state import MASTER, Commit, SlotKind, TensorState
+from ..engine.parameter_state import ParameterState, layout_of
+from ..state import COMPACT_UPDATES, MASTER, Commit, SlotKind, TensorState, without_compact_count
 
 
-def saved_slots(state: ParameterState) -> dict[str, paddle.Tensor]:
-    if state.rule.copies:
+def saved_slots(state: ParameterState, updates: int) -> dict[str, paddle.Tensor]:
+    if state.rule.formula.copies:
         state.take_up_writes()
     slots = {}
     if state.has_moved:
         if state.master is not None:
             slots[MASTER] = state.master
         slots.update(zip(state.rule.formula.states, state.slots))
+        if state.is_compact:
+            slots[COMPACT_UPDATES] = paddle.to_tensor([updates], "float64", paddle.CPUPlace())
     number_slots = [slot for slot in state.rule.slots(dtype_of(state.whole)) if slot.kind is SlotKind.NUMBER]
     for slot, number in zip(number_slots, state.numbers):
         slots[slot.name] = paddle.to_tensor([number], slot.dtype, paddle.CPUPlace())
@@ -33,20 +35,35 @@ def saved_slots(state: ParameterState) -> dict[str, paddle.Tensor]:
 def stage_states(saved: TensorState, states: Mapping[paddle.Tensor, ParameterState]) -> Commit:
     """Check a state. Nothing changes until the result is called, which copies it one tensor at a time."""
     for parameter, state in states.items():
-        _check_saved(saved.get(parameter, {}), state)
+        _check_saved(without_compact_count(saved.get(parameter, {})), state)
 
     def commit() -> None:
         for parameter, state in states.items():
-            slots = saved.get(parameter, {})
-            place = local_tensor(parameter).place
-            state.restore([], None, ())  # The old state goes first, so that the device never has both.
-            state.restore(
-                [copy_to(slots[name], place) for name in state.rule.formula.states if name in slots],
-                copy_to(slots[MASTER], place) if MASTER in slots else None,
-                tuple(float(as_array(slots[name]).item()) for name in state.rule.numbers if name in slots),
-            )
+            _restore(state, saved.get(parameter, {}))
 
     return commit
+
+
+def saved_updates(saved: TensorState) -> int:
+    """Return the number of updates that a compact state has. Any other state has 0."""
+    counts = (slots[COMPACT_UPDATES] for slots in saved.values() if COMPACT_UPDATES in slots)
+    return max((int(as_array(count).item()) for count in counts), default=0)
+
+
+def _restore(state: ParameterState, saved: Mapping[str, Any]) -> None:
+    formula = state.rule.formula
+    place = local_tensor(state.whole).place
+    layout = layout_of(state.whole, state.whole, True, state.is_compact)
+    state.restore([], None, ())  # The old state goes first, so that the device never has both.
+    slots = []
+    for name, dtype in zip(formula.states, layout.state_dtypes(formula)):
+        if name in saved:
+            slot = copy_to(saved[name], place)
+            slots.append(cast(slot, dtype) if "bfloat16" in (dtype, dtype_of(slot)) else slot)
+    takes_master = MASTER in saved and (layout.has_master or not state.is_compact)
+    numbers = tuple(float(as_array(saved[name]).item()) for name in state.rule.numbers if name in saved)
+    state.restore(slots, copy_to(saved[MASTER], place) if takes_master else None, numbers)
+    state.has_moved |= COMPACT_UPDATES in saved  # SGD has nothing else.
 
 
 def _check_saved(saved: Mapping[str, Any], state: ParameterState) -> None:

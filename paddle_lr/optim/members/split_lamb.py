@@ -14,7 +14,8 @@ from ...paddle_internals.gradients import outside_auto_cast
 from ...paddle_internals.ops import fill_in_place
 from ...paddle_internals.optimizers import Gradients, keeps_masters, masters_of
 from ..engine import tensor_ops
-from ..engine.buckets import Bucket, ParameterState
+from ..engine.buckets import Bucket
+from ..engine.parameter_state import ParameterState
 from ..engine.whole_norms import with_whole_norms
 from ..rules.lamb import LambMember
 from ..settings.table import Row
@@ -57,7 +58,7 @@ def _bucket_of(
     arguments["next_beta1"] = arguments["beta1"] if next_beta1 is None else next_beta1
     powers = [find_state(slot, tensor) for slot in _RULE.numbers]
     old_numbers = tuple(power.item() for power in powers)
-    coefficients, numbers = _RULE.advance(old_numbers, **arguments, real=state.kind.layout.real)
+    coefficients, numbers = _RULE.advance(old_numbers, **arguments, real=state.layout.real)
     for power, number in zip(powers, numbers):
         fill_in_place(power, number)
-    return Bucket(coefficients, [state], [gradient])
+    return Bucket.of(coefficients, [state], [gradient])

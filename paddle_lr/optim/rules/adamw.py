@@ -15,7 +15,8 @@ from ...config.errors import argument
 from ...config.settings import DECAY
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
-from ..members.rule import Overrides, RuleMember, RuleOptimizer
+from ..members.rule import Overrides, RuleMember
+from ..members.rule_optimizer import RuleOptimizer
 
 
 class Coefficients(NamedTuple):
@@ -71,6 +72,7 @@ class AdamWMember(RuleMember):
     rule = RULE
     group_arguments = ("beta1", "beta2", "epsilon")
     python_group_arguments = ("lazy_mode",)
+    callbacks = ("lr_ratio", "apply_decay_param_fun")
     drops_gradients = False
 
     def overrides(self, parameter: paddle.Tensor) -> Overrides:
@@ -104,7 +106,7 @@ class AdamW(RuleOptimizer):
         epsilon: Keeps the denominator above 0.
         parameters: Tensors, or groups of them.
         weight_decay: As in the formula.
-        use_lowprecision_moment: Must be false: the moments are always in float32 or float64.
+        use_lowprecision_moment: Must be false. For 16-bit moments, use `compact`.
         lr_ratio: A function from a parameter to a factor of its learning rate.
         apply_decay_param_fun: A function from a parameter's `name` to whether it gets weight decay.
         grad_clip: One of Paddle's gradient clips.
@@ -113,6 +115,7 @@ class AdamW(RuleOptimizer):
         amsgrad: Divide by the highest `v` so far.
         name: As in Paddle.
         fused: Update all tensors in one pass, with Numba or CUDA. Without it, Paddle's own AdamW is faster.
+        compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
 
     Example:
         >>> import paddle, paddle_lr
@@ -142,10 +145,11 @@ class AdamW(RuleOptimizer):
         name: str | None = None,
         *,
         fused: bool = False,
+        compact: bool = False,
     ) -> None:
         place = argument("use_lowprecision_moment")
         if values.flag(use_lowprecision_moment, place):
-            raise place.error("only Paddle's own AdamW has 16-bit moments; remove this argument, or `fused`")
+            raise place.error("is only for Paddle's own AdamW; for 16-bit moments with `fused`, set `compact` to true")
         member_class = _AmsgradMember if values.flag(amsgrad, argument("amsgrad")) else AdamWMember
         arguments = {
             "beta1": beta1,
@@ -156,4 +160,6 @@ class AdamW(RuleOptimizer):
             "lr_ratio": lr_ratio,
             "apply_decay_param_fun": apply_decay_param_fun,
         }
-        super().__init__(member_class, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+        super().__init__(
+            member_class, learning_rate, parameters, arguments, grad_clip, multi_precision, name, fused, compact
+        )

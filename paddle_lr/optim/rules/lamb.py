@@ -13,7 +13,8 @@ from ...config.errors import argument
 from ...config.settings import DECAY
 from ..engine.rule import Numbers
 from ..kernels.formula import Value
-from ..members.rule import Overrides, RuleMember, RuleOptimizer
+from ..members.rule import Overrides, RuleMember
+from ..members.rule_optimizer import RuleOptimizer
 from . import adamw
 from .adamw import Coefficients
 
@@ -47,6 +48,7 @@ class LambMember(RuleMember):
     rule = replace(adamw.RULE, formula=FORMULA, advance=_advance)
     group_arguments = ("beta1", "beta2", "epsilon")
     python_group_arguments = ("lamb_weight_decay", _EXCLUDES)
+    callbacks = (_EXCLUDES,)
     drops_gradients = False
 
     def overrides(self, parameter: paddle.Tensor) -> Overrides:
@@ -76,6 +78,7 @@ class Lamb(RuleOptimizer):
         name: As in Paddle.
         weight_decay: As in the formula. By default 0.01.
         fused: Update all tensors in two passes, with Numba or CUDA.
+        compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
 
     Example:
         >>> import paddle, paddle_lr
@@ -103,6 +106,7 @@ class Lamb(RuleOptimizer):
         *,
         weight_decay: float | None = None,
         fused: bool = False,
+        compact: bool = False,
     ) -> None:
         if weight_decay is not None and lamb_weight_decay not in (_USUAL_DECAY, weight_decay):
             raise argument(DECAY).error("says the same thing as lamb_weight_decay; keep one of them")
@@ -112,4 +116,6 @@ class Lamb(RuleOptimizer):
         else:
             arguments[DECAY] = weight_decay
         arguments[_EXCLUDES] = exclude_from_weight_decay_fn
-        super().__init__(LambMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+        super().__init__(
+            LambMember, learning_rate, parameters, arguments, grad_clip, multi_precision, name, fused, compact
+        )

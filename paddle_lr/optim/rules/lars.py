@@ -14,7 +14,8 @@ from ...config.settings import DECAY
 from ..engine.in_place import Bound
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
-from ..members.rule import Overrides, RuleMember, RuleOptimizer
+from ..members.rule import Overrides, RuleMember
+from ..members.rule_optimizer import RuleOptimizer
 from ..settings.arguments import read_decay
 
 
@@ -72,8 +73,8 @@ class LarsMember(RuleMember):
             return ()
         return ((DECAY, read_decay(regularizer, Place((parameter.name,)))),)
 
-    def adds_regularizer(self, parameter: paddle.Tensor) -> bool:
-        return False
+    def regularizer_of(self, parameter: paddle.Tensor) -> Any:
+        return None  # It has replaced the weight decay, and is not added.
 
     def check_sparse(self, parameter: paddle.Tensor) -> None:
         raise self.sparse_refusal(parameter, "LARS cannot take")
@@ -104,6 +105,7 @@ class LARS(RuleOptimizer):
         grad_clip: One of Paddle's gradient clips. It takes all groups without their own clip together.
         multi_precision: Keep float32 master weights for 16-bit parameters.
         fused: Update all tensors in two passes, with Numba or CUDA.
+        compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
         name: As in Paddle.
 
     Example:
@@ -133,6 +135,7 @@ class LARS(RuleOptimizer):
         grad_clip: Any = None,
         multi_precision: bool = True,
         fused: bool = False,
+        compact: bool = False,
         name: str | None = None,
     ) -> None:
         arguments = {
@@ -146,7 +149,9 @@ class LARS(RuleOptimizer):
             "trust_clip": trust_clip,
             "momentum_correction": momentum_correction,
         }
-        super().__init__(LarsMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+        super().__init__(
+            LarsMember, learning_rate, parameters, arguments, grad_clip, multi_precision, name, fused, compact
+        )
 
 
 def multi_lars(

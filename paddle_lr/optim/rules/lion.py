@@ -10,7 +10,8 @@ from paddle.optimizer.lr import LRScheduler
 from ...config.settings import DECAY
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
-from ..members.rule import RuleMember, RuleOptimizer
+from ..members.rule import RuleMember
+from ..members.rule_optimizer import RuleOptimizer
 
 
 class Coefficients(NamedTuple):
@@ -54,6 +55,7 @@ class Lion(RuleOptimizer):
         grad_clip: One of Paddle's gradient clips.
         multi_precision: Keep float32 master weights for 16-bit parameters.
         fused: Update all tensors in one pass, with Numba or CUDA.
+        compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
         name: As in Paddle.
 
     Example:
@@ -77,7 +79,10 @@ class Lion(RuleOptimizer):
         grad_clip: Any = None,
         multi_precision: bool = True,
         fused: bool = False,
+        compact: bool = False,
         name: str | None = None,
     ) -> None:
         arguments = {"beta1": beta1, "beta2": beta2, DECAY: weight_decay}
-        super().__init__(LionMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name)
+        super().__init__(
+            LionMember, learning_rate, parameters, arguments, grad_clip, multi_precision, name, fused, compact
+        )

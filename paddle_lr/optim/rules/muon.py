@@ -5,44 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from ...config import values
 from ...config.settings import DECAY
-from ...paddle_internals import ops
 from ...paddle_internals.sharding import may_be_sliced
-from ..engine import tensor_ops
-from ..engine.buckets import Bucket, ParameterState
+from ..engine.buckets import Bucket
+from ..engine.fused import FusedStep
+from ..engine.parameter_state import ParameterState
 from ..engine.rule import Numbers, Rule
-from ..kernels.formula import Formula, Value
+from ..kernels.arguments import Shared
 from ..members.base import Applied, Extras
-from ..members.rule import Overrides, RuleMember, RuleOptimizer
-from ..members.rule_state import stage_states
+from ..members.rule import Overrides, RuleMember
+from ..members.rule_optimizer import RuleOptimizer
 from ..settings.matrices import Role, role_by_name
 from ..settings.table import Row, Table
-from ..state import MASTER, Commit, TensorState
-from . import adamw
-
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_BATCH_ELEMENTS = 2**24
-
-
-class Coefficients(NamedTuple):
-    rate: Any
-    decay: Any
-    scale: Any
-    momentum: Any
-    nesterov: Any
-    ns_steps: Any
-    is_stack: Any
-
-
-def _update(c: Coefficients, w: Value, direction: Value, m: Value) -> tuple[Value, ...]:
-    """Apply the part of the update that works on single elements. The direction stands in for the gradient."""
-    return (1 - c.rate * c.decay) * w - (c.rate * c.scale) * direction, m
+from ..state import COMPACT_UPDATES, MASTER, Commit, TensorState
+from . import adamw, orthogonal
+from .orthogonal import Coefficients
 
 
 def _advance(_: Numbers, *, shape: list[int], is_stack: bool, **given: Any) -> tuple[Coefficients, Numbers]:
@@ -56,8 +39,17 @@ def _advance(_: Numbers, *, shape: list[int], is_stack: bool, **given: Any) -> t
         scale = math.sqrt(max(1, outputs / inputs))
     else:
         scale = 0.2 * math.sqrt(max(inputs, outputs))
+    momentum = given["momentum"]
     coefficients = Coefficients(
-        given["rate"], given[DECAY], scale, given["momentum"], given["nesterov"], given["ns_steps"], is_stack
+        rate=1.0,
+        momentum=momentum,
+        momentum_share=momentum if given["nesterov"] else 1.0,
+        gradient_share=1 - momentum if given["nesterov"] else 0.0,
+        adapts=not is_stack,
+        ns_steps=given["ns_steps"],
+        is_stack=is_stack,
+        step_size=given["rate"] * scale,
+        kept_share=1 - given["rate"] * given[DECAY],
     )
     return coefficients, ()
 
@@ -70,30 +62,17 @@ def _advance_adamw(numbers: Numbers, **given: Any) -> tuple[Any, Numbers]:
     return adamw.advance(numbers, **given)
 
 
-def _orthogonalized(x: paddle.Tensor, steps: int, dtype: str) -> paddle.Tensor:
-    """Return each matrix of a batch, with its singular values moved close to 1."""
-    a, b, c = _NEWTON_SCHULZ
-    norms = paddle.concat([ops.sum_of_squares(matrix) for matrix in x.unbind()]).sqrt().reshape([-1, 1, 1])
-    x = ops.cast(x / norms.maximum(ops.filled(norms, 1e-7)), dtype)
-    is_tall = x.shape[1] > x.shape[2]
-    for _ in range(steps):
-        gram = paddle.matmul(x, x, transpose_x=is_tall, transpose_y=not is_tall)  # Over the long side.
-        factor = b * gram + c * (gram @ gram)
-        x = a * x + (x @ factor if is_tall else factor @ x)
-    return x
-
-
-_MATRICES = Rule(Formula(Coefficients, ("momentum",), _update), _advance)
+_MATRICES = Rule(orthogonal.DIRECTION, _advance)
 _OTHERS = replace(adamw.RULE, advance=_advance_adamw)
 
 
 class MuonMember(RuleMember):
-    rule = _MATRICES
+    rule = _OTHERS
     group_arguments = ("momentum", "ns_steps", "orthogonalize", "adam_beta1", "adam_beta2", "adam_epsilon")
-    stricter_checks: ClassVar = {"momentum": values.below_one}
+    special_checks: ClassVar = {"momentum": values.below_one}
 
-    def __init__(self, optimizer: Any, table: Table, arguments: dict[str, Any], is_fused: bool) -> None:
-        super().__init__(optimizer, table, arguments, is_fused)
+    def __init__(self, optimizer: Any, table: Table, arguments: dict[str, Any], *options: bool) -> None:
+        super().__init__(optimizer, table, arguments, *options)
         # A builder replaces these by what the model tells.
         self.roles: dict[paddle.Tensor, Role] = {}
 
@@ -127,16 +106,15 @@ class MuonMember(RuleMember):
         roles = dict(self.roles)
         states = dict(self.states)
         for parameter in saved.keys() & states.keys():
-            if self._written_choice(parameter) is None and saved[parameter].keys() - {MASTER}:
+            if self._written_choice(parameter) is None and saved[parameter].keys() - {MASTER, COMPACT_UPDATES}:
                 is_hidden = "momentum" in saved[parameter]
                 role = self._role_of(parameter)
                 roles[parameter] = Role(is_hidden, is_stack=role.is_hidden and role.is_stack)
-                states[parameter] = ParameterState(parameter, _MATRICES if is_hidden else _OTHERS)
-        load = stage_states(saved, states)
+                states[parameter] = ParameterState(parameter, _MATRICES if is_hidden else _OTHERS, self.is_compact)
+        load = self.stage_into(states, saved)
 
         def commit() -> None:
             self.roles = roles
-            self.states = states
             load()
 
         return commit
@@ -144,22 +122,21 @@ class MuonMember(RuleMember):
     def bucket_key(self, state: ParameterState) -> Any:
         return super().bucket_key(state), state.rule is _MATRICES and tuple(state.whole.shape)
 
-    def run(self, buckets: Sequence[Bucket], extras: Extras) -> None:
-        super().run([bucket for bucket in buckets if bucket.states[0].rule is not _MATRICES], extras)
+    def run(self, buckets: Sequence[Bucket], kernels: FusedStep | None, shared: Shared) -> None:
+        super().run([bucket for bucket in buckets if bucket.states[0].rule is not _MATRICES], kernels, shared)
         for bucket in buckets:
-            if bucket.states[0].rule is not _MATRICES:
-                continue
-            height = max(1, _BATCH_ELEMENTS // bucket.states[0].size)
-            for first in range(0, len(bucket.states), height):
-                rows = slice(first, first + height)
-                batch = Bucket(bucket.coefficients, bucket.states[rows], bucket.gradients[rows])
-                _step_matrices(batch, self._dtype_for(batch.states[0]))
+            if bucket.states[0].rule is _MATRICES:
+                orthogonal.step(bucket, self._dtype_for(bucket.states[0]), kernels, shared)
 
-    def check(self, state: ParameterState, extras: Extras) -> None:
-        super().check(state, extras)
+    def check(self, bucket: Bucket, extras: Extras) -> None:
+        state = bucket.states[0]
         dtype = self.arguments["ns_dtype"]
-        if state.parameter.place.is_cpu_place() and dtype in ("float16", "bfloat16"):
+        if dtype in ("float16", "bfloat16") and state.parameter.place.is_cpu_place():
             raise ValueError(f"Paddle cannot multiply {dtype} matrices on the CPU; remove ns_dtype")
+        if self.is_fused and state.rule is _MATRICES:
+            orthogonal.prove(bucket, self._dtype_for(state), has_average=extras.average is not None)
+        else:
+            super().check(bucket, extras)
 
     def refuse_splits(self, are_sliced: bool) -> None:
         for parameter in self.parameters:
@@ -175,7 +152,7 @@ class MuonMember(RuleMember):
 
     def _dtype_for(self, state: ParameterState) -> str:
         place = state.parameter.place
-        real = state.kind.layout.real
+        real = state.layout.real
         is_fast = place.is_gpu_place() and paddle.device.cuda.get_device_capability(place.gpu_device_id())[0] >= 8
         return self.arguments["ns_dtype"] or ("bfloat16" if is_fast and real == "float32" else real)
 
@@ -206,6 +183,8 @@ class Muon(RuleOptimizer):
         adam_epsilon: AdamW's `epsilon`.
         grad_clip: One of Paddle's gradient clips.
         multi_precision: Keep float32 master weights for 16-bit parameters.
+        fused: Do all but the iteration, and AdamW, with Numba or CUDA.
+        compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
         name: As in Paddle.
 
     Example:
@@ -232,6 +211,8 @@ class Muon(RuleOptimizer):
         adam_epsilon: float = 1e-8,
         grad_clip: Any = None,
         multi_precision: bool = True,
+        fused: bool = False,
+        compact: bool = False,
         name: str | None = None,
     ) -> None:
         arguments = {
@@ -245,23 +226,6 @@ class Muon(RuleOptimizer):
             "adam_beta2": adam_beta2,
             "adam_epsilon": adam_epsilon,
         }
-        super().__init__(MuonMember, learning_rate, parameters, arguments, grad_clip, multi_precision, False, name)
-
-
-def _step_matrices(bucket: Bucket, dtype: str) -> None:
-    """Update matrices of one shape together, with the Newton-Schulz iteration in `dtype`."""
-    c, states, gradients = bucket
-    real = bucket.kind.layout.real
-    shape = states[0].shape
-    stacked_shape = [len(states), *shape]
-    momenta = [state.slots[0] for state in states]
-    g = ops.cast(ops.stacked_rows(gradients), real)
-    m = ops.cast(ops.stacked_rows(momenta), real)
-    m = c.momentum * m + (1 - c.momentum) * g
-    for momentum, updated in zip(momenta, ops.unstacked(m, stacked_shape)):
-        ops.overwrite(momentum, updated)
-    x = c.momentum * m + (1 - c.momentum) * g if c.nesterov else m
-    x = x.reshape([-1, *shape[1:]] if c.is_stack else [len(states), shape[0], -1])
-    x = ops.cast(_orthogonalized(x, c.ns_steps, dtype), real)
-    directions = ops.unstacked(x, stacked_shape)
-    tensor_ops.step([Bucket(c, states, directions)])
+        super().__init__(
+            MuonMember, learning_rate, parameters, arguments, grad_clip, multi_precision, name, fused, compact
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import paddle
@@ -16,11 +16,13 @@ from ...paddle_internals.optimizers import scheduler_of
 from ...schedules import analysis
 from ...schedules.scheduler import Scheduler
 from ...schedules.section_scheduler import rate_curves
-from ..engine.buckets import ParameterState
+from ..engine.buckets import Bucket
+from ..engine.parameter_state import ParameterState
 from ..engine.rule import Numbers, Rule
 from ..kernels.formula import Formula, Value
 from ..members.base import Extras
-from ..members.rule import RuleMember, RuleOptimizer
+from ..members.rule import RuleMember
+from ..members.rule_optimizer import RuleOptimizer
 from ..settings.table import Table
 
 _DECAYING = "ScheduleFreeAdamW needs no decay of the learning rate, but this one falls; keep only a warm-up"
@@ -77,18 +79,18 @@ def averaged(weight: Any, z: Any, beta1: float) -> Any:
     return weight + (1 / beta1 - 1) * (weight - z)
 
 
-FORMULA = Formula(Coefficients, ("z", "moment2"), _update)
+FORMULA = Formula(Coefficients, ("z", "moment2"), _update, copies=("z",))
 
 
 class ScheduleFreeMember(RuleMember):
-    rule = Rule(FORMULA, _advance, ("steps", "peak_rate", "total_weight", "beta1"), ("z",), counts_idle_steps=True)
+    rule = Rule(FORMULA, _advance, ("steps", "peak_rate", "total_weight", "beta1"), counts_idle_steps=True)
     group_arguments = ("beta1", "beta2", "epsilon")
-    stricter_checks: ClassVar = {"beta1": values.positive}
+    special_checks: ClassVar = {"beta1": values.positive}
     keeps_average = True
     is_in_model = False
 
-    def __init__(self, optimizer: Any, table: Table, arguments: dict[str, Any], is_fused: bool) -> None:
-        super().__init__(optimizer, table, arguments, is_fused)
+    def __init__(self, optimizer: Any, table: Table, arguments: dict[str, Any], *options: bool) -> None:
+        super().__init__(optimizer, table, arguments, *options)
         # The states are made now, so that they hear of weights that are loaded before a saved state.
         self.tensors = list(self.states)
         self._is_on_trial = False
@@ -101,14 +103,18 @@ class ScheduleFreeMember(RuleMember):
     def set_trial(self, is_on_trial: bool) -> None:
         self._is_on_trial = is_on_trial
 
-    def check(self, state: ParameterState, extras: Extras) -> None:
-        if state.parameter.element_size() == 2 and state.master is None:
+    def check(self, bucket: Bucket, extras: Extras) -> None:
+        state = bucket.states[0]
+        is_unbiased = bucket.layout.is_compact and bucket.layout.parameter == "bfloat16"
+        if state.parameter.element_size() == 2 and state.master is None and not is_unbiased:
             raise state.refusal("has 16 bits, too few to find the averaged weights from; leave multi_precision on")
-        super().check(state, extras)
+        super().check(bucket, extras)
 
-    def advanced(self, state: ParameterState, is_idle: bool = False) -> tuple[Any, Numbers]:
+    def advanced(
+        self, state: ParameterState, arguments: Mapping[str, Any], is_idle: bool = False
+    ) -> tuple[Any, Numbers]:
         """Also warn of a decay that shows only here: that of a plateau, of Paddle's schedulers or of `set_lr`."""
-        coefficients, numbers = super().advanced(state, is_idle)
+        coefficients, numbers = super().advanced(state, arguments, is_idle)
         if not (self._has_warned or self._is_on_trial) and coefficients.rate < 0.9 * numbers[1]:
             self._has_warned = True
             argument("learning_rate").warn(_DECAYING, "other")
@@ -140,6 +146,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
         grad_clip: One of Paddle's gradient clips.
         multi_precision: Keep float32 master weights. 16-bit parameters cannot do without them.
         fused: Update all tensors in one pass, with Numba or CUDA.
+        compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
         name: As in Paddle.
 
     Example:
@@ -166,9 +173,10 @@ class ScheduleFreeAdamW(RuleOptimizer):
         grad_clip: Any = None,
         multi_precision: bool = True,
         fused: bool = False,
+        compact: bool = False,
         name: str | None = None,
     ) -> None:
         arguments = {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, DECAY: weight_decay}
         super().__init__(
-            ScheduleFreeMember, learning_rate, parameters, arguments, grad_clip, multi_precision, fused, name
+            ScheduleFreeMember, learning_rate, parameters, arguments, grad_clip, multi_precision, name, fused, compact
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from ...paddle_internals.optimizers import coefficient_of
 from ..kernels.arguments import DTYPES
 from .table import Row, Settings, Table
 
+Checks = Mapping[str, values.Check]
+
 
 def read_decay(decay: Any, place: Place) -> float:
     if isinstance(decay, paddle.regularizer.L1Decay):
@@ -25,14 +27,24 @@ def read_decay(decay: Any, place: Place) -> float:
     return 0.0 if decay is None else values.rate(decay, place)
 
 
+class L1Strength(float):
+    """A weight decay that is L1. Any other number is L2, or decoupled."""
+
+
+def read_l1_or_l2(decay: Any, place: Place) -> float:
+    if isinstance(decay, paddle.regularizer.L1Decay):
+        return L1Strength(values.rate(coefficient_of(decay), place))
+    return read_decay(decay, place)
+
+
 def _function_or_none(value: Any, place: Place) -> Any:
     return None if value is None else values.function(value, place)
 
 
 _FLAGS = ("adapt", "always_adapt", "exclude_1d", "lazy_mode", "momentum_correction", "nesterov", "orthogonalize")
 # An argument means the same in every optimizer that has it.
-CHECKS: Mapping[str, values.Check] = {
-    **dict.fromkeys((*_FLAGS, "trust_clip"), values.flag),
+CHECKS: Checks = {
+    **dict.fromkeys((*_FLAGS, "trust_clip", "use_multi_tensor", "use_nesterov"), values.flag),
     **dict.fromkeys(("beta1", "beta2", "adam_beta1", "adam_beta2"), values.below_one),
     **dict.fromkeys(("epsilon", "adam_epsilon", "eta"), values.rate),
     **dict.fromkeys(("apply_decay_param_fun", "exclude_from_weight_decay_fn", "lr_ratio"), _function_or_none),
@@ -45,12 +57,12 @@ CHECKS: Mapping[str, values.Check] = {
 }
 
 
-def checked(arguments: Mapping[str, Any], place: Place) -> dict[str, Any]:
-    return {key.removeprefix("lamb_"): CHECKS[key](value, place.at(key)) for key, value in arguments.items()}
+def checked(arguments: Mapping[str, Any], checks: Checks, place: Place) -> dict[str, Any]:
+    return {key.removeprefix("lamb_"): checks[key](value, place.at(key)) for key, value in arguments.items()}
 
 
-def table_for_groups(parameters: Iterable[Any] | None, optimizer_name: str, keys: Collection[str]) -> Table:
-    """Read the argument `parameters` of an optimizer. `keys` are the arguments that a group may set."""
+def table_for_groups(parameters: Iterable[Any] | None, optimizer_name: str, checks: Checks) -> Table:
+    """Read the argument `parameters` of an optimizer. `checks` has the arguments that a group may set."""
     place = argument("parameters")
     if parameters is None or paddle.is_tensor(parameters) or isinstance(parameters, (Mapping, set)):
         raise place.error("expected a list of tensors, or a list of groups")
@@ -58,7 +70,7 @@ def table_for_groups(parameters: Iterable[Any] | None, optimizer_name: str, keys
     settings_of: dict[paddle.Tensor, Settings] = {}
     for index, entry in enumerate(parameters):
         if isinstance(entry, Mapping):
-            settings = _read_group(entry, Settings(str(index), optimizer_name), keys, place.at(index))
+            settings = _read_group(entry, Settings(str(index), optimizer_name), checks, place.at(index))
             tensors = [entry["params"]] if paddle.is_tensor(entry["params"]) else entry["params"]
         else:
             settings = default
@@ -74,9 +86,9 @@ def table_for_groups(parameters: Iterable[Any] | None, optimizer_name: str, keys
     return Table(rows, is_from_section=False)
 
 
-def _read_group(entry: Mapping[str, Any], settings: Settings, keys: Collection[str], place: Place) -> Settings:
-    check_keys(entry, ("params", "learning_rate", "grad_clip", *keys), ["params"], place)
-    arguments = checked({key: entry[key] for key in keys if key in entry}, place)
+def _read_group(entry: Mapping[str, Any], settings: Settings, checks: Checks, place: Place) -> Settings:
+    check_keys(entry, ("params", "learning_rate", "grad_clip", *checks), ["params"], place)
+    arguments = checked({key: entry[key] for key in checks if key in entry}, checks, place)
     multiplier = values.rate(entry.get("learning_rate", 1.0), place.at("learning_rate"))
     clip = None
     if "grad_clip" in entry:  # With None there, the group gets a "clip" that changes nothing.

@@ -1,0 +1,180 @@
+"""The host's share of a fused update, `compact`, and Muon, on one CPU thread. Exits with 1 if a target is missed.
+
+On tensors of one element, all the time is the Python before the kernels. A GPU has to wait for just that.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+from support import HEADER, MODELS, Shapes, Step, median_seconds, model_of, report, torch_adamw  # isort: skip
+import numpy as np
+import paddle
+
+import paddle_lr
+
+TINY: Shapes = [(1, 1), (1,)] * 200
+MATRICES: Shapes = [shape for shape in MODELS["BERT-base"] if len(shape) == 2 and 768 <= shape[0] <= 3072]
+MANY_ROUNDS = 200
+Seconds = dict[str, float]
+
+
+def config_of(name: str) -> dict[str, Any]:
+    section = {
+        "name": name,
+        "fused": True,
+        "learning_rate": {"name": "WarmupCosine", "learning_rate": 1e-3, "warmup": "5%"},
+        "weight_decay": 0.01,
+        "one_dim_param_no_weight_decay": True,
+        "grad_clip": {"name": "ClipGradByGlobalNorm", "value": 1.0},
+        "ema": {"decay": 0.999},
+        "groups": {"head": {"params": "3??", "learning_rate": {"ref": "default", "scale": 10}}},
+    }
+    return {"max_steps": 10_000, "OPTIMIZER": section}
+
+
+def paddles_step(name: str) -> Step:
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    return getattr(paddle.optimizer, name)(parameters=model_of(TINY).parameters(), grad_clip=clip).step
+
+
+def tiny_tensors(name: str) -> Seconds:
+    optimizer, scheduler = paddle_lr.from_config(config_of(name), model_of(TINY))
+    return median_seconds(
+        {"ours": lambda: (optimizer.step(), scheduler.step()), "peer": paddles_step(name)}, MANY_ROUNDS
+    )
+
+
+@contextlib.contextmanager
+def clocked(holder: Any, *names: str) -> Iterator[list[float]]:
+    """List the seconds of each call of these functions."""
+    seconds: list[float] = []
+
+    def with_clock(function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            seconds.append(time.perf_counter() - start)
+            return result
+
+        return timed
+
+    with contextlib.ExitStack() as stack:
+        for name in filter(partial(hasattr, holder), names):
+            stack.enter_context(mock.patch.object(holder, name, with_clock(getattr(holder, name))))
+        yield seconds
+
+
+def seconds_of(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def whole_update() -> Seconds:
+    """All of `run.backward`, less the backward pass. That includes clearing the gradients, and the progress bar."""
+    model = model_of(TINY)
+    loader = paddle_lr.create_dataloader(np.ones((MANY_ROUNDS, 1), "float32"))
+    peer = paddles_step("AdamW")
+    rounds = []
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        run = paddle_lr.Run({**config_of("AdamW"), "max_steps": MANY_ROUNDS}, model, loader)
+        with clocked(paddle.Tensor, "backward") as passes:
+            for _ in run:
+                loss = paddle.add_n([tensor.sum() for tensor in model])
+                rounds.append((seconds_of(partial(run.backward, loss)) - passes[-1], seconds_of(peer)))
+    return dict(zip(("ours", "peer"), map(statistics.median, zip(*rounds))))
+
+
+def beside_torch() -> Seconds | None:
+    if not find_spec("torch"):
+        return None
+    shapes = MODELS["1,000 small"]
+    ours = paddle_lr.AdamW(parameters=model_of(shapes).parameters(), fused=True)
+    return median_seconds({"ours": ours.step, "peer": torch_adamw(shapes)}, 50)
+
+
+def compact() -> Seconds:
+    shapes = MODELS["BERT-base"]
+    ours = paddle_lr.AdamW(parameters=model_of(shapes, "bfloat16").parameters(), fused=True, compact=True)
+    peer = paddle_lr.AdamW(parameters=model_of(shapes).parameters(), fused=True)
+    return median_seconds({"ours": ours.step, "peer": peer.step})
+
+
+def plain_muon(weights: list[paddle.Tensor]) -> Step:
+    """Return Muon's step for matrices, with each formula as plain arithmetic on stacks of one shape."""
+    momenta = {weight: paddle.zeros_like(weight) for weight in weights}
+    batches = []
+    for shape in {tuple(weight.shape) for weight in weights}:
+        alike = [weight for weight in weights if tuple(weight.shape) == shape]
+        height = 2**24 // (shape[0] * shape[1])
+        batches += [alike[first : first + height] for first in range(0, len(alike), height)]
+
+    @paddle.no_grad()
+    def step() -> None:
+        for batch in batches:
+            g = paddle.stack([weight.grad for weight in batch])
+            m = 0.95 * paddle.stack([momenta[weight] for weight in batch]) + 0.05 * g
+            x = 0.95 * m + 0.05 * g
+            x = x / paddle.linalg.norm(x, axis=[1, 2], keepdim=True)
+            is_tall = x.shape[1] > x.shape[2]
+            for _ in range(5):
+                gram = paddle.matmul(x, x, is_tall, not is_tall)
+                factor = -4.775 * gram + 2.0315 * paddle.matmul(gram, gram)
+                x = 3.4445 * x + (paddle.matmul(x, factor) if is_tall else paddle.matmul(factor, x))
+            for weight, momentum, direction in zip(batch, m.unbind(), x.unbind()):
+                paddle.assign(momentum, momenta[weight])
+                weight.scale_(0.999).subtract_(1e-3 * direction)
+
+    return step
+
+
+def muon(is_fused: bool) -> Seconds:
+    """The time within the calls that multiply matrices is left out."""
+    ours = paddle_lr.Muon(parameters=model_of(MATRICES).parameters(), fused=is_fused)
+    steps = {"ours": ours.step, "peer": plain_muon(model_of(MATRICES).parameters())}
+    seconds = {}
+    for name, step in list(steps.items()) * 2:  # The first round warms up.
+        with clocked(paddle._C_ops, "matmul", "baddbmm") as products:
+            seconds[name] = seconds_of(step) - sum(products)
+    return seconds
+
+
+ROWS: dict[str, tuple[str, Callable[[], Seconds | None], float]] = {
+    "adamw": ("AdamW, 400 tiny; Paddle's", partial(tiny_tensors, "AdamW"), 0.06),
+    "momentum": ("Momentum, 400 tiny; Paddle's", partial(tiny_tensors, "Momentum"), 0.07),
+    "run": ("Run's update, 400 tiny; Paddle's AdamW", whole_update, 0.1),
+    "torch": ("AdamW, 1,000 small; PyTorch's fused", beside_torch, 0.6),
+    "compact": ("Compact AdamW, BERT-base; float32", compact, 0.8),
+    "muon": ("Muon without products; plain ops", partial(muon, False), 0.5),
+    "fused-muon": ("The same, fused", partial(muon, True), 0.5),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    paddle.set_device("cpu")
+    print(HEADER)
+    missed = False
+    for label, measure, target in map(ROWS.__getitem__, parser.parse_args().rows):
+        seconds = measure()
+        if seconds is None:
+            print(f"{label}: PyTorch is not installed")
+        else:
+            missed |= report(label, seconds, target)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
