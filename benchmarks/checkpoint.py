@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import paddle
-from optimizers import bert_base, median_seconds
+from support import bert_base, median_seconds
 
 from paddle_lr import load_checkpoint, save_checkpoint
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from optimizers import bert_base
 from paddle.distributed import fleet
+from support import bert_base
 
 from paddle_lr import load_checkpoint, save_checkpoint
 

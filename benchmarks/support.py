@@ -42,15 +42,19 @@ def bert_base() -> Shapes:
 MODELS: dict[str, Shapes] = {"ResNet-50": resnet50(), "BERT-base": bert_base(), "1,000 small": [(64, 64)] * 1000}
 
 
-def median_seconds(runs: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
-    """The runs take turns, so that all meet the same machine. The first two rounds warm up."""
+def seconds_of(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def median_seconds(runs: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS, burst: int = 1) -> dict[str, float]:
+    """The runs take turns, with `burst` calls each, so that all meet the same machine. The first two rounds warm up."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds + 2):
         for name, run in runs.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[2:]) for name, seconds in times.items()}
+            times[name] += [seconds_of(run) for _ in range(burst)]
+    return {name: statistics.median(seconds[2 * burst :]) for name, seconds in times.items()}
 
 
 def model_of(shapes: Shapes, dtype: str = "float32") -> paddle.nn.ParameterList:

@@ -17,15 +17,19 @@ from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
-from support import HEADER, MODELS, Shapes, Step, median_seconds, model_of, report, torch_adamw  # isort: skip
+from support import HEADER, MODELS, Shapes, Step, median_seconds, model_of, report, seconds_of, torch_adamw  # isort: skip
 import numpy as np
 import paddle
 
 import paddle_lr
+from paddle_lr.paddle_internals.ops import sum_of_squares
 
 TINY: Shapes = [(1, 1), (1,)] * 200
-MATRICES: Shapes = [shape for shape in MODELS["BERT-base"] if len(shape) == 2 and 768 <= shape[0] <= 3072]
-MANY_ROUNDS = 200
+# Those of two of BERT-base's twelve layers. The products for all would take a minute a step.
+MATRICES: Shapes = [*[(768, 768)] * 4, (768, 3072), (3072, 768)] * 2
+MANY_ROUNDS = 400
+# Steps in a row. The first of each finds the caches cold, as a step after a large model's backward pass does.
+BURST = 20
 Seconds = dict[str, float]
 
 
@@ -50,9 +54,12 @@ def paddles_step(name: str) -> Step:
 
 def tiny_tensors(name: str) -> Seconds:
     optimizer, scheduler = paddle_lr.from_config(config_of(name), model_of(TINY))
-    return median_seconds(
-        {"ours": lambda: (optimizer.step(), scheduler.step()), "peer": paddles_step(name)}, MANY_ROUNDS
-    )
+
+    def step() -> None:
+        optimizer.step()
+        scheduler.step()
+
+    return median_seconds({"ours": step, "peer": paddles_step(name)}, MANY_ROUNDS // BURST, BURST)
 
 
 @contextlib.contextmanager
@@ -75,25 +82,22 @@ def clocked(holder: Any, *names: str) -> Iterator[list[float]]:
         yield seconds
 
 
-def seconds_of(step: Step) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
 def whole_update() -> Seconds:
     """All of `run.backward`, less the backward pass. That includes clearing the gradients, and the progress bar."""
     model = model_of(TINY)
     loader = paddle_lr.create_dataloader(np.ones((MANY_ROUNDS, 1), "float32"))
     peer = paddles_step("AdamW")
-    rounds = []
+    ours = []
+    theirs = []
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         run = paddle_lr.Run({**config_of("AdamW"), "max_steps": MANY_ROUNDS}, model, loader)
         with clocked(paddle.Tensor, "backward") as passes:
             for _ in run:
                 loss = paddle.add_n([tensor.sum() for tensor in model])
-                rounds.append((seconds_of(partial(run.backward, loss)) - passes[-1], seconds_of(peer)))
-    return dict(zip(("ours", "peer"), map(statistics.median, zip(*rounds))))
+                ours.append(seconds_of(partial(run.backward, loss)) - passes[-1])
+                if len(ours) % BURST == 0:
+                    theirs += [seconds_of(peer) for _ in range(BURST)]
+    return {"ours": statistics.median(ours), "peer": statistics.median(theirs)}
 
 
 def beside_torch() -> Seconds | None:
@@ -101,7 +105,7 @@ def beside_torch() -> Seconds | None:
         return None
     shapes = MODELS["1,000 small"]
     ours = paddle_lr.AdamW(parameters=model_of(shapes).parameters(), fused=True)
-    return median_seconds({"ours": ours.step, "peer": torch_adamw(shapes)}, 50)
+    return median_seconds({"ours": ours.step, "peer": torch_adamw(shapes)}, burst=BURST)
 
 
 def compact() -> Seconds:
@@ -126,7 +130,7 @@ def plain_muon(weights: list[paddle.Tensor]) -> Step:
             g = paddle.stack([weight.grad for weight in batch])
             m = 0.95 * paddle.stack([momenta[weight] for weight in batch]) + 0.05 * g
             x = 0.95 * m + 0.05 * g
-            x = x / paddle.linalg.norm(x, axis=[1, 2], keepdim=True)
+            x = x / paddle.concat([sum_of_squares(matrix) for matrix in x.unbind()]).sqrt().reshape([-1, 1, 1])
             is_tall = x.shape[1] > x.shape[2]
             for _ in range(5):
                 gram = paddle.matmul(x, x, is_tall, not is_tall)
@@ -145,7 +149,7 @@ def muon(is_fused: bool) -> Seconds:
     steps = {"ours": ours.step, "peer": plain_muon(model_of(MATRICES).parameters())}
     seconds = {}
     for name, step in list(steps.items()) * 2:  # The first round warms up.
-        with clocked(paddle._C_ops, "matmul", "baddbmm") as products:
+        with clocked(paddle, "matmul", "baddbmm") as products:
             seconds[name] = seconds_of(step) - sum(products)
     return seconds
 

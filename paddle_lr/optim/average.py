@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Optional
@@ -11,19 +10,21 @@ import paddle
 
 from ..config import values
 from ..config.errors import argument, shown
-from ..paddle_internals.dtypes import dtype_of, is_half
+from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
 from ..paddle_internals.ops import as_array, cast, copy_of, copy_to
 from ..paddle_internals.sharding import are_plain, has_temporary_slices, local_tensor, may_be_sliced, placed_like
 from .engine import proof, tensor_ops
 from .engine.backends import require_kernel
-from .engine.buckets import Bucket, Plan, contiguous, fingerprints
+from .engine.buckets import Bucket, Plan
 from .engine.fused import FusedStep
 from .engine.parameter_state import ParameterState, layout_of
 from .engine.rule import Rule
+from .engine.survey import Survey, are_same
 from .kernels.arguments import Shared
 from .kernels.formula import AVERAGE, Share
+from .loans import Loans
 from .settings.names import Model, ModelIndex
 from .splits import Splits
 from .state import EMA_SLOTS, Commit, TensorState
@@ -49,23 +50,38 @@ class _Rest:
         self.done = done
         self.wholes = [whole for whole in states if whole not in done]
         self._states = [states[whole] for whole in self.wholes]
-        self._averages = [state.parameter for state in self._states]
         self._is_fused = is_fused
         self._seen: list[Any] = []
 
     def move_towards(self, weights: Sequence[paddle.Tensor], share: float) -> None:
-        seen = fingerprints(self._averages, weights)
-        if seen != self._seen:
-            self._plan = Plan(self._states, weights, multi_precision=False)
-            self._kernels = FusedStep(self._plan.states) if self._is_fused and self._plan.states else None
-            self._seen = seen
-        buckets = [Bucket.of(Share(share), *part) for part in self._plan.shares(weights)]
+        survey = self._survey(weights)
+        if [*survey.fingerprints, survey.addresses.tobytes()] != self._seen:
+            for state, weight in zip(self._states, weights):
+                _move_beside(state, weight)
+            survey = self._survey(weights)
+            self._plan = Plan(self._states, survey, multi_precision=False)
+            self._kernels = FusedStep(self._plan) if self._is_fused and self._plan.states else None
+            self._seen = [*survey.fingerprints, survey.addresses.tobytes()]
+        buckets = [Bucket.of(Share(share), *part) for part in self._plan.shares(survey)]
         for bucket in buckets:
             (proof if self._is_fused else tensor_ops).prove(bucket)
         if self._kernels:
+            self._kernels.point_to(survey)
             self._kernels.step(buckets, Shared())
         else:
             tensor_ops.step(buckets)
+
+    def _survey(self, weights: Sequence[paddle.Tensor]) -> Survey:
+        return Survey([state.parameter for state in self._states], weights).contiguous()
+
+
+def _move_beside(average: ParameterState, weight: paddle.Tensor) -> bool:
+    """Follow a weight that has gone to another device or dtype, and say whether it has."""
+    before = average.parameter
+    if str(weight.place) != str(before.place):
+        average.parameter = copy_to(before, weight.place)
+    average.parameter = cast(average.parameter, layout_of(weight, weight, False).real)
+    return average.parameter is not before
 
 
 class Average:
@@ -96,11 +112,11 @@ class Average:
         self._covered = set(self.tensors)
         # The `parameter` of each state is the average. The engine updates it, with the weight as its gradient.
         self._states: dict[paddle.Tensor, ParameterState] = {}
-        self._loads = {tensor: Loads(tensor) for tensor in self.tensors}
-        self._started_loads: list[Loads] = []  # Those of the states, since a tensor is slow to look up.
+        self._news: set[Loads] = set()
+        self._loads = {tensor: Loads(tensor, news=self._news) for tensor in self.tensors}
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
         self._placements: dict[paddle.Tensor, Any] = {}
-        self._addresses: list[int] = []
+        self.loans = Loans()
         self._unstarted = list(self.tensors)
         self._last_started: list[paddle.Tensor] = []
         self._left_to_kernel = _NOTHING
@@ -114,7 +130,7 @@ class Average:
         `master_of` returns a 16-bit parameter's master weight, if it has one.
         """
         tensors = list(tensors)
-        if len(tensors) == len(self._last_started) and all(map(operator.is_, tensors, self._last_started)):
+        if are_same(tensors, self._last_started):
             return
         for tensor in tensors:
             whole = self._register(tensor)
@@ -123,7 +139,6 @@ class Average:
                 average = copy_of(weight).astype(layout_of(weight, weight, False).real)
                 self._states[whole] = ParameterState(average, _RULE)
                 self._loads[whole].saw_update()
-                self._started_loads.append(self._loads[whole])
                 self.revision += 1
         self._last_started = tensors
 
@@ -133,22 +148,13 @@ class Average:
             self.start(changing, master_of)
             self._unstarted = [tensor for tensor in self._unstarted if tensor not in self._states]
 
-    def follow_model(self) -> None:
-        """Follow a model that has gone to another device or dtype, or has been loaded with other weights."""
-        tensors = list(self._states)
-        if self._slices or not are_plain(tensors):
-            tensors = list(map(self._local, tensors))
-        addresses = list(map(paddle.Tensor.data_ptr, tensors))
-        if addresses != self._addresses:
-            for tensor, state in zip(tensors, self._states.values()):
-                if str(tensor.place) != str(state.parameter.place):
-                    state.parameter = copy_to(state.parameter, tensor.place)
-                state.parameter = cast(state.parameter, layout_of(tensor, tensor, False).real)
-            self._addresses = addresses
-            self.revision += 1
-        for loads in filter(operator.attrgetter("is_pending"), self._started_loads):
-            whole = loads.parameter
-            loads.restart(self._states[whole].parameter, self._weight(whole, _no_master))
+    def follow_loads(self) -> None:
+        """Restart the averages of weights that have been loaded."""
+        for loads in [loads for loads in self._news if loads.is_pending and loads.parameter in self._states]:
+            weight = self._weight(loads.parameter, _no_master)
+            state = self._states[loads.parameter]
+            self.revision += _move_beside(state, weight)
+            loads.restart(state.parameter, weight)
 
     def _register(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Remember how the tensor is sliced or placed, and return its whole parameter."""
@@ -180,10 +186,13 @@ class Average:
 
     def tensors_for(self, states: Sequence[ParameterState]) -> list[paddle.Tensor]:
         """Return the averages of an optimizer's parameters, for a kernel that writes to them as it updates those."""
-        averages = [self._states[state.whole].parameter for state in states]
-        for state, average in zip(states, averages):
-            if (average.shape, dtype_of(average), str(average.place)) != (state.shape, state.layout.real, state.device):
-                raise state.refusal("no longer has the shape, dtype or device of its average; build a new optimizer")
+        averages = []
+        for state in states:
+            average = self._states[state.whole]
+            _move_beside(average, state.parameter)
+            if average.parameter.shape != state.shape:
+                raise state.refusal("no longer has the shape of its average; build a new optimizer")
+            averages.append(average.parameter)
         return averages
 
     def leave_to_kernel(self, parameters: frozenset[paddle.Tensor]) -> float:
@@ -202,9 +211,11 @@ class Average:
             are_weights = not self._slices and are_plain(wholes) and 2 not in map(paddle.Tensor.element_size, wholes)
             with paddle.no_grad(), outside_auto_cast():
                 weights = wholes if are_weights else [self._weight(whole, master_of) for whole in wholes]
-                self._rest.move_towards(contiguous(weights), self._share)
-        for loads in self._started_loads:
-            loads.saw_update()
+                self._rest.move_towards(weights, self._share)
+        for loads in self._news:
+            if loads.parameter in self._states:
+                loads.saw_update()
+        self._news.clear()
         self.updates += 1
 
     def averages(self) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
@@ -221,7 +232,10 @@ class Average:
     def slots(self) -> TensorState:
         """Return the averages as a part of an optimizer's state."""
         return {
-            tensor: {_AVERAGE: average, _UPDATES: paddle.to_tensor([self.updates], "float64", paddle.CPUPlace())}
+            tensor: {
+                _AVERAGE: self.loans.lend(average),
+                _UPDATES: paddle.to_tensor([self.updates], "float64", paddle.CPUPlace()),
+            }
             for tensor, average in self.averages()
         }
 
@@ -251,7 +265,6 @@ class Average:
         def commit() -> None:
             self._states = {}
             self.updates = updates
-            self._addresses = []
             self._last_started = []
             self._unstarted = list(self.tensors)
             self._rest = _Rest(_NOTHING, {}, self._is_fused)
@@ -261,9 +274,8 @@ class Average:
                 self._states[self._register(tensor)] = ParameterState(average, _RULE)
             for whole in self._states:
                 if whole not in self._loads:  # The saved run did not freeze it.
-                    self._loads[whole] = Loads(whole)
+                    self._loads[whole] = Loads(whole, news=self._news)
                 self._loads[whole].saw_restore()
-            self._started_loads = [self._loads[whole] for whole in self._states]
 
         return commit
 
@@ -310,7 +322,7 @@ class EMA(Average):
         """Call this after each update of the optimizer, but not after one that was skipped."""
         require_training_weights(self.tensors, "update the average")
         self.start_all()
-        self.follow_model()
+        self.follow_loads()
         self.advance()
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..config.settings import DEFAULT
 from ..distributed import ranks
 from ..paddle_internals.gradients import LARGEST_NORM, scale_gradient, squared_norm, widened_on_cpu
 from ..paddle_internals.ops import cast, scaled, sum_of_squares
-from ..paddle_internals.optimizers import Gradients, is_fleets_global_clip
+from ..paddle_internals.optimizers import Gradients, Pair, is_fleets_global_clip
 from .settings.table import Table
 from .splits import Splits
 
@@ -41,12 +41,12 @@ def _clip_each_share(table: Table, clip: Any, gradients: Gradients) -> Gradients
     if table.has_one_norm:
         return clip(gradients)
     # Each rank calls the clip for every group, even with nothing in it.
-    shares: dict[tuple[Any, str], Gradients] = {(clip, group): [] for group in table.clip_groups or [DEFAULT]}
+    shares: dict[tuple[Any, str], list[Pair]] = {(clip, group): [] for group in table.clip_groups or [DEFAULT]}
     for tensor, gradient in gradients:
         settings = table.settings_of(tensor)
         group = settings.group if table.clip_groups else DEFAULT
         shares.setdefault((settings.clip or clip, group), []).append((tensor, gradient))
-    clipped: Gradients = []
+    clipped: list[Pair] = []
     for (share_clip, _), share in shares.items():
         clipped += share_clip(share) if share_clip else share
     return clipped
@@ -88,7 +88,7 @@ class WholeTensorClip(paddle.nn.ClipGradByNorm):
         tensors = [tensor for tensor, _ in pairs]
         if not splits.need_totals(tensors):
             return self._clip_whole(pairs)
-        unsplit: Gradients = []
+        unsplit: list[Pair] = []
         parts = {}
         for tensor, gradient in pairs:
             if not splits.is_split(tensor):

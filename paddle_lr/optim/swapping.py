@@ -13,6 +13,8 @@ from ..paddle_internals.listening import WriteListener, listeners_of
 from ..paddle_internals.optimizers import replaced
 
 _MARK = "holds_average"
+# The holders whose averages are in some model. While there is none, an update need not look for marks.
+_active_holders: list[int] = []
 
 
 class _AverageListener(WriteListener):
@@ -44,6 +46,8 @@ class AveragesUsed:
 @contextmanager
 def marked_as_averaged(tensors: Iterable[paddle.Tensor], holder: Any) -> Iterator[None]:
     with ExitStack() as stack:
+        _active_holders.append(id(holder))
+        stack.callback(_active_holders.remove, id(holder))
         for tensor in tensors:
             if hasattr(tensor, "__dict__"):  # A plain tensor takes no attributes.
                 stack.enter_context(replaced(tensor, {_MARK: True}))
@@ -53,7 +57,7 @@ def marked_as_averaged(tensors: Iterable[paddle.Tensor], holder: Any) -> Iterato
 
 
 def any_holds_average(tensors: Iterable[paddle.Tensor]) -> bool:
-    return any(map(hasattr, tensors, repeat(_MARK)))
+    return bool(_active_holders) and any(map(hasattr, tensors, repeat(_MARK)))
 
 
 def require_training_weights(tensors: Iterable[paddle.Tensor], action: str) -> None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import paddle
@@ -15,12 +16,13 @@ from ..config.settings import DEFAULT
 from ..distributed import ranks
 from ..paddle_internals import fleet, optimizers
 from ..paddle_internals.gradients import outside_auto_cast
-from ..paddle_internals.optimizers import Gradients, Mixin, scheduler_of
+from ..paddle_internals.optimizers import Gradients, Mixin, Pair, scheduler_of
 from ..paddle_internals.sharding import all_parameters, parameter_name
 from . import state as flat
 from .average import Average
 from .averaged_model import restore_training_weights
 from .clip import clip_gradients
+from .engine.survey import Survey
 from .history import record_clear, record_update
 from .members.base import Extras, Member
 from .settings.statistics import refuse_held_statistics
@@ -38,6 +40,7 @@ class Updater:
     Attributes:
         average: The section's `ema`.
         known_norm: The one norm that the clip needs, from a caller that lets us scale the gradients in place.
+        known_gradients: The gradients, from a caller that has listed and read them for that norm.
         whole_model_optimizer: For a rank with a part of the model, one for all of it. It only answers `describe`.
         has_unsharded_state: True from a load into an optimizer without sharding until the next update.
     """
@@ -52,6 +55,7 @@ class Updater:
         self._started_with_masters = optimizers.keeps_masters(optimizer)
         self.average: Average | None = None
         self.known_norm: float | None = None
+        self.known_gradients: Survey | None = None
         self.whole_model_optimizer: Any = None
         self.has_unsharded_state = False
         self.has_stepped = False
@@ -85,8 +89,8 @@ class Updater:
     def step(self, gradients: Gradients) -> None:
         """Make one update, unless a `GradScaler` has reported an overflow."""
         require_training_weights(self.table.parameters, "make an update")
-        # Paddle 2.6's sharding also passes parameters without a gradient.
-        gradients = [pair for pair in gradients if pair[1] is not None]
+        if not isinstance(gradients, Survey):  # Paddle 2.6's sharding also passes parameters without a gradient.
+            gradients = [pair for pair in gradients if pair[1] is not None]
         self._check_before_step(gradients)
         is_skipped = optimizers.take_overflow(self.optimizer)
         if not is_skipped:
@@ -102,7 +106,8 @@ class Updater:
         # Only the gradients tell which parameters a rank updates. Until its first one, a weight is its own average.
         self.start_average([tensor for tensor, _ in gradients] if ranks.are_connected() else None)
         shares = self._shares(self.table.unfrozen(gradients))
-        selected = [pair for owner, share in shares.items() for pair in members[owner].select(share, clip)]
+        selections = [members[owner].select(share, clip) for owner, share in shares.items()]
+        selected = list(chain.from_iterable(selections)) if self._parts else selections[0]
         if clip is not None and not self._parts and self.first_member.applies_clip(clip, selected):
             extras = Extras(clip, self.known_norm, self.average)
         else:
@@ -121,11 +126,11 @@ class Updater:
         call_all(commits)
         self.advance_average()
 
-    def _shares(self, gradients: Gradients) -> dict[str, Gradients]:
+    def _shares(self, gradients: Gradients) -> Mapping[str, Gradients]:
         """Sort the gradients by the member that updates them."""
         if not self._parts:
             return dict.fromkeys(self._members, gradients)
-        shares: dict[str, Gradients] = {owner: [] for owner in self._members}
+        shares: dict[str, list[Pair]] = {owner: [] for owner in self._members}
         for pair in gradients:
             shares[self.table.settings_of(pair[0]).owner].append(pair)
         return shares
@@ -151,7 +156,7 @@ class Updater:
             self.average.start_all(self.master_of)
         else:
             self.average.start([*tensors, *self.average.statistics], self.master_of)
-        self.average.follow_model()
+        self.average.follow_loads()
 
     def advance_average(self) -> None:
         if self.average is not None:

@@ -50,10 +50,13 @@ class Loads(WriteListener):
 
     Values that are swapped out and back again, as for an evaluation, are no change. It listens before there is an
     average, to tell whether the weights that go with a restored average have come already.
+
+    It adds itself to `news` whenever it hears something, so that an update need not ask each of many.
     """
 
-    def __init__(self, parameter: paddle.Tensor, follows_edits: bool = False) -> None:
+    def __init__(self, parameter: paddle.Tensor, follows_edits: bool = False, news: set[Loads] | None = None) -> None:
         super().__init__(parameter)
+        self._news = set() if news is None else news
         self._follows_edits = follows_edits
         self._has_average = False
         self._has_seen_load = False
@@ -77,8 +80,10 @@ class Loads(WriteListener):
         expects_load = not self._has_seen_load
         self.saw_update()
         self._expects_load = expects_load
+        self._news.add(self)
 
     def before_write(self, is_load: bool) -> None:
+        self._news.add(self)
         if self._expects_load:
             self._expects_load = False
             return
@@ -93,6 +98,7 @@ class Loads(WriteListener):
         self._has_seen_load = False
 
     def after_load(self) -> None:
+        self._news.add(self)
         self._has_seen_load = not self._expects_load
         self._reset()
         self.is_pending = self._has_seen_load and self._has_average

@@ -12,13 +12,11 @@ from paddle.base.layer_helper import LayerHelper
 
 
 def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
-    parameters = []
-    for entry in optimizer._parameter_list:
-        if isinstance(entry, dict):
-            parameters.extend(entry["params"])
-        else:
-            parameters.append(entry)
-    return parameters
+    """Paddle takes either groups or tensors, by the first entry."""
+    entries = optimizer._parameter_list
+    if entries and isinstance(entries[0], dict):
+        return [parameter for group in entries for parameter in group["params"]]
+    return list(entries)
 
 
 def with_state_for(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> Any:

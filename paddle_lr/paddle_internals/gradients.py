@@ -6,7 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
+from itertools import filterfalse, repeat
+from operator import attrgetter
 from typing import Any
 
 import paddle
@@ -35,10 +36,13 @@ def gradients_of(parameters: Sequence[paddle.Tensor]) -> list[paddle.Tensor | No
     return list(map(paddle.Tensor._grad_ivar, parameters))
 
 
-def with_gradients(parameters: Sequence[paddle.Tensor]) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
-    """Return the pairs that Paddle's `step` would list, in half the time."""
-    pairs = zip(parameters, gradients_of(parameters))
-    return [pair for pair in pairs if pair[1] is not None and not pair[0].stop_gradient]
+def trainable(parameters: Iterable[paddle.Tensor]) -> list[paddle.Tensor]:
+    return list(filterfalse(attrgetter("stop_gradient"), parameters))
+
+
+def inplace_versions(tensors: Iterable[paddle.Tensor]) -> list[int]:
+    """The property `inplace_version` takes three times as long."""
+    return list(map(paddle.Tensor._inplace_version, tensors))
 
 
 def is_eager() -> bool:

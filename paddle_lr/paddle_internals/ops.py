@@ -40,13 +40,14 @@ def plus_product(beta: float, base: paddle.Tensor, alpha: float, left: paddle.Te
     """Return `beta * base + alpha * left @ right` for batches of matrices, with no temporary."""
     if hasattr(_C_ops, "baddbmm") and base.element_size() < 8:  # Paddle 2 lacks it, and its factors are float32.
         return paddle.baddbmm(base, left, right, beta=beta, alpha=alpha)
-    total = _C_ops.add_(scaled(_C_ops.matmul(left, right, False, False), alpha / beta, True), base)
+    total = _C_ops.add_(scaled(paddle.matmul(left, right), alpha / beta, True), base)
     return scaled(total, beta, True)
 
 
 def cast(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
     """Cast only if the dtype differs. Paddle 2.6 makes a copy even if it is the same."""
-    return tensor if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
+    wanted = getattr(paddle, dtype)
+    return tensor if tensor.dtype == wanted else _C_ops.cast(tensor, wanted)
 
 
 def cast_array(array: np.ndarray, dtype: str) -> np.ndarray:
@@ -65,9 +66,17 @@ def alias_of(tensor: paddle.Tensor) -> paddle.Tensor:
     return alias
 
 
+def concatenated(vectors: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    return _C_ops.concat(list(vectors), 0)
+
+
 def joined(tensors: Sequence[paddle.Tensor], dtype: str) -> paddle.Tensor:
     """Return the elements of all tensors in one new vector."""
-    return _C_ops.concat([_C_ops.reshape(cast(tensor, dtype), [-1]) for tensor in tensors], 0)
+    return concatenated([_flat(cast(tensor, dtype)) for tensor in tensors])
+
+
+def _flat(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor if tensor.ndim == 1 else _C_ops.reshape(tensor, [-1])
 
 
 def divided(vector: paddle.Tensor, shapes: Sequence[list[int]]) -> list[paddle.Tensor]:
@@ -169,12 +178,13 @@ def fill_in_place(tensor: paddle.Tensor, value: float) -> None:
     _C_ops.fill_(tensor, value)
 
 
-def subtract_multiple(tensor: paddle.Tensor, factor: paddle.Tensor, other: paddle.Tensor) -> None:
-    """Compute `tensor -= factor * other`.
+def subtract_multiple(tensor: paddle.Tensor, other: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
+    """Compute `tensor -= factor * other`, and return `tensor`.
 
     Only SGD's op does it in one pass, with no temporary and `factor` on the device.
     """
     _C_ops.sgd_(tensor, factor, other, None, False)
+    return tensor
 
 
 def plus_multiple(tensor: paddle.Tensor, factor: float, other: paddle.Tensor) -> paddle.Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,8 @@ import paddle
 from .accumulators import with_state_for
 from .wrappers import INNER_OPTIMIZER_NAMES, optimizer_wrappers
 
-Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]
+Pair = tuple[paddle.Tensor, paddle.Tensor]
+Gradients = Sequence[Pair]
 # The base of a class that is mixed into optimizers.
 Mixin: Any = paddle.optimizer.Optimizer if TYPE_CHECKING else object
 
@@ -169,6 +170,12 @@ def rate_attribute_of(parameter: paddle.Tensor) -> float | paddle.Tensor:
     """Return what `ParamAttr` left. To Paddle, a number there multiplies the rate, and a tensor is the rate itself."""
     attributes = getattr(parameter, "optimize_attr", None)
     return attributes.get("learning_rate", 1.0) if attributes else 1.0
+
+
+def rate_attributes_of(parameters: Iterable[paddle.Tensor]) -> list[Any]:
+    """Return a list that changes with any `rate_attribute_of`, in a fifth of the time."""
+    mappings = filter(None, map(getattr, parameters, repeat("optimize_attr"), repeat(None)))
+    return list(map(dict.get, mappings, repeat("learning_rate")))
 
 
 def rate_for(parameter: paddle.Tensor, rate: float) -> float:

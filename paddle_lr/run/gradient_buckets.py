@@ -107,8 +107,8 @@ class GradientBuckets:
             self._receive(index)
         return self._receive(last, len(flags))
 
-    def settle(self, flags: Sequence[float]) -> bool:
-        """Act on the flags of all ranks, and say whether that has changed the sum of a gradient."""
+    def settle(self, flags: Sequence[float]) -> tuple[bool, bool]:
+        """Act on the flags of all ranks. Say whether that has removed a gradient, and whether it has added to one."""
         count = len(self.parameters)
         is_used, is_late, was_missed = flags[:count], flags[count : 2 * count], flags[2 * count :]
         self._early = [index for index, flag in enumerate(was_missed) if not flag and self._may_overlap]
@@ -117,7 +117,7 @@ class GradientBuckets:
                 self._add_late_part(parameter)
             elif not has_gradient:
                 take_gradient(parameter)
-        return any(is_late)
+        return not all(is_used), any(is_late)
 
     def _send(self, index: int, flags: Sequence[bool] = ()) -> None:
         bucket = self._buckets[index]

@@ -12,6 +12,7 @@ from ..config.errors import printable
 from ..data import global_random
 from ..distributed import ranks
 from ..paddle_internals import generators
+from ..paddle_internals.gradients import inplace_versions
 from ..paddle_internals.listening import WriteListener
 from ..paddle_internals.store import Agreement
 from .running_statistics import RunningStatistics
@@ -83,7 +84,7 @@ class Leaving:
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
-        return [parameter.inplace_version for parameter in self._parameters]
+        return inplace_versions(self._parameters)
 
     def _were_weights_written(self, has_averaged: bool) -> bool:
         """Say whether the weights were written. A swap of the averages raises the versions too, but is no write."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -14,6 +13,7 @@ import paddle.distributed as dist
 from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import sparse
+from ..optim.engine.survey import Survey, are_same
 from ..optim.settings.table import name_in, trained_by, updater_of
 from ..paddle_internals import fleet, ops
 from ..paddle_internals.dtypes import widest_dtype
@@ -25,7 +25,6 @@ from ..paddle_internals.gradients import (
     outside_auto_cast,
     squares_of,
     take_gradient,
-    with_gradients,
     zero_gradient,
 )
 from ..paddle_internals.optimizers import Gradients, replaced
@@ -38,11 +37,12 @@ Parameters = list[paddle.Tensor]
 
 
 class Totals(NamedTuple):
-    """The sums over all batches and ranks. If `is_stale`, the gradients have changed since they were reduced."""
+    """The sums over all batches and ranks, and what settling has done to the reduced gradients."""
 
     total_count: float
     loss_sum: float
-    is_stale: bool = False
+    are_gradients_kept: bool = True
+    is_norm_stale: bool = False
 
 
 def refuse_unsupported_parallelism(layers: Sequence[paddle.nn.Layer]) -> None:
@@ -105,7 +105,7 @@ class Reducer:
 
     def gradients(self, parameters: Parameters) -> Gradients:
         """Return each parameter with the gradient that this rank's optimizer gets for it. Call it after `reduce`."""
-        return with_gradients(parameters)
+        return Survey.of_parameters(parameters)
 
     def has_gradients(self, gradients: Gradients) -> bool:
         """Say whether any rank had a gradient. Call it after `settle`."""
@@ -148,7 +148,7 @@ class _OfRanks(Reducer):
         return self._is_used
 
     def _refuse_sparse(self, parameters: Parameters) -> None:
-        found = sparse.sparse_parameters(with_gradients(parameters))
+        found = sparse.sparse_parameters(Survey.of_parameters(parameters))
         if found:
             raise sparse.refusal(name_in(self.optimizer, found[0]), "Run cannot average over the ranks", "use one rank")
 
@@ -181,8 +181,7 @@ class DataParallel(_OfRanks):
         self._experts = list(filter(fleet.is_expert, parameters))
         shared = [parameter for parameter in parameters if not fleet.is_expert(parameter)]
         buckets = self._buckets
-        is_same = len(shared) == len(buckets.parameters) and all(map(operator.is_, shared, buckets.parameters))
-        if not is_same or list(map(gradient_dtype, shared)) != buckets.dtypes:
+        if not are_same(shared, buckets.parameters) or list(map(gradient_dtype, shared)) != buckets.dtypes:
             self._buckets = GradientBuckets(shared, may_overlap=not (self._has_shared_statistics or self._experts))
         self._totals = _summed(window.sums(like=parameters[0]))
         self._factor = _share_of(window, self._totals)
@@ -194,14 +193,15 @@ class DataParallel(_OfRanks):
 
     def reduce(self, window: Window, parameters: Parameters) -> list[paddle.Tensor]:
         window.wide_sums.put_back(self._experts)
-        for _, gradient in with_gradients(self._experts):  # No other rank adds to these.
+        for _, gradient in Survey.of_parameters(self._experts):  # No other rank adds to these.
             multiply_gradient(gradient, self._factor * dist.get_world_size())
         return [self._totals, *self._buckets.finish()]
 
     def settle(self, window: Window, parameters: Parameters, numbers: list[float]) -> Totals:
         count, loss_sum, *flags = numbers
         self._is_used = any(flags) or bool(self._experts)
-        return Totals(count, loss_sum, is_stale=self._buckets.settle(flags))
+        has_unused, has_late = self._buckets.settle(flags)
+        return Totals(count, loss_sum, not (has_unused or has_late), is_norm_stale=has_late)
 
     def squares(self, gradients: Gradients, are_shrunk: bool = False) -> list[paddle.Tensor]:
         if not self._experts:
@@ -249,7 +249,7 @@ class Hybrid(_OfRanks):
         for parameter, has_gradient in zip(parameters, is_used):
             if not has_gradient:
                 take_gradient(parameter)
-        return Totals(count, loss_sum)
+        return Totals(count, loss_sum, all(is_used))
 
     def gradients(self, parameters: Parameters) -> Gradients:
         gradients = []

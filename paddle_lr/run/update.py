@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import paddle
@@ -15,12 +14,13 @@ import paddle
 from ..distributed import ranks
 from ..optim import sparse
 from ..optim.apply_update import clear_gradients, finish_update, first_not_finite, step_optimizer
+from ..optim.engine.survey import Survey, need_clip_of
 from ..optim.settings.table import name_in, trained_by, updater_of
 from ..paddle_internals import scalers
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.gradients import LARGEST_NORM, SHRINKING, take_gradient
 from ..paddle_internals.ops import scale_in_place
-from ..paddle_internals.optimizers import clip_of, innermost, replaced
+from ..paddle_internals.optimizers import Gradients, clip_of, innermost, replaced
 from .readout import read_together
 from .reducers import Reducer
 from .running_statistics import RunningStatistics
@@ -61,7 +61,7 @@ def update_weights(reducer: Reducer, window: Window, scaler: Any, statistics: Ru
     loss = totals.loss_sum / totals.total_count
     scale = math.prod(read_scales)
     norm = math.sqrt(sum(squares))
-    if totals.is_stale or norm == math.inf:
+    if totals.is_norm_stale or norm == math.inf:
         norm = _measure_again(reducer, parameters)
     if scaler:
         norm = _unscale(reducer, scaler, parameters, norm, scale)
@@ -69,7 +69,9 @@ def update_weights(reducer: Reducer, window: Window, scaler: Any, statistics: Ru
     limit = LARGEST_NORM if clip_of(innermost(optimizer)) is None else math.inf
     if not norm < limit:
         return _skip(reducer, scaler, loss, norm, scale)
-    with _clipping_by(optimizer, norm, parameters), reducer.stepping():
+    # Unscaling and the ranks' flags may have replaced or removed gradients.
+    is_unchanged = scaler is None and totals.are_gradients_kept
+    with _handing_over(optimizer, norm, gradients, is_unchanged), reducer.stepping():
         is_applied = step_optimizer(optimizer, scaler)
     finish_update(optimizer, is_applied)
     return Outcome(is_applied, loss, norm)
@@ -106,13 +108,15 @@ def _unscale(reducer: Reducer, scaler: Any, parameters: Parameters, scaled_norm:
     return scaled_norm / scale if scale >= 1 else _measure_again(reducer, parameters)
 
 
-def _clipping_by(optimizer: Any, norm: float, parameters: Parameters) -> AbstractContextManager[None]:
-    """Hand the norm to the updater, so that its clip need not compute it again."""
+def _handing_over(optimizer: Any, norm: float, gradients: Gradients, are_current: bool) -> AbstractContextManager[None]:
+    """Tell the updater what it would otherwise find out again."""
     updater = updater_of(optimizer)
-    covers_all = all(map(getattr, parameters, repeat("need_clip"), repeat(True)))
-    if updater and updater.table.has_one_norm and covers_all:
-        return replaced(updater, {"known_norm": norm})
-    return nullcontext()
+    if updater is None:
+        return nullcontext()
+    survey = gradients if isinstance(gradients, Survey) else None  # Under fleet, a rank has only some of them.
+    need_clip = survey.need_clip if survey else need_clip_of(trained_by(optimizer))
+    known_norm = norm if updater.table.has_one_norm and all(need_clip) else None
+    return replaced(updater, {"known_norm": known_norm, "known_gradients": survey if are_current else None})
 
 
 def _skip(reducer: Reducer, scaler: Any, loss: float, norm: float, scale: float) -> Outcome:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
 from ..kernels.adjustments import Adjustment, adjusted
 from ..kernels.arguments import Layout
 from ..kernels.formula import Formula
-from .parameter_state import ParameterState
+from .parameter_state import ParameterState, share_progress
+from .survey import Survey
 
 Tensors = Sequence[paddle.Tensor]
-_dtype = attrgetter("dtype")
-_shape = attrgetter("shape")
 
 
 class Bucket(NamedTuple):
@@ -26,10 +26,10 @@ class Bucket(NamedTuple):
     layout: Layout
     coefficients: Any
     states: list[ParameterState]
-    gradients: list[paddle.Tensor]
+    gradients: Tensors
 
     @classmethod
-    def of(cls, coefficients: Any, states: list[ParameterState], gradients: list[paddle.Tensor]) -> Bucket:
+    def of(cls, coefficients: Any, states: list[ParameterState], gradients: Tensors) -> Bucket:
         """Return a bucket with the formula and the layout of the states."""
         return cls(states[0].rule.formula, states[0].layout, coefficients, states, gradients)
 
@@ -47,52 +47,42 @@ class Bucket(NamedTuple):
         return self.formula.trust is not None and bool(self.coefficients.adapts)
 
 
-def fingerprints(tensors: Tensors, gradients: Tensors) -> list[list[Any]]:
-    """Return lists that stay equal for as long as the state and the kernels' tables fit these tensors.
-
-    Each is one `map` of a built-in, as this runs in every update.
-    """
-    of_tensors = [list(map(paddle.Tensor.is_contiguous, tensors)), list(map(_dtype, tensors))]
-    return of_tensors + gradient_fingerprints(tensors, gradients)
-
-
-def gradient_fingerprints(tensors: Tensors, gradients: Tensors) -> list[list[Any]]:
-    """Places are slow to compare, but a model that goes to another one gets new memory."""
-    return [list(map(paddle.Tensor.data_ptr, tensors)), list(map(_dtype, gradients)), list(map(_shape, gradients))]
-
-
-def contiguous(tensors: Tensors) -> Tensors:
-    if all(map(paddle.Tensor.is_contiguous, tensors)):
-        return tensors
-    return [tensor if tensor.is_contiguous() else tensor.detach().contiguous() for tensor in tensors]
-
-
 class Plan:
-    """Sorts parameters into buckets, once for many updates. Its owner makes a new one when `fingerprints` change.
+    """Sorts parameters into buckets, once for many updates. Its owner makes a new one if the fingerprints change.
 
-    States with the same device, layout, rule and `key_of` share a bucket. `states` are those that are not empty.
+    States with the same device, layout, rule, progress and `key_of` share a bucket. `states` are those that are not
+    empty, and `indices` their places in a survey.
     """
 
     def __init__(
         self,
         states: Sequence[ParameterState],
-        gradients: Tensors,
+        survey: Survey,
         multi_precision: bool,
         key_of: Callable[[ParameterState], Hashable] = lambda _: None,
     ) -> None:
-        tensors = [state.parameter for state in states]
         members: dict[Hashable, list[int]] = defaultdict(list)
-        for index, (state, *seen) in enumerate(zip(states, *fingerprints(tensors, gradients))):
+        for index, (state, seen) in enumerate(zip(states, survey.fingerprint_of_each())):
             if state.fingerprint != (multi_precision, *seen):
-                state.follow(gradients[index], multi_precision)
+                state.follow(survey.gradients[index], multi_precision)
                 state.fingerprint = (multi_precision, *seen)
             if state.size:
-                members[state.device, state.layout, state.rule, key_of(state)].append(index)
-        self._members = [([states[index] for index in indices], indices) for indices in members.values()]
+                members[state.device, state.layout, state.rule, state.numbers, state.has_moved, key_of(state)].append(
+                    index
+                )
+        self._members = [([states[index] for index in indices], _picker(indices)) for indices in members.values()]
+        for bucket_states, _ in self._members:
+            share_progress(bucket_states)
         self.states = [state for bucket_states, _ in self._members for state in bucket_states]
+        self.indices = np.array([index for indices in members.values() for index in indices], np.intp)
         self.states_with_copies = [state for state in self.states if state.has_copies]
 
-    def shares(self, gradients: Tensors) -> Iterator[tuple[list[ParameterState], list[paddle.Tensor]]]:
-        """Yield the states and the gradients of each bucket. `gradients` are in the order of the plan's tensors."""
-        for states, indices in self._members:
-            yield states, [gradients[index] for index in indices]
+    def shares(self, survey: Survey) -> Iterator[tuple[list[ParameterState], Tensors]]:
+        """Yield the states and the gradients of each bucket."""
+        for states, pick in self._members:
+            yield states, pick(survey.gradients)
+
+
+def _picker(indices: list[int]) -> Callable[[Tensors], Tensors]:
+    """`itemgetter` is quicker than a loop, but gives no sequence for one index."""
+    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))

@@ -9,7 +9,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,10 @@ class _Op(NamedTuple):
     last_uses: tuple[int, ...]
 
 
+# Where the result goes, the function, where its operands are, and which of them nothing needs afterwards.
+_Call = tuple[int, Callable[..., Any], tuple[int, ...], tuple[int, ...]]
+
+
 class Bound:
     """This binds a program to coefficients: floats, or tensors that broadcast. What needs only those is found once.
 
@@ -47,48 +51,67 @@ class Bound:
     def __init__(self, program: Program, coefficients: Sequence[Any], *, may_overwrite: bool = False) -> None:
         of_coefficients, self._ops = _planned(program, len(coefficients), may_overwrite)
         self._program = program
-        self._first = len(coefficients)
-        self._filled: dict[float, paddle.Tensor] = {}
-        self.known = dict(enumerate(coefficients))
+        self._inputs = slice(len(coefficients), program.inputs)
+        self._calls: list[_Call] = []
+        # A value's place is its position. Those of the negated factors are negative, and so count from the end.
+        self._known: list[Any] = [*coefficients, *[None] * (2 * (program.inputs + len(program.steps)))]
         for position, (op, operands, value), _, _ in of_coefficients:
-            self.known[position] = _applied(op, [self.known[operand] for operand in operands]) if operands else value
-
-    @property
-    def has_ops(self) -> bool:
-        return bool(self._ops)
+            self._known[position] = _applied(op, [self._known[operand] for operand in operands]) if operands else value
 
     def split(self) -> Iterator[Bound]:
         """Yield the program with the first elements of its vector coefficients, then the second, and so on."""
-        used = {operand for op in self._ops for operand in op.step.operands if _is_tensor(self.known.get(operand))}
+        known = self._known
+        used = {operand for op in self._ops for operand in op.step.operands if _is_tensor(known[operand])}
         one = copy.copy(self)
-        for elements in zip(*[self.known[position].unbind() for position in used]):
-            one.known = self.known | dict(zip(used, elements))
+        one._known = list(known)  # noqa: SLF001  It is one of us.
+        for elements in zip(*[known[position].unbind() for position in used]):
+            for position, element in zip(used, elements):
+                one._known[position] = element  # noqa: SLF001
             yield one
 
-    def __call__(self, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
-        found = self.known | dict(enumerate(tensors, self._first))
-        for position, (op, operands, _), is_in_place, last_uses in self._ops:
-            given = [found[operand] for operand in operands]
-            if op == "subtract_multiple":
-                found[position] = self._subtract_multiple(is_in_place, *given)
-            else:
-                found[position] = _applied(op, given, is_in_place)
+    def __call__(self, *tensors: Any) -> list[paddle.Tensor]:
+        found = self._known.copy()
+        found[self._inputs] = tensors
+        calls = self._calls or self._first_calls(found)
+        for position, function, operands, last_uses in calls:
+            found[position] = function(*[found[operand] for operand in operands])
             for operand in last_uses:
-                del found[operand]
+                found[operand] = None
         return [found[output] for output in self._program.outputs]
 
-    def _subtract_multiple(self, is_in_place: bool, tensor: Any, other: Any, factor: Any) -> paddle.Tensor:
-        is_number = not _is_tensor(factor)
-        if not is_in_place or not (is_number or factor.ndim == 0):
-            product = ops.scaled(other, factor, False) if is_number else ops.times_rows(other, factor)
-            return ops.elementwise("subtract", is_in_place)(tensor, product)
-        if not is_number:
-            ops.subtract_multiple(tensor, factor, other)
-        elif factor:
-            if factor not in self._filled:
-                self._filled[factor] = ops.filled(tensor, factor, shape=[])
-            ops.subtract_multiple(tensor, self._filled[factor], other)
-        return tensor
+    def _first_calls(self, found: list[Any]) -> Iterator[_Call]:
+        """Choose each op's function once its operands are there. Later tensors have the same dtype and device."""
+        for position, (op, operands, _), is_in_place, last_uses in self._ops:
+            function = _function_for(op, [found[operand] for operand in operands], is_in_place)
+            self._calls.append((position, function, operands, last_uses))
+            yield self._calls[-1]
+
+
+def _function_for(op: str, operands: list[Any], is_in_place: bool) -> Callable[..., Any]:
+    """Return the op for operands like these, with as few decisions left in it as can be."""
+    factor = operands[-1]
+    if op == "multiply" and not _is_tensor(factor):
+        return partial(ops.scaled, is_in_place=is_in_place)
+    if op != "subtract_multiple":
+        if all(map(_is_tensor, operands)):
+            return ops.elementwise(op, is_in_place)
+        return lambda *given: _applied(op, list(given), is_in_place)
+    subtract = ops.elementwise("subtract", is_in_place)
+    if _is_tensor(factor):
+        if is_in_place and factor.ndim == 0:
+            return ops.subtract_multiple
+        return lambda tensor, other, factors: subtract(tensor, ops.times_rows(other, factors))
+    if not is_in_place:
+        return lambda tensor, other, _: subtract(tensor, ops.scaled(other, factor, False))
+    if not factor:
+        return lambda tensor, *_: tensor
+    on_device = ops.filled(operands[0], factor, shape=[])
+    return lambda tensor, other, _: ops.subtract_multiple(tensor, other, on_device)
+
+
+def op_count(program: Program, width: int) -> int:
+    """Return how many ops the program takes for each tensor."""
+    return len(_planned(program, width, True)[1])
 
 
 def on_numbers(program: Program, inputs: Sequence[float]) -> list[float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
@@ -23,13 +24,29 @@ def layout_of(
     return Layout(dtype_of(parameter), dtype_of(gradient), has_master, is_compact=is_compact)
 
 
+@dataclass
+class Progress:
+    """What changes with each update of a parameter. The states of a bucket share one, which saves a loop over them."""
+
+    numbers: Numbers
+    has_moved: bool
+
+
+def share_progress(states: list[ParameterState]) -> None:
+    """Give states of equal progress a new object for it, which no other state has."""
+    progress = replace(states[0].progress)
+    for state in states:
+        state.progress = progress
+
+
 class ParameterState:
     """What a rule keeps for one parameter.
 
     `numbers` and `slots` are empty until the parameter's first update, or until a state is loaded for it.
 
     `whole` is the model's parameter. Under sharding, `parameter` becomes this rank's slice of it. `fingerprint` is what
-    a plan saw of the parameter and its gradient when it last called `follow`.
+    a plan saw of the parameter and its gradient when it last called `follow`. `stacks` are the matrices that its
+    slots are the first rows of, if the default update has stacked them.
     """
 
     device: str
@@ -47,14 +64,22 @@ class ParameterState:
 
     def restore(self, slots: list[paddle.Tensor], master: paddle.Tensor | None, numbers: Numbers) -> None:
         self.slots = slots
+        self.stacks: list[paddle.Tensor] = []
         self.master = master
-        self.numbers = numbers
-        self.has_moved = bool(slots) or master is not None
+        self.progress = Progress(numbers, has_moved=bool(slots) or master is not None)
         self.fingerprint: tuple[Any, ...] = ()
         self._addresses: tuple[int, ...] = ()
         self._edits: Edits | None = None
         if self._loads and slots:
             self._loads.saw_restore()
+
+    @property
+    def numbers(self) -> Numbers:
+        return self.progress.numbers
+
+    @property
+    def has_moved(self) -> bool:
+        return self.progress.has_moved
 
     def follow(self, gradient: paddle.Tensor, multi_precision: bool) -> None:
         """Bring `layout` and the state in line with the tensors, which Paddle may have moved or cast."""

@@ -11,10 +11,11 @@ import paddle
 from ...paddle_internals.ops import copy_of, filled
 from ..kernels.arguments import Rounding, Shared
 from . import tensor_ops
-from .buckets import Bucket
+from .buckets import Bucket, Plan
 from .fused import FusedStep
 from .parameter_state import ParameterState
 from .square_sums import SquareSums
+from .survey import Survey
 
 # Paddle's cast to a 16-bit float may round another way than the kernels do.
 _TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
@@ -45,10 +46,12 @@ def _results(model: Bucket, has_average: bool) -> list[tuple[paddle.Tensor, padd
     (second,) = theirs.states
     gradient = ours.gradients[0].astype(layout.real)
     theirs = theirs._replace(gradients=[(gradient / 2).astype(layout.gradient)])
-    factors = SquareSums(ours.gradients, [1]).clip_factors(ours.gradients, float(np.linalg.norm(gradient.numpy())) / 2)
+    survey = Survey([first.parameter], ours.gradients)
+    factors = SquareSums(survey, [1]).clip_factors(survey, float(np.linalg.norm(gradient.numpy())) / 2)
     average = copy_of(first.weight())
     expected_average = copy_of(first.weight())
-    kernels = FusedStep([first], [1], [average] if has_average else [], [Rounding(0)])
+    kernels = FusedStep(Plan([first], survey, layout.has_master), [1], [average] if has_average else [], [Rounding(0)])
+    kernels.point_to(survey)
     if layout.output:  # Paddle's ops give that result to the weight, so a second step would differ.
         output = filled(average, 0, dtype=layout.output)
         kernels.step_into(output, ours, Shared(factors))

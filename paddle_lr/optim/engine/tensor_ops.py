@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,16 @@ import paddle
 
 from ...paddle_internals import ops
 from .buckets import Bucket
-from .in_place import Bound
+from .in_place import Bound, op_count
 from .parameter_state import ParameterState
+from .survey import are_same
 
 # Smaller blocks lose more to the cost of each op than they gain from the cache.
 _BLOCK_ELEMENTS = 2**19
 _SMALL_ELEMENTS = 2**13
 _STACK_ELEMENTS = 2**18
 _FEWEST_STACKED = 4
+_OPS_OF_A_SHORT_RULE = 4
 
 
 def prove(bucket: Bucket) -> None:
@@ -39,6 +41,7 @@ def cpu_truncates_to_bfloat16() -> bool:
 
 def step(buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
+        fewest = _fewest_stacked(bucket)
         by_shape: dict[tuple[int, ...], list[int]] = defaultdict(list)
         alone: list[int] = []
         for index, state in enumerate(bucket.states):
@@ -50,12 +53,18 @@ def step(buckets: Sequence[Bucket]) -> None:
             height = _STACK_ELEMENTS // math.prod(shape)
             for first in range(0, len(indices), height):
                 chosen = indices[first : first + height]
-                if len(chosen) < _FEWEST_STACKED:
+                if len(chosen) < fewest:
                     alone += chosen
                 else:
                     _step_stacked(bucket.part(chosen))
         if alone:
             _step_each(bucket.part(alone))
+
+
+def _fewest_stacked(bucket: Bucket) -> int:
+    """Each stack finds its own trust ratios, which takes more ops than a few tensors of a short rule have in all."""
+    is_short = op_count(bucket.formula.programs["update"], bucket.formula.width) <= _OPS_OF_A_SHORT_RULE
+    return _FEWEST_STACKED * (8 if bucket.adapts and is_short else 1)
 
 
 def squares(bucket: Bucket) -> np.ndarray:
@@ -92,8 +101,8 @@ def _step_stacked(bucket: Bucket) -> None:
     programs = formula.programs
     shape = [len(states), *states[0].shape]
     weights = [state.master if layout.has_master else state.parameter for state in states]
-    columns = (weights, gradients, *zip(*[_slots(bucket, state) for state in states]))
-    tensors = [ops.cast(ops.stacked_rows(column), layout.real) for column in columns]
+    slots = _stacked_slots(states) if formula.states else []
+    tensors = [*(ops.cast(ops.stacked_rows(column), layout.real) for column in (weights, gradients)), *slots]
     if bucket.adapts:
         (measured,) = Bound(programs["measure"], coefficients)(*tensors)
         coefficients = coefficients._replace(rate=_trusted_rates(bucket, *map(ops.row_squares, (tensors[0], measured))))
@@ -103,8 +112,27 @@ def _step_stacked(bucket: Bucket) -> None:
     if layout.has_master:
         for state, new in zip(states, ops.unstacked(weight, shape)):
             ops.overwrite(state.master, new)
-    for state, new_slots in zip(states, zip(*[ops.unstacked(rows, shape) for rows in stacked])):
-        state.slots = list(new_slots)
+    if stacked and not (states[0].stacks is slots and are_same(stacked, slots)):
+        for state, new_slots in zip(states, zip(*[ops.unstacked(rows, shape) for rows in stacked])):
+            state.slots = list(new_slots)
+            state.stacks = []
+        states[0].stacks = stacked
+
+
+def _stacked_slots(states: Sequence[ParameterState]) -> list[paddle.Tensor]:
+    """Return a matrix for each slot. If the slots are still views of the last update's matrices, return those."""
+    columns = list(zip(*[state.slots for state in states]))
+    stacks = states[0].stacks
+    if stacks and all(map(_are_rows_of, columns, stacks)):
+        return stacks
+    return list(map(ops.stacked_rows, columns))
+
+
+def _are_rows_of(tensors: Sequence[paddle.Tensor], matrix: paddle.Tensor) -> bool:
+    height, width = matrix.shape
+    stride = width * matrix.element_size()
+    first = matrix.data_ptr()
+    return list(map(paddle.Tensor.data_ptr, tensors)) == list(range(first, first + height * stride, stride))
 
 
 def _slots(bucket: Bucket, state: ParameterState) -> list[paddle.Tensor]:
@@ -130,41 +158,49 @@ def _trusted_rates(bucket: Bucket, weight_squares: paddle.Tensor, other_squares:
 
 
 def _squares_of_each(bucket: Bucket) -> list[paddle.Tensor]:
-    measure = Bound(bucket.formula.programs["measure"], bucket.coefficients)
-    pairs = [_squares(measure, state, gradient) for state, gradient in zip(bucket.states, bucket.gradients)]
-    return [paddle.concat(column) for column in zip(*pairs)]
+    program = bucket.formula.programs["measure"]
+    layout = bucket.layout
+    if program.outputs == (bucket.formula.width + 1,) and layout.gradient == layout.real:  # It is the gradient itself.
+        squares_of: Any = lambda _, gradient: ops.sum_of_squares(gradient)  # noqa: E731
+    else:
+        squares_of = partial(_measured_squares, Bound(program, bucket.coefficients))
+    pairs = [
+        (ops.sum_of_squares(state.weight()), squares_of(state, gradient))
+        for state, gradient in zip(bucket.states, bucket.gradients)
+    ]
+    return [ops.concatenated(column) for column in zip(*pairs)]
 
 
-def _squares(measure: Bound, state: ParameterState, gradient: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
-    weight = state.weight()
-    tensors = [weight, gradient, *state.slots]
-    is_one_pass = not measure.has_ops and gradient.dtype == weight.dtype
-    blocks = [ops.sum_of_squares(measure(*part)[0]) for part in ([tensors] if is_one_pass else _blocks(state, tensors))]
-    return ops.sum_of_squares(weight), blocks[0] if len(blocks) == 1 else paddle.add_n(blocks)
+def _measured_squares(measure: Bound, state: ParameterState, gradient: paddle.Tensor) -> paddle.Tensor:
+    blocks = _blocks(state, [state.weight(), gradient, *state.slots])
+    squares = [ops.sum_of_squares(measure(*block)[0]) for block in blocks]
+    return squares[0] if len(squares) == 1 else paddle.add_n(squares)
 
 
 def _update(update: Bound, state: ParameterState, others: list[paddle.Tensor]) -> None:
     """`others` are the gradient and the slots."""
     weight = state.weight()
     for block in _blocks(state, [weight, *others]):
-        for old, new in zip((block[0], *block[2:]), update(*block)):
+        results = update(*block)
+        del block[1]
+        for old, new in zip(block, results):
             if new is not old:
                 ops.overwrite(old, new)
     if weight is not state.parameter:
         ops.overwrite(state.parameter, weight.astype(state.parameter.dtype))
 
 
-def _blocks(state: ParameterState, tensors: list[paddle.Tensor]) -> Iterator[list[paddle.Tensor]]:
-    """Yield matching views that stay in a CPU's cache for all passes of an update. A GPU prefers few launches.
+def _blocks(state: ParameterState, tensors: list[paddle.Tensor]) -> Iterable[list[paddle.Tensor]]:
+    """Return matching views that stay in a CPU's cache for all passes of an update. A GPU prefers few launches.
 
     `tensors` are the weight, the gradient and the slots.
     """
-    is_split = state.size > 2 * _BLOCK_ELEMENTS and tensors[0].place.is_cpu_place()
-    height = max(1, _BLOCK_ELEMENTS * state.shape[0] // state.size) if is_split else 0
-    starts = range(0, state.shape[0], height) if is_split else [0]
-    for first in starts:
-        block = list(tensors)
-        if is_split:
-            block = [ops.rows_of(tensor, first, min(first + height, state.shape[0])) for tensor in block]
-        block[1] = ops.cast(block[1], state.layout.real)
-        yield block
+    blocks: Iterable[list[paddle.Tensor]] = [tensors]
+    if state.size > 2 * _BLOCK_ELEMENTS and tensors[0].place.is_cpu_place():
+        rows = state.shape[0]
+        height = max(1, _BLOCK_ELEMENTS * rows // state.size)
+        bounds = ((first, min(first + height, rows)) for first in range(0, rows, height))
+        blocks = ([ops.rows_of(tensor, *ends) for tensor in tensors] for ends in bounds)
+    if tensors[1].element_size() == tensors[0].element_size():
+        return blocks
+    return ([weight, ops.cast(gradient, state.layout.real), *slots] for weight, gradient, *slots in blocks)

@@ -165,7 +165,7 @@ def _step(formula: Formula, layout: Layout) -> Any:
     def update_elements(row: Any, start: int, stop: int, seed: int, c: Any, factor: Any, share: Any) -> None:
         for i in range(np.uint64(start), np.uint64(stop)):  # A signed index might count from the end.
             new = update(c, operands(row, i, factor))
-            bits = mixed(np.uint32(seed) + np.uint32(i))
+            bits = mixed(np.uint32(seed + np.int64(i)))
             stored = encode_result(new[0], bits)
             at(row, result_column, result_type)[i] = stored
             if has_master:
@@ -183,7 +183,7 @@ def _step(formula: Formula, layout: Layout) -> Any:
     @numba.njit(error_model="numpy")
     def update_tensor(row: Any, c: Any, factor: Any, share: Any, update_number: int) -> None:
         """Update each run of elements that are also neighbours in the whole tensor."""
-        seed = np.int64(mixed(row[columns.KEY] + update_number)) + row[columns.OFFSET] + row[columns.START]
+        seed = np.int64(mixed(np.uint32(row[columns.KEY] + update_number))) + row[columns.OFFSET] + row[columns.START]
         span = row[columns.SPAN] if row[columns.GAP] else row[columns.START] + row[SIZE]
         start = 0
         while start < row[SIZE]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import intrinsic
 
 from .arguments import DRAW_FACTORS
 
@@ -26,25 +26,38 @@ def _from_bfloat16(bits: Any) -> Any:
     return np.uint32(bits << 16).view(np.float32)
 
 
-@numba.njit
-def _cut_to_bfloat16(value: Any, nudge: Any) -> Any:
-    """Add a `nudge` below 2**16 to the bits, and cut off the lower half."""
-    bits = np.uint32(np.float32(value).view(np.uint32) + np.uint32(nudge))
-    return np.uint16(0x7FC0) if math.isnan(value) else np.uint16(bits >> 16)
+# Numba widens all integer arithmetic to 64 bits, which would halve the lanes. So these two are written for LLVM.
+@intrinsic
+def _cut_to_bfloat16(_: Any, value: Any, nudge: Any) -> Any:
+    """Add a `nudge` below 2**16 to the bits of a float32, and cut off the lower half."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value, nudge = arguments
+        word = nudge.type
+        upper = builder.lshr(builder.add(builder.bitcast(value, word), nudge), word(16))
+        bits = builder.select(builder.fcmp_unordered("uno", value, value), word(0x7FC0), upper)
+        return builder.trunc(bits, context.get_value_type(numba.uint16))
+
+    return numba.uint16(numba.float32, numba.uint32), generate
+
+
+@intrinsic
+def mixed(_: Any, number: Any) -> Any:
+    """Return 32 bits that look random. The shifts and factors are those of Chris Wellons's hash `lowbias32`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (bits,) = arguments
+        word = bits.type
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, word(shift))), word(factor))
+        return bits
+
+    return numba.uint32(numba.uint32), generate
 
 
 @numba.njit
 def _to_bfloat16(value: Any) -> Any:
-    return _cut_to_bfloat16(value, 0x7FFF + ((np.float32(value).view(np.uint32) >> 16) & 1))
-
-
-@numba.njit
-def mixed(number: Any) -> Any:
-    """Return 32 bits that look random. The shifts and factors are those of Chris Wellons's hash `lowbias32`."""
-    bits = np.uint32(number)
-    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(16))) * np.uint32(0x7FEB352D))
-    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(15))) * np.uint32(0x846CA68B))
-    return np.uint32(bits ^ (bits >> np.uint32(16)))
+    return _cut_to_bfloat16(np.float32(value), 0x7FFF + ((np.float32(value).view(np.uint32) >> 16) & 1))
 
 
 @cache
@@ -54,7 +67,7 @@ def encoder(dtype: str, is_compact: bool, result: int) -> Any:
     if not (is_compact and dtype == "bfloat16"):
         return numba.njit(lambda value, _: encode(value))
     factor = np.uint32(DRAW_FACTORS[result])
-    return numba.njit(lambda value, bits: _cut_to_bfloat16(value, np.uint32(bits * factor) >> np.uint32(16)))
+    return numba.njit(lambda value, bits: _cut_to_bfloat16(np.float32(value), np.uint32(bits * factor) >> 16))
 
 
 @numba.njit

@@ -17,6 +17,7 @@ from ..engine.buckets import Bucket, Plan
 from ..engine.fused import FusedStep
 from ..engine.parameter_state import ParameterState
 from ..engine.square_sums import SquareSums, factors_for
+from ..engine.survey import Survey
 from ..kernels.adjustments import clip_by_value
 from ..kernels.arguments import Rounding, Shared
 from ..settings.table import Table
@@ -51,29 +52,29 @@ def needs_clip(state: ParameterState) -> bool:
 class FusedUpdate:
     """The kernels' tables for one plan, one clip and one average."""
 
-    def __init__(self, plan: Plan, table: Table, extras: Extras) -> None:
+    def __init__(self, plan: Plan, survey: Survey, table: Table, extras: Extras) -> None:
         states = plan.states
-        is_compact = any(state.is_compact for state in states)
         averages = extras.average.tensors_for(states) if extras.average else []
-        self._clip_sets = _clip_sets(states, table, extras.clip)
+        clip_sets = _clip_sets(states, table, extras.clip)
+        self.kernels = FusedStep(plan, clip_sets, averages, _roundings(states, table) if states[0].is_compact else ())
         self._averaged = frozenset(state.whole for state in states)
-        self._sums: SquareSums | None = None
-        self.kernels = FusedStep(states, self._clip_sets, averages, _roundings(states, table) if is_compact else ())
+        self._sums = None
+        if clip_sets:
+            by_index = dict(zip(plan.indices.tolist(), clip_sets))
+            self._sums = SquareSums(survey, [by_index.get(index, 0) for index in range(len(survey))])
 
-    def start(self, buckets: Sequence[Bucket], extras: Extras, update_number: int) -> Shared:
-        """Take the clip's norms, and take over the average. `buckets` are all those of the plan."""
+    def start(self, survey: Survey, extras: Extras, update_number: int) -> Shared:
+        """Take the clip's norms, and take over the average."""
+        self.kernels.point_to(survey)
         share = extras.average.leave_to_kernel(self._averaged) if extras.average else 0.0
-        return Shared(self._clip_factors(buckets, extras), share, update_number)
+        return Shared(self._clip_factors(survey, extras), share, update_number)
 
-    def _clip_factors(self, buckets: Sequence[Bucket], extras: Extras) -> Any:
-        if not self._clip_sets:
+    def _clip_factors(self, survey: Survey, extras: Extras) -> Any:
+        if self._sums is None:
             return None
         if extras.known_norm is not None and type(extras.clip) in _BY_GLOBAL_NORM:
             return factors_for(np.array([extras.known_norm]), extras.clip.clip_norm)
-        gradients = [gradient for bucket in buckets for gradient in bucket.gradients]
-        if self._sums is None:
-            self._sums = SquareSums(gradients, self._clip_sets)
-        return self._sums.clip_factors(gradients, extras.clip.clip_norm)
+        return self._sums.clip_factors(survey, extras.clip.clip_norm)
 
 
 def _clip_sets(states: Sequence[ParameterState], table: Table, clip: Any) -> list[int]:

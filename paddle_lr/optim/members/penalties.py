@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import repeat
 from typing import Any, NamedTuple
 
-import paddle
 from paddle.regularizer import L1Decay, L2Decay
 
 from ...paddle_internals.optimizers import coefficient_of, coefficients_of
@@ -48,15 +46,10 @@ def is_custom(regularizer: Any) -> bool:
     return type(regularizer) not in _KNOWN
 
 
-def has_custom(parameters: Iterable[paddle.Tensor]) -> bool:
-    return not _KNOWN.issuperset(map(type, _regularizers(parameters)))
+def has_custom(regularizers: Iterable[Any]) -> bool:
+    return not _KNOWN.issuperset(map(type, filter(None, regularizers)))
 
 
-def fingerprint(parameters: Iterable[paddle.Tensor]) -> Any:
-    """Return what stays equal for as long as the parameters' regularizers do the same."""
-    regularizers = list(_regularizers(parameters))
+def fingerprint(regularizers: list[Any]) -> Any:
+    """Return what stays equal for as long as the regularizers do the same."""
     return regularizers, coefficients_of(filter(None, regularizers))
-
-
-def _regularizers(parameters: Iterable[paddle.Tensor]) -> Iterable[Any]:
-    return map(getattr, parameters, repeat("regularizer"), repeat(None))

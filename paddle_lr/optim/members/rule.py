@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import repeat
-from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 import paddle
@@ -15,16 +13,18 @@ from ...config.settings import DECAY
 from ...distributed import ranks
 from ...paddle_internals import optimizers
 from ...paddle_internals.ops import dense
-from ...paddle_internals.optimizers import Gradients, rate_attribute_of, rate_for, scheduler_of
+from ...paddle_internals.optimizers import Gradients, rate_attribute_of, rate_attributes_of, rate_for, scheduler_of
 from .. import sparse
 from ..engine import proof, tensor_ops
-from ..engine.buckets import Bucket, Plan, Tensors, contiguous, fingerprints
+from ..engine.buckets import Bucket, Plan, Tensors
 from ..engine.fused import FusedStep
-from ..engine.parameter_state import ParameterState
+from ..engine.parameter_state import ParameterState, Progress
 from ..engine.rule import Numbers, Rule
 from ..engine.square_sums import GlobalSquares
+from ..engine.survey import Survey, are_same
 from ..engine.whole_norms import with_whole_norms
 from ..kernels.arguments import Shared
+from ..loans import Loans
 from ..settings.arguments import L1Strength
 from ..settings.table import Row, Table
 from ..splits import Splits
@@ -41,7 +41,7 @@ Overrides = tuple[tuple[str, Any], ...]
 
 
 class _Kept(NamedTuple):
-    """A plan, and all that was `seen` when it was made. It holds the `tensors`, so that their ids stay theirs."""
+    """A plan, and all that it depends on. `wholes` are the parameters that the `tensors` are, or are slices of."""
 
     seen: list[Any]
     tensors: Tensors
@@ -83,6 +83,7 @@ class RuleMember(Member):
         self.updates = 0
         self._idle_layers = IdleLayers(self.parameters) if self.drops_gradients else None
         self._kept: _Kept | None = None
+        self._loans = Loans()
         self._squares = GlobalSquares()
 
     def rule_for(self, parameter: paddle.Tensor) -> Rule:
@@ -135,8 +136,9 @@ class RuleMember(Member):
             gradients = self._idle_layers.without_idle(gradients)
         are_sliced = ranks.are_connected() and self.splits.are_sliced([tensor for tensor, _ in gradients])
         self.refuse_splits(are_sliced)
-        if all(map(paddle.Tensor.is_dense, map(itemgetter(1), gradients))):
-            return gradients
+        survey = Survey.of_pairs(gradients)
+        if survey.are_dense:
+            return survey
         for tensor, gradient in gradients:
             if not gradient.is_dense():
                 self.check_sparse(tensor)
@@ -145,42 +147,42 @@ class RuleMember(Member):
         ]
 
     def applies_clip(self, clip: Any, gradients: Gradients) -> bool:
-        if not self.is_fused or penalties.has_custom(map(itemgetter(0), gradients)):
+        if not self.is_fused or penalties.has_custom(Survey.of_pairs(gradients).regularizers):
             return False
         has_split_tensors = ranks.are_connected() and self.splits.need_totals([tensor for tensor, _ in gradients])
         return can_fold(clip, self.table, has_split_tensors)
 
     def squares_of(self, gradients: Gradients) -> list[paddle.Tensor] | None:
-        return self._squares.of(gradients) if self.is_fused else None
+        return self._squares.of(Survey.of_pairs(gradients)) if self.is_fused else None
 
     def prepare(self, pairs: Gradients, extras: Extras) -> Commit:
-        tensors = list(map(itemgetter(0), pairs))
-        gradients: Tensors = list(map(itemgetter(1), pairs))
-        if extras.clip is None and penalties.has_custom(tensors):
-            gradients = list(map(self._with_custom_regularizer, tensors, gradients))
-        gradients = contiguous(gradients)
-        *_, plan, fused = self._plan_for(tensors, gradients, extras)
+        survey = Survey.of_pairs(pairs)
+        tensors = survey.tensors
+        if extras.clip is None and penalties.has_custom(survey.regularizers):
+            survey = Survey(tensors, list(map(self._with_custom_regularizer, tensors, survey.gradients)))
+        survey = survey.contiguous()
+        *_, plan, fused = self._plan_for(survey, extras)
         for state in plan.states_with_copies:
             state.take_up_writes()
-        advanced = [self._bucket_of(*share, extras) for share in plan.shares(gradients)]
+        advanced = [self._bucket_of(*share, extras) for share in plan.shares(survey)]
         buckets = [bucket for bucket, _ in advanced]
         idle_numbers = self._idle_numbers(tensors) if self.rule.counts_idle_steps else []
         for bucket in buckets:
             self.check(bucket, extras)
 
         def commit() -> None:
-            shared = fused.start(buckets, extras, self.updates) if fused else Shared()
+            shared = fused.start(survey, extras, self.updates) if fused else Shared()
             kernels = fused.kernels if fused else None
             self.run(self._with_whole_norms(buckets, tensors, kernels, shared), kernels, shared)
             self.updates += 1
             for bucket, numbers in advanced:
-                for state in bucket.states:
-                    state.numbers = numbers
-                    state.has_moved = True
+                progress = bucket.states[0].progress
+                progress.numbers = numbers
+                progress.has_moved = True
             for state in plan.states_with_copies:
                 state.settle_writes()
             for state, numbers in idle_numbers:
-                state.numbers = numbers
+                state.progress = Progress(numbers, state.has_moved)
             if self._idle_layers:
                 self._idle_layers.saw_update()
 
@@ -191,33 +193,34 @@ class RuleMember(Member):
             return optimizers.regularized(self.optimizer, tensor, gradient)
         return gradient
 
-    def _plan_for(self, tensors: Tensors, gradients: Tensors, extras: Extras) -> _Kept:
+    def _plan_for(self, survey: Survey, extras: Extras) -> _Kept:
         """Return the last update's plan if nothing that it depends on has changed, and else a new one."""
         keeps_masters = optimizers.keeps_masters(self.optimizer)
-        ids = list(map(id, tensors))
-        kept = self._kept
-        has_same_tensors = kept is not None and kept.seen[0] == ids
-        wholes = kept.wholes if kept and has_same_tensors else list(map(self.splits.whole, tensors))
+        tensors = survey.tensors
+        kept = self._kept if self._kept and are_same(self._kept.tensors, tensors) else None
+        wholes = kept.wholes if kept else list(map(self.splits.whole, tensors))
         seen = [
-            ids,
             keeps_masters,
             type(extras.clip),
             extras.average and extras.average.revision,
-            fingerprints(tensors, gradients),
-            list(map(getattr, wholes, repeat("need_clip"), repeat(True))),
-            list(map(rate_attribute_of, wholes)),
-            penalties.fingerprint(wholes),
+            survey.fingerprints,
+            survey.need_clip,
+            rate_attributes_of(wholes),
+            penalties.fingerprint(survey.regularizers),
             list(map(self.overrides, wholes)) if self._has_callbacks else None,
         ]
-        if kept and kept.seen == seen and (kept.fused is None or kept.fused.kernels.is_current):
-            return kept
+        was_lent = self._loans.were_out() | bool(extras.average and extras.average.loans.were_out())
+        if kept and kept.seen == seen:
+            has_moved = was_lent and kept.fused and not kept.fused.kernels.is_current
+            if not has_moved:
+                return kept
         self._kept = None
         states = [self.states[whole] for whole in wholes]
         for state, tensor in zip(states, tensors):
             state.parameter = tensor
-        plan = Plan(states, gradients, keeps_masters, self.bucket_key)
-        fused = FusedUpdate(plan, self.table, extras) if self.is_fused and plan.states else None
-        self._kept = _Kept(seen, tensors, wholes, plan, fused)
+        plan = Plan(states, survey, keeps_masters, self.bucket_key)
+        fused = FusedUpdate(plan, survey, self.table, extras) if self.is_fused and plan.states else None
+        self._kept = _Kept(seen, list(tensors), wholes, plan, fused)
         return self._kept
 
     @cached_property
@@ -225,9 +228,7 @@ class RuleMember(Member):
         all_arguments = [self.arguments, *(settings.arguments for settings in self.table.settings)]
         return any(arguments.get(key) for arguments in all_arguments for key in self.callbacks)
 
-    def _bucket_of(
-        self, states: list[ParameterState], gradients: list[paddle.Tensor], extras: Extras
-    ) -> tuple[Bucket, Numbers]:
+    def _bucket_of(self, states: list[ParameterState], gradients: Tensors, extras: Extras) -> tuple[Bucket, Numbers]:
         """Return a bucket with the coefficients of the next update, and the numbers that its states have after it."""
         first = states[0]
         arguments = self._arguments_for(first.whole)
@@ -254,7 +255,7 @@ class RuleMember(Member):
         ]
 
     def bucket_key(self, state: ParameterState) -> Hashable:
-        """Return all that the coefficients of a parameter depend on."""
+        """Return all that the coefficients of a parameter depend on, besides its state."""
         parameter = state.whole
         return (
             self.table.settings_of(parameter),
@@ -262,7 +263,6 @@ class RuleMember(Member):
             self.overrides(parameter),
             penalties.key_of(self.regularizer_of(parameter)),
             needs_clip(state),
-            state.numbers,
         )
 
     def advanced(
@@ -316,7 +316,7 @@ class RuleMember(Member):
     def flat_state(self) -> dict[str, Any]:
         require_training_weights(self.parameters, "save the optimizer")
         require_distinct_names(self.parameters)
-        slots = {parameter: saved_slots(state, self.updates) for parameter, state in self.states.items()}
+        slots = {parameter: saved_slots(state, self.updates, self._loans) for parameter, state in self.states.items()}
         flat_state = flattened(slots, {parameter for parameter, state in self.states.items() if state.rule.is_paddles})
         scheduler = scheduler_of(self.optimizer)
         if scheduler is not None:

@@ -12,10 +12,11 @@ from ...config import values
 from ...config.errors import argument
 from ...config.settings import DECAY, DEFAULT
 from ...paddle_internals import optimizers
-from ...paddle_internals.gradients import is_eager, with_gradients
+from ...paddle_internals.gradients import is_eager, trainable
 from ...paddle_internals.layers import has_memory
 from ..engine.backends import require_kernel
 from ..engine.parameter_state import layout_of
+from ..engine.survey import Survey
 from ..settings.arguments import CHECKS, checked, table_for_groups
 from ..settings.table import Table
 from ..updater import Updater, UpdaterOwner
@@ -58,9 +59,14 @@ class RuleOptimizer(UpdaterOwner, paddle.optimizer.Optimizer):
 
     def step(self) -> None:
         """Make one update, from the gradients that the parameters have."""
-        if not is_eager():
+        takes_survey = type(self)._apply_optimize is RuleOptimizer._apply_optimize  # noqa: SLF001  Our own.
+        if not (takes_survey and is_eager()):
             return super().step()
-        self._apply_optimize(loss=None, startup_program=None, params_grads=with_gradients(self._param_groups))
+        # A subclass may have changed the gradients before it has come here.
+        survey = self.updater.known_gradients if type(self).step is RuleOptimizer.step else None
+        if survey is None:
+            survey = Survey.of_parameters(trainable(self._param_groups))
+        self._apply_optimize(loss=None, startup_program=None, params_grads=survey)
 
 
 def attach_table(optimizer: RuleOptimizer, table: Table, keeps_masters: bool) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
@@ -57,10 +57,11 @@ def advance(numbers: Numbers, *, rate: float, real: str, **given: Any) -> tuple[
 
     As in Paddle, the powers are rounded to `real`, and already include the beta of the next update.
     """
-    beta1, beta2, next_beta1 = np.array([given["beta1"], given["beta2"], given["next_beta1"]], real).tolist()
+    code = "d" if real == "float64" else "f"
+    beta1, beta2, next_beta1 = array(code, (given["beta1"], given["beta2"], given["next_beta1"]))
     power1, power2 = numbers or (beta1, beta2)
     coefficients = Coefficients(rate, given[DECAY], beta1, beta2, given["epsilon"], 1 - power1, 1 - power2)
-    return coefficients, tuple(np.array([power1 * next_beta1, power2 * beta2], real).tolist())
+    return coefficients, tuple(array(code, (power1 * next_beta1, power2 * beta2)))
 
 
 FORMULA = Formula(Coefficients, ("moment1", "moment2"), _update)

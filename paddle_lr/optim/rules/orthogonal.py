@@ -74,12 +74,12 @@ def step(bucket: Bucket, dtype: str, kernels: FusedStep | None, shared: Shared) 
         x = ops.reshaped(x, [-1, *shape[1:]] if c.is_stack else [count, shape[0], -1])
         if not kernels or c.is_stack:  # A kernel divides by the norm of a whole tensor.
             x = ops.cast(_normalized(x), dtype)
-        directions = ops.unstacked(_orthogonalized(x, c.ns_steps), [count, *shape])
-        last_pass = _last_pass(batch, dtype)._replace(gradients=directions)
+        x = _orthogonalized(x, c.ns_steps)
+        last_pass = _last_pass(batch, dtype)
         if kernels:
-            kernels.step([last_pass], shared._replace(clip_factors=None))
+            kernels.step_from(x, last_pass, shared)
         else:
-            tensor_ops.step([last_pass])
+            tensor_ops.step([last_pass._replace(gradients=ops.unstacked(x, [count, *shape]))])
 
 
 def _batches(bucket: Bucket) -> Iterator[Bucket]:

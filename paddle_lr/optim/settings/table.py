@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import paddle
 
 from ...config.settings import DEFAULT, Decay, Scheduled
+from ...paddle_internals.gradients import trainable
 from ...paddle_internals.optimizers import Gradients, innermost, scheduler_of
 from ...paddle_internals.sharding import all_parameters, parameter_name
 from ...schedules.section_scheduler import Readings, readings_of, setting_curves
@@ -77,6 +79,7 @@ class Table:
         self.has_arguments = any(settings.arguments for settings in self.settings)
         self.has_one_norm = not clip_groups and not any(settings.clip for settings in self.settings)
         self._by_identity = {id(row.parameter): row for row in self.rows}
+        self._unfrozen_ids = {id(row.parameter) for row in self.rows if not row.settings.is_frozen}
         self._by_generated_name = {row.parameter.name: row for row in self.rows}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,7 +157,10 @@ class Table:
         return setting_curves(scheduler)[beta1.name].at(scheduler.last_epoch + 1)
 
     def unfrozen(self, pairs: Gradients) -> Gradients:
-        return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen] if self.has_frozen else pairs
+        """Return the same list if none of it is frozen."""
+        if not self.has_frozen or self._unfrozen_ids.issuperset(map(id, map(itemgetter(0), pairs))):
+            return pairs
+        return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen]
 
     def _row_named(self, generated_name: str) -> Row | None:
         name = parameter_name(generated_name)
@@ -209,7 +215,7 @@ def name_in(optimizer: Any, parameter: paddle.Tensor) -> str:
 def trained_by(optimizer: Any) -> list[paddle.Tensor]:
     """Return the optimizer's parameters, without those that are frozen or have `stop_gradient`."""
     table = table_of(optimizer)
-    parameters = [parameter for parameter in all_parameters(optimizer) if not parameter.stop_gradient]
+    parameters = trainable(all_parameters(optimizer))
     if table and table.has_frozen:
         return [parameter for parameter in parameters if not table.settings_of(parameter).is_frozen]
     return parameters
