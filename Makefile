@@ -87,10 +87,11 @@ $(UV):
 	$(UV) pip install --quiet --python $(OLDEST)/python --editable ".[cpu,fused]" paddlepaddle==2.6.2 hypothesis pytest
 	touch $@
 
-# PaddleNLP holds the main environment to NumPy 1, and Python 3.9 the oldest one to 2.0.
+# PaddleNLP holds the main environment to NumPy 1, and Python 3.9 the oldest one to 2.0. NVRTC compiles the CUDA kernels here.
 .venv/newest/ready: setup.py | $(UV)
 	$(UV) venv --quiet --clear --python ">=3.11,<3.13" .venv/newest
-	$(UV) pip install --quiet --python $(NEWEST)/python --editable ".[cpu,fused]" paddlepaddle==3.3.1 "numpy>=2.4" hypothesis pytest
+	$(UV) pip install --quiet --python $(NEWEST)/python --editable ".[cpu,fused]" paddlepaddle==3.3.1 "numpy>=2.4" hypothesis pytest \
+		"nvidia-cuda-nvrtc-cu12; sys_platform == 'linux'"
 	touch $@
 
 .venv/formers/ready: setup.py | $(UV)

@@ -1,22 +1,19 @@
 """What can be checked about the GPU without one. `make test-gpu-build` installs what these tests need."""
 
-import ctypes
 import re
 from contextlib import nullcontext
-from pathlib import Path
 from unittest import mock
 
 import paddle
 import pytest
 
 from paddle_lr.optim.engine import backends, tensor_ops
-from paddle_lr.optim.kernels.arguments import DTYPES, Layout
-from paddle_lr.optim.kernels.cuda_source import OPTIONS, norm_source, step_source
+from paddle_lr.optim.kernels.arguments import DTYPES
 from paddle_lr.optim.kernels.formula import AVERAGE
 
 from .rules import each_case
 from .tensors import backward, parameter
-from .test_kernels import LAYOUTS, RULES
+from .test_kernels import LAYOUTS
 
 pytestmark = pytest.mark.skipif(not paddle.is_compiled_with_cuda(), reason="needs Paddle's GPU build")
 COUNTED_DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -76,24 +73,3 @@ def test_a_compiler_that_is_missing_shows_at_once(monkeypatch):
     monkeypatch.setattr(backends, "backend_for", lambda _: launcher)
     with pytest.raises(RuntimeError, match=r"no libnvrtc\. Install the CUDA toolkit"):
         backends.require_kernel(mock.Mock(), AVERAGE, LAYOUTS[0])
-
-
-SOURCES = {f"{name} {layout}": step_source(rule.formula, layout) for name, rule in RULES.items() for layout in LAYOUTS}
-SOURCES |= {f"average {dtype}": step_source(AVERAGE, Layout(Layout(dtype, dtype).real, dtype)) for dtype in DTYPES}
-SOURCES |= {f"norm {dtype}": norm_source(dtype) for dtype in DTYPES}
-
-
-@pytest.mark.parametrize("kernel", SOURCES)
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_the_kernels_compile_with_nvrtc(kernel, architecture):
-    import nvidia.cuda_nvrtc
-
-    nvrtc = ctypes.CDLL(str(Path(nvidia.cuda_nvrtc.__path__[0], "lib", "libnvrtc.so.12")))
-    program, size, log = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.create_string_buffer(2**20)
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), SOURCES[kernel].encode(), b"kernel.cu", 0, None, None)
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
-    assert (status, log.value.decode()) == (0, "")
-    assert size.value > 0

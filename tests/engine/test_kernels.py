@@ -4,15 +4,18 @@ import platform
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from paddle_lr.optim.kernels import arguments as columns
-from paddle_lr.optim.kernels.arguments import DTYPES, Launch, Layout, Shared
+from paddle_lr.optim.kernels.adjustments import add_l1, add_l2, adjusted, clip_by_value
+from paddle_lr.optim.kernels.arguments import DTYPES, Launch, Layout, Rounding, Shared
 from paddle_lr.optim.kernels.formula import AVERAGE, Share
-from paddle_lr.optim.rules import adamw, lamb, lars, lion, schedule_free
+from paddle_lr.optim.rules import adam, adamw, lamb, lars, lion, orthogonal, schedule_free, sgd
 
 from .cuda_on_cpu import load_cuda_kernels
 from .oracle import TOLERANCES, stored, widened
@@ -23,7 +26,30 @@ LAYOUTS = [
     *(Layout(dtype, dtype, True) for dtype in ("float16", "bfloat16")),
     Layout("float16", "float32", True, has_average=True),
 ]
+COMPACT_LAYOUTS = [
+    Layout("bfloat16", "bfloat16", has_average=True, is_compact=True),
+    Layout("float16", "float32", True, is_compact=True),
+]
+OUTPUT_LAYOUTS = [Layout("float32", "float32", output="float32"), Layout("float16", "float32", True, output="bfloat16")]
+MOMENTUM = sgd.MomentumMember.rule.formula
+ADJUSTED_SGD = adjusted(adjusted(adjusted(sgd.SgdMember.rule.formula, add_l2), add_l1), clip_by_value)
+
+
+def with_l2(rule):
+    """These rules get their weight decay as a member adds it."""
+    formula = adjusted(rule.formula, add_l2)
+
+    def advance(numbers, **given):
+        coefficients, numbers = rule.advance(numbers, **given)
+        return formula.coefficients(*coefficients, given["weight_decay"]), numbers
+
+    return replace(rule, formula=formula, advance=advance)
+
+
 RULES = {
+    "SGD": with_l2(sgd.SgdMember.rule),
+    "Nesterov": with_l2(sgd.MomentumMember.rule),
+    "Adam": with_l2(adam.AdamMember.rule),
     "AdamW": adamw.RULE,
     "amsgrad": adamw.AMSGRAD,
     "Lamb": lamb.LambMember.rule,
@@ -99,13 +125,13 @@ def random_row(random, size, rule, layout, weight=1.0, gradient=1.0):
     row = {columns.PARAMETER: parameter, columns.GRADIENT: stored(gradient * random.normal(size=size), layout.gradient)}
     row |= {columns.MASTER: master} if layout.has_master else {}
     row |= {columns.AVERAGED: master} if layout.has_average else {}
-    return row | {
-        columns.STATES + i: master * (name in rule.formula.copies) for i, name in enumerate(rule.formula.states)
-    }
+    for column, name, dtype in zip(count(columns.STATES), rule.formula.states, layout.state_dtypes(rule.formula)):
+        row[column] = stored(master * (name in rule.formula.copies), dtype)
+    return row
 
 
-def check_steps(backend, name, layout, rows, offset=0):
-    """Every other tensor is clipped to a half, and has no weight decay."""
+def check_steps(backend, name, layout, rows, offset=0, least_tolerance=0.0, outliers=0.0):
+    """Every other tensor is clipped to a half, and has no weight decay. A share of `outliers` may be wrong."""
     rule, case, tensors = RULES[name], CASES[name], Tensors(backend, rows, offset)
     tensors.table[1::2, columns.CLIP_SET] = 2
     weights, gradients = tensors.read(columns.PARAMETER), tensors.read(columns.GRADIENT)
@@ -124,8 +150,8 @@ def check_steps(backend, name, layout, rows, offset=0):
     checks = [(columns.PARAMETER, weights, layout.parameter), (columns.GRADIENT, gradients, "float64")]
     checks += [(columns.MASTER, weights, layout.real)] * layout.has_master
     for column, expected, dtype in checks + [(columns.AVERAGED, averages, layout.real)] * layout.has_average:
-        found, tolerance = np.concatenate(tensors.read(column)), TOLERANCES[dtype]
-        np.testing.assert_allclose(found, np.concatenate(expected), rtol=tolerance, atol=tolerance)
+        found, tolerance = np.concatenate(tensors.read(column)), max(TOLERANCES[dtype], least_tolerance)
+        assert np.mean(~np.isclose(found, np.concatenate(expected), tolerance, tolerance)) <= outliers
     return tensors.read(columns.PARAMETER)
 
 
@@ -189,6 +215,66 @@ def test_every_16_bit_value_converts_both_ways(backend, dtype):
             Tensors(backend, [row]).step(AVERAGE, Layout(dtype, dtype, True), [Share(0)]).read(columns.PARAMETER)
         )
         np.testing.assert_array_equal(encoded, widened(stored(masters, dtype)))
+
+
+def mixed(bits):
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+        bits = (bits ^ (bits >> shift)) * factor % 2**32
+    return bits
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("rounding", [Rounding(7), Rounding(2**32 - 1, 2**31), Rounding(9, 5, 21, 21, 42)], ids=str)
+def test_compact_rounding_depends_only_on_the_key_the_place_and_the_update(backend, rounding, offset):
+    """With these coefficients, nothing is rounded before it is stored."""
+    random, size, number = np.random.default_rng(0), 4501, 12345
+    weight, gradient, velocity = (stored(random.uniform(1, 2, size), "bfloat16") for _ in range(3))
+    row = {columns.PARAMETER: weight, columns.GRADIENT: gradient, columns.STATES: velocity}
+    tensors = Tensors(backend, [row], offset)
+    tensors.table[:, columns.KEY : columns.GAP + 1] = rounding
+    layout = Layout("bfloat16", "bfloat16", is_compact=True)
+    tensors.step(MOMENTUM, layout, [MOMENTUM.coefficients(2**-5, 2**-4, 1, 1, 0)], Shared(update_number=number))
+    new_velocity = widened(velocity) / 16 + widened(gradient)
+    key, start, first, span, gap = rounding
+    places = [first + j + (gap and j // span * gap) for j in range(start, start + size)]
+    bits = [mixed((mixed((key + number) % 2**32) + place) % 2**32) for place in places]
+    exact = {columns.PARAMETER: widened(weight) - new_velocity / 32, columns.STATES: new_velocity}
+    for factor, (column, values) in zip((1, 0x9E3779B1), exact.items()):
+        nudges = np.array([each * factor % 2**32 >> 16 for each in bits], "uint32")
+        expected = ((values.astype("float32").view("uint32") + nudges) >> 16).astype("uint16")
+        np.testing.assert_array_equal(tensors.read(column)[0], widened(expected))
+
+
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("layout", COMPACT_LAYOUTS, ids=str)
+def test_every_rule_with_compact_state(backend, name, layout):
+    random = np.random.default_rng(0)
+    rows = [random_row(random, size, RULES[name], layout) for size in (3, 4097)]
+    check_steps(backend, name, layout, rows, least_tolerance=TOLERANCES["bfloat16"], outliers=0.01 * (name == "Lion"))
+
+
+def test_a_gradient_is_scaled_then_clipped_then_regularized(backend):
+    w, g = np.float32([2, -2, 0, 2, 2]), np.float32([8, -8, 1, np.inf, np.nan])
+    tensors = Tensors(backend, [{columns.PARAMETER: w, columns.GRADIENT: g}])
+    tensors.table[:, columns.CLIP_SET] = 1
+    coefficients = ADJUSTED_SGD.coefficients(rate=1, l2=0.25, l1=0.125, low=-3, high=1)
+    tensors.step(ADJUSTED_SGD, LAYOUTS[0], [coefficients], Shared(np.array([0.5])))
+    expected = w - (np.clip(g / 2, -3, 1) + 0.25 * w + 0.125 * np.sign(w))
+    np.testing.assert_array_equal(tensors.read(columns.PARAMETER)[0], expected)
+
+
+@pytest.mark.parametrize("layout", OUTPUT_LAYOUTS, ids=str)
+def test_muons_direction_goes_to_its_output_with_a_norm_of_1(backend, layout):
+    random = np.random.default_rng(0)
+    w, g, m = stored(random.normal(size=4099), layout.parameter), *random.normal(size=(2, 4099)).astype("float32")
+    row = {columns.PARAMETER: w, columns.GRADIENT: g, columns.STATES: m, columns.OUTPUT: stored(0 * g, layout.output)}
+    tensors = Tensors(backend, [row | {columns.MASTER: np.float32(widened(w))}])
+    tensors.step(orthogonal.DIRECTION, layout, [orthogonal.Coefficients(1, 0.75, 0.75, 0.25, True, 5, False, 0, 0)])
+    m = 0.75 * m + 0.25 * g
+    x = 0.75 * m + 0.25 * g
+    np.testing.assert_allclose(tensors.read(columns.STATES)[0], m, atol=1e-6)
+    np.testing.assert_allclose(tensors.read(columns.OUTPUT)[0], x / np.linalg.norm(x), TOLERANCES[layout.output], 1e-7)
+    assert np.array_equal(tensors.read(columns.PARAMETER)[0], widened(w))
 
 
 def test_the_kernel_modules_import_without_paddle():
