@@ -54,7 +54,7 @@ class Parts:
         for name, optimizer in self.optimizers.items():
             components[name] = OptimizerState(optimizer, name, weights)
         if optimizers:
-            components["gradients"] = ZeroedGradients(weights.tensors, optimizers if weights.is_sharded else ())
+            components["gradients"] = ZeroedGradients(weights.tensors, optimizers, weights.is_sharded)
             components["pending_gradients"] = PendingGradients(weights, optimizers)
             components["random"] = RandomState(is_settled)
         return components

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from ..optim.history import waits_for_update
+from ..optim.history import is_owed_zeros, waits_for_update
 from ..optim.settings.table import trained_by
 from ..paddle_internals.gradients import gradient_of, has_main_gradient, set_gradient, squared_norm, zero_gradient
 from ..paddle_internals.ops import copy_to, dense
@@ -27,25 +27,31 @@ class ZeroedGradients(Component):
 
     is_per_stage = True
 
-    def __init__(self, tensors: Mapping[str, paddle.Tensor], sharded: Sequence[Any]) -> None:
-        """Under `sharded` optimizers, Paddle keeps the gradients itself, and never leaves one out."""
+    def __init__(self, tensors: Mapping[str, paddle.Tensor], optimizers: Sequence[Any], is_sharded: bool) -> None:
+        """Under sharding, Paddle keeps the gradients itself, and never leaves one out."""
         self._trained = {name: tensor for name, tensor in tensors.items() if not tensor.stop_gradient}
-        self._sharded = sharded
+        self._optimizers = optimizers
+        self._is_sharded = is_sharded
 
     def dump(self) -> Saved:
-        if self._sharded:
+        if self._is_sharded:
             return Saved(list(self._trained))
-        gradients = {name: gradient_of(tensor) for name, tensor in self._trained.items()}
-        return Saved([name for name, gradient in gradients.items() if gradient is not None and gradient.is_dense()])
+        return Saved([name for name, tensor in self._trained.items() if self._has_gradient(tensor)])
+
+    def _has_gradient(self, tensor: paddle.Tensor) -> bool:
+        gradient = gradient_of(tensor)
+        if gradient is None:
+            return any(is_owed_zeros(optimizer, tensor) for optimizer in self._optimizers)
+        return gradient.is_dense()
 
     def check(self, saved: Saved | None) -> Commit:
-        if self._sharded:
+        if self._is_sharded:
             return self._drop
         zeroed = set(saved.state) if saved else set()
         return partial(self._reset, zeroed)
 
     def _drop(self) -> None:
-        for optimizer in self._sharded:
+        for optimizer in self._optimizers:
             drop_gradients(optimizer)
 
     def _reset(self, zeroed: set[str]) -> None:

@@ -114,6 +114,11 @@ def clear_gradients(optimizer: Any) -> None:
 
     Under LARS, Lion or Muon, an unused layer with a gradient of zeros would keep moving at the full rate.
     """
+    owed_zeros = history_of(optimizer).owed_zeros
+    if owed_zeros:
+        owed_zeros.note(trained_by(optimizer))
+        optimizer.clear_grad(set_to_zero=False)
+        return
     updater = updater_of(optimizer)
     # Under sharding, the gradients are parts of buffers, and an unused layer gets zeros anyway.
     if updater is None or updater.is_combined or not updater.first_member.drops_gradients or is_sharded(optimizer):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,8 @@ import paddle
 
 from ..paddle_internals.gradients import gradient_of
 from ..paddle_internals.listening import ClearListener
-from ..paddle_internals.optimizers import Gradients, has_stepped, innermost, scheduler_of
+from ..paddle_internals.optimizers import Gradients, has_stepped, innermost, replaced, scheduler_of
+from .owed_zeros import OwedZeros
 from .settings.table import updater_of
 
 
@@ -31,10 +34,14 @@ class AppliedGradient(ClearListener):
 
 @dataclass
 class UpdateHistory:
-    """The record of one optimizer. One without an updater has only what `apply_update` writes."""
+    """The record of one optimizer. One without an updater has only what `apply_update` writes.
+
+    While there are `owed_zeros`, clearing drops the gradients.
+    """
 
     last_gradient: AppliedGradient | None = None
     is_in_run: bool = False
+    owed_zeros: OwedZeros | None = None
     is_cleared_with_update: bool = False
     attempts: int = 0
     skips_in_a_row: int = 0
@@ -45,6 +52,27 @@ def history_of(optimizer: Any) -> UpdateHistory:
     if "update_history" not in vars(inner):
         inner.update_history = UpdateHistory()
     return inner.update_history
+
+
+@contextmanager
+def owing_zeros(optimizer: Any) -> Iterator[None]:
+    """Let clearing drop the gradients. Call `pay_zeros` before each update. Afterwards the zeros are all there."""
+    owed_zeros = OwedZeros()
+    try:
+        with replaced(history_of(optimizer), {"owed_zeros": owed_zeros}):
+            yield
+    finally:
+        owed_zeros.pay(list(owed_zeros.parameters.values()))
+
+
+def pay_zeros(optimizer: Any, parameters: Sequence[paddle.Tensor]) -> bool:
+    owed_zeros = history_of(optimizer).owed_zeros
+    return owed_zeros is not None and owed_zeros.pay(parameters)
+
+
+def is_owed_zeros(optimizer: Any, parameter: paddle.Tensor) -> bool:
+    owed_zeros = history_of(optimizer).owed_zeros
+    return owed_zeros is not None and id(parameter) in owed_zeros.parameters
 
 
 def record_update(optimizer: Any, is_skipped: bool, gradients: Gradients | None = None) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import paddle
 
 from ..optim.apply_update import clear_gradients
-from ..optim.history import history_of
+from ..optim.history import history_of, owing_zeros
+from ..optim.members.rule_optimizer import leaves_zeros
 from ..optim.settings.table import trained_by
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.optimizers import replaced
@@ -64,8 +65,10 @@ class Accumulator:
                 disarm(wrapper)
                 stack.enter_context(wrapper.no_sync())
             stack.enter_context(replaced(history_of(self._optimizer), {"is_in_run": True}))
-            stack.callback(self._drop_window)
             clear_gradients(self._optimizer)  # Those of a trial pass before the loop.
+            if self._reducer.is_plain and leaves_zeros(self._optimizer):
+                stack.enter_context(owing_zeros(self._optimizer))
+            stack.callback(self._drop_window)
             flags, keep_finite = self.statistics.check()
             keep_finite(*read_together(flags))
             for method in ("step", "clear_grad"):

@@ -14,6 +14,7 @@ from ..config.errors import shown
 from ..distributed import ranks
 from ..optim import sparse
 from ..optim.engine.survey import Survey, are_same
+from ..optim.history import pay_zeros
 from ..optim.settings.table import name_in, trained_by, updater_of
 from ..paddle_internals import fleet, ops
 from ..paddle_internals.dtypes import widest_dtype
@@ -105,7 +106,10 @@ class Reducer:
 
     def gradients(self, parameters: Parameters) -> Gradients:
         """Return each parameter with the gradient that this rank's optimizer gets for it. Call it after `reduce`."""
-        return Survey.of_parameters(parameters)
+        survey = Survey.of_parameters(parameters)
+        if len(survey) < len(parameters) and pay_zeros(self.optimizer, parameters):
+            return Survey.of_parameters(parameters)
+        return survey
 
     def has_gradients(self, gradients: Gradients) -> bool:
         """Say whether any rank had a gradient. Call it after `settle`."""
@@ -189,6 +193,7 @@ class DataParallel(_OfRanks):
 
     def _before_sending(self, window: Window, parameters: Parameters) -> None:
         self._refuse_sparse(parameters)
+        pay_zeros(self.optimizer, parameters)
         window.wide_sums.put_back(parameters)
 
     def reduce(self, window: Window, parameters: Parameters) -> list[paddle.Tensor]:

@@ -206,6 +206,27 @@ def test_16_bit_gradients_are_weighed_without_an_overflow(results):
             assert list(values) == pytest.approx([-4 * 0.25 * 1.5], abs=2e-3)
 
 
+@pytest.mark.parametrize("stop", [None, 2])
+def test_a_fused_run_writes_no_zeros_but_an_idle_layer_moves_as_if_it_did(stop, tmp_path):
+    pytest.importorskip("numba")
+
+    def trained(fused, stop=None, **options):
+        model, cleared = network(layers=3), []
+        run = started(model, {"name": "Momentum", "weight_decay": 0.1, "fused": fused}, **options)
+        for batch in run:
+            run.backward(model[0 if run.step else 1](batch).square().mean())
+            cleared.append(model[0].weight.grad is None)
+            if run.step == stop:
+                run.stop()
+        return values_of(model), cleared, [layer.weight.grad is None for layer in model]
+
+    if stop:
+        trained(True, stop, output_dir=tmp_path)
+    (ours, cleared, left), (paddles, _, paddles_left) = trained(True, output_dir=tmp_path), trained(False)
+    np.testing.assert_allclose(ours, paddles, atol=1e-6)
+    assert all(cleared) and left == paddles_left == [False, False, True]
+
+
 def test_on_a_gpu_a_vote_keeps_to_a_stream_of_its_own(monkeypatch):
     """The stream is a mock, so this checks only the order of the calls."""
     calls = mock.MagicMock()

@@ -69,6 +69,12 @@ class RuleOptimizer(UpdaterOwner, paddle.optimizer.Optimizer):
         self._apply_optimize(loss=None, startup_program=None, params_grads=survey)
 
 
+def leaves_zeros(optimizer: Any) -> bool:
+    """Say whether this is one of our optimizers that clears as Paddle's do, and in no way of a user's."""
+    is_ours = isinstance(optimizer, RuleOptimizer) and type(optimizer).clear_grad is RuleOptimizer.clear_grad
+    return is_ours and not optimizer.updater.first_member.drops_gradients
+
+
 def attach_table(optimizer: RuleOptimizer, table: Table, keeps_masters: bool) -> None:
     """Give one of our optimizers a section's table."""
     member = optimizer.updater.first_member
