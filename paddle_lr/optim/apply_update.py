@@ -9,11 +9,12 @@ import paddle
 
 from ..config.errors import printable
 from ..distributed import ranks
-from ..paddle_internals.gradients import LARGEST_NORM, gradient_of, outside_auto_cast, squared_norm
+from ..paddle_internals.accumulators import parameters_of
+from ..paddle_internals.gradients import LARGEST_NORM, gradient_of, outside_auto_cast, squared_norm, trainable
 from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..paddle_internals.scalers import has_skipped, has_turned_itself_off, printable_scale, scale_of
 from ..paddle_internals.sharding import is_sharded, local_tensor
-from .history import history_of, record_update
+from .history import history_of, record_clear, record_update
 from .settings.table import name_in, trained_by, updater_of
 
 # A scaler never stops halving its scale. Below this, the gradients are NaN whatever the scale.
@@ -116,8 +117,8 @@ def clear_gradients(optimizer: Any) -> None:
     """
     owed_zeros = history_of(optimizer).owed_zeros
     if owed_zeros:
-        owed_zeros.note(trained_by(optimizer))
-        optimizer.clear_grad(set_to_zero=False)
+        owed_zeros.drop(trainable(parameters_of(optimizer)))
+        record_clear(optimizer)
         return
     updater = updater_of(optimizer)
     # Under sharding, the gradients are parts of buffers, and an unused layer gets zeros anyway.

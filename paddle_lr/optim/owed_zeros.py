@@ -19,12 +19,13 @@ class OwedZeros:
     def __init__(self) -> None:
         self.parameters: dict[int, paddle.Tensor] = {}
 
-    def note(self, parameters: Sequence[paddle.Tensor]) -> None:
-        """Call this before the gradients of these parameters are dropped."""
+    def drop(self, parameters: Sequence[paddle.Tensor]) -> None:
         new = [parameter for parameter in parameters if id(parameter) not in self.parameters]
         for parameter, gradient in zip(new, gradients_of(new)):
             if gradient is not None and gradient.is_dense():
                 self.parameters[id(parameter)] = parameter
+        for parameter in parameters:
+            parameter.clear_gradient(False)
 
     def pay(self, parameters: Sequence[paddle.Tensor]) -> bool:
         """Give zeros to those of the parameters that have no gradient and are owed one. Say whether there were any."""

@@ -172,10 +172,12 @@ def rate_attribute_of(parameter: paddle.Tensor) -> float | paddle.Tensor:
     return attributes.get("learning_rate", 1.0) if attributes else 1.0
 
 
-def rate_attributes_of(parameters: Iterable[paddle.Tensor]) -> list[Any]:
-    """Return a list that changes with any `rate_attribute_of`, in a fifth of the time."""
-    mappings = filter(None, map(getattr, parameters, repeat("optimize_attr"), repeat(None)))
-    return list(map(dict.get, mappings, repeat("learning_rate")))
+def rate_attributes_of(parameters: Sequence[paddle.Tensor]) -> list[Any]:
+    """Return each `rate_attribute_of`, usually in a fifth of the time."""
+    try:
+        return [parameter.optimize_attr["learning_rate"] for parameter in parameters]
+    except (AttributeError, KeyError, TypeError):
+        return list(map(rate_attribute_of, parameters))
 
 
 def rate_for(parameter: paddle.Tensor, rate: float) -> float:
