@@ -76,7 +76,10 @@ def joined(tensors: Sequence[paddle.Tensor], dtype: str) -> paddle.Tensor:
 
 
 def _flat(tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor if tensor.ndim == 1 else _C_ops.reshape(tensor, [-1])
+    dimensions = tensor.ndim
+    if dimensions == 0:  # To reshape one number, Paddle would launch a copy.
+        return _C_ops.unsqueeze(tensor, [0])
+    return tensor if dimensions == 1 else _C_ops.reshape(tensor, [-1])
 
 
 def divided(vector: paddle.Tensor, shapes: Sequence[list[int]]) -> list[paddle.Tensor]:

@@ -291,4 +291,4 @@ def _total(tensors: Sequence[paddle.Tensor], like: paddle.Tensor) -> paddle.Tens
 def _share_of(window: Window, totals: paddle.Tensor) -> paddle.Tensor:
     """Return the factor from this rank's gradients to its share of their mean. `totals` start with the count."""
     unit = ops.filled(totals, window.unit, shape=[])
-    return unit / ops.reshaped(ops.rows_of(totals, 0, 1), []) if window.losses else unit
+    return unit / ops.rows_of(totals, 0, 1).squeeze(0) if window.losses else unit

@@ -8,7 +8,7 @@ import paddle
 
 from ..paddle_internals.dtypes import widest_dtype
 from ..paddle_internals.gradients import gradient_of, outside_auto_cast, scale_gradient
-from ..paddle_internals.ops import cast, filled, reshaped, scaled
+from ..paddle_internals.ops import filled, joined, scaled
 from .wide_sums import WideSums
 
 
@@ -45,6 +45,6 @@ class Window:
     def sums(self, like: paddle.Tensor) -> list[paddle.Tensor]:
         """Return the count and the sum of the losses, on the device of `like`."""
         dtype = widest_dtype(like.place)
-        terms = [scaled(reshaped(cast(loss, dtype), [1]), count, False) for loss, count in self.losses]
+        terms = [scaled(joined([loss], dtype), count, False) for loss, count in self.losses]
         loss_sum = paddle.add_n(terms) if terms else filled(like, 0, shape=[1], dtype=dtype)
         return [filled(like, self.count, shape=[1], dtype=dtype), loss_sum]

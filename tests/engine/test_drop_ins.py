@@ -137,7 +137,7 @@ def test_any_regularizers_multipliers_and_clip_stay_in_the_fused_pass(name, attr
     variant = {"Momentum": {"use_nesterov": is_variant}}.get(name, {})
     section = {"name": name, "learning_rate": 0.1, "grad_clip": clip, "groups": {"first": {"params": "0"}}, **variant}
     section["weight_decay"] = 0.1 if name == "AdamW" else decay
-    results = []
+    results, tables = [], set()
     for fused in (False, True):
         random = np.random.default_rng(0)
         tensors = [
@@ -151,7 +151,9 @@ def test_any_regularizers_multipliers_and_clip_stay_in_the_fused_pass(name, attr
             with without_paddles_clips_and_regularizers() if fused else nullcontext():
                 optimizer.step()
         results.append(list(map(read, tensors)))
+        tables.add(str(describe(optimizer)))
     np.testing.assert_allclose(*results, atol=2e-6)
+    assert len(tables) == 1
     assert np.array_equal([tensor.grad.numpy() for tensor in tensors], gradients)
 
 

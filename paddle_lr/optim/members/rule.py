@@ -294,7 +294,7 @@ class RuleMember(Member):
     def applied_to(self, row: Row) -> Applied:
         arguments = self._arguments_for(row.parameter)
         of_row = self.table.values(self.table.settings_of(row.parameter), self.optimizer).arguments
-        return Applied(row.settings.optimizer, arguments["rate"], float(arguments[DECAY]), of_row)
+        return Applied(row.settings.optimizer, arguments["rate"], arguments[DECAY], of_row)
 
     def shared_arguments(self, attributes: Mapping[str, str]) -> dict[str, Any]:
         return {key: self.arguments.get(key) for key in attributes}

@@ -18,6 +18,7 @@ from ...schedules.section_scheduler import SectionScheduler, readings_of
 from ..members.base import Member
 from ..members.row_view import section_regularizer
 from ..traits import traits_of
+from .arguments import L1Strength
 from .table import Row, updater_of
 
 _MOST_LINES = 21
@@ -153,8 +154,10 @@ def _entry(row: Row, member: Member) -> _Entry:
     if isinstance(multiplier, (int, float)):
         factor *= multiplier
     remarks = [f"{key} {_number(value)}" for key, value in applied.arguments.items()]
-    remarks += _decay_remarks(member.optimizer, row)
-    described = ParameterSettings(settings.group, applied.rule_name, applied.rate, applied.decay, applied.arguments)
+    remarks += ["L1"] if isinstance(applied.decay, L1Strength) else _decay_remarks(member.optimizer, row)
+    described = ParameterSettings(
+        settings.group, applied.rule_name, applied.rate, float(applied.decay), applied.arguments
+    )
     return _Entry(name, described, factor, ", ".join(remarks), elements)
 
 
