@@ -24,7 +24,6 @@ from .engine.rule import Rule
 from .engine.survey import Survey, are_same
 from .kernels.arguments import Shared
 from .kernels.formula import AVERAGE, Share
-from .loans import Loans
 from .settings.names import Model, ModelIndex
 from .splits import Splits
 from .state import EMA_SLOTS, Commit, TensorState
@@ -52,6 +51,10 @@ class _Rest:
         self._states = [states[whole] for whole in self.wholes]
         self._is_fused = is_fused
         self._seen: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other tensors, so it makes its own plan."""
+        return {**vars(self), "_seen": [], "_plan": None, "_kernels": None}
 
     def move_towards(self, weights: Sequence[paddle.Tensor], share: float) -> None:
         survey = self._survey(weights)
@@ -116,7 +119,6 @@ class Average:
         self._loads = {tensor: Loads(tensor, news=self._news) for tensor in self.tensors}
         self._slices: dict[paddle.Tensor, paddle.Tensor] = {}
         self._placements: dict[paddle.Tensor, Any] = {}
-        self.loans = Loans()
         self._unstarted = list(self.tensors)
         self._last_started: list[paddle.Tensor] = []
         self._left_to_kernel = _NOTHING
@@ -233,7 +235,7 @@ class Average:
         """Return the averages as a part of an optimizer's state."""
         return {
             tensor: {
-                _AVERAGE: self.loans.lend(average),
+                _AVERAGE: average,
                 _UPDATES: paddle.to_tensor([self.updates], "float64", paddle.CPUPlace()),
             }
             for tensor, average in self.averages()

@@ -88,6 +88,8 @@ class Accumulator:
                 raise RuntimeError(f"run.backward() does optimizer.{method}() itself; remove that call from the loop")
             return original(*args, **kwargs)
 
+        # A user's wrapper may change the gradients after the update has read them.
+        vars(checked)["hides_no_wrapper"] = method not in vars(self._optimizer)
         with replaced(self._optimizer, {method: checked}):
             yield
 

@@ -11,12 +11,13 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 import paddle.distributed as dist
 
 from ..paddle_internals import ops
+from ..paddle_internals.collectives import on_collectives
 from ..paddle_internals.gradients import (
     give_gradient,
     gradient_dtype,
@@ -26,6 +27,7 @@ from ..paddle_internals.gradients import (
     take_gradient,
 )
 from ..paddle_internals.listening import on_gradient
+from ..paddle_internals.optimizers import replaced
 
 Parameters = list[paddle.Tensor]
 _MOST_BYTES = 25 * 2**20
@@ -34,14 +36,25 @@ _FEWEST_BUCKETS = 4
 _LEAST_BYTES = 2**18
 
 
+class Settled(NamedTuple):
+    """What the flags have shown: of any parameter on any rank."""
+
+    has_gradients: bool
+    has_unused: bool
+    has_late_parts: bool
+
+
 class GradientBuckets:
     """The buckets of one list of parameters. Which one is in which never changes, so neither does any rounding.
 
     Args:
         parameters: In the model's order.
         may_overlap: False if the backward pass has collectives of its own. A rank may send a bucket earlier than
-            another, and the two kinds would then meet in different orders.
+            another, and the two kinds would then meet in different orders. Those that Python code makes are noticed.
     """
+
+    _factor: paddle.Tensor
+    _before_sending: Callable[[Parameters], None]
 
     def __init__(self, parameters: Parameters, may_overlap: bool) -> None:
         self.parameters = parameters
@@ -57,6 +70,7 @@ class GradientBuckets:
         self._missing: list[int] = []
         self._sendable: deque[int] = deque()
         self._sent: dict[int, tuple[paddle.Tensor, Any]] = {}
+        self._is_sending = False
         self._used: set[int] = set()
         self._late: dict[int, paddle.Tensor] = {}
         for parameter in parameters if may_overlap else ():
@@ -76,11 +90,15 @@ class GradientBuckets:
         self._additions = Counter()
         self._missing = list(map(len, self._buckets))
         try:
-            yield
+            with on_collectives(self._saw_collective):
+                yield
         finally:
             self._sendable.clear()
             self._most_additions |= self._additions
             self._missing = []
+
+    def _saw_collective(self) -> None:
+        self._may_overlap &= self._is_sending
 
     def saw_gradient(self, parameter_id: int) -> None:
         if not self._missing:
@@ -89,7 +107,7 @@ class GradientBuckets:
         if self._additions[parameter_id] == self._most_additions[parameter_id]:
             self._missing[self._bucket_of[parameter_id]] -= 1
         while self._sendable and not self._missing[self._sendable[0]]:
-            with paddle.no_grad(), outside_auto_cast():
+            with paddle.no_grad(), outside_auto_cast(), replaced(self, {"_is_sending": True}):
                 self._send(self._sendable.popleft())
 
     def finish(self) -> list[paddle.Tensor]:
@@ -101,23 +119,24 @@ class GradientBuckets:
             if index not in self._sent:
                 self._send(index)
         self._take_late_gradients()
+        self._before_sending(self._buckets[last])  # It may give gradients, which the flags must count.
         flags = self._flags()
         self._send(last, flags)
         for index in list(self._sent)[:-1]:
             self._receive(index)
         return self._receive(last, len(flags))
 
-    def settle(self, flags: Sequence[float]) -> tuple[bool, bool]:
-        """Act on the flags of all ranks. Say whether that has removed a gradient, and whether it has added to one."""
+    def settle(self, flags: Sequence[float]) -> Settled:
+        """Act on the flags of all ranks."""
         count = len(self.parameters)
         is_used, is_late, was_missed = flags[:count], flags[count : 2 * count], flags[2 * count :]
-        self._early = [index for index, flag in enumerate(was_missed) if not flag and self._may_overlap]
+        self._early = [index for index, flag in enumerate(was_missed) if not flag]
         for parameter, has_gradient, has_late_part in zip(self.parameters, is_used, is_late):
             if has_late_part:
                 self._add_late_part(parameter)
             elif not has_gradient:
                 take_gradient(parameter)
-        return not all(is_used), any(is_late)
+        return Settled(any(is_used) or any(is_late), not all(is_used), any(is_late))
 
     def _send(self, index: int, flags: Sequence[bool] = ()) -> None:
         bucket = self._buckets[index]
@@ -145,11 +164,12 @@ class GradientBuckets:
         """Say which parameters have a gradient, which a late part of it, and which buckets the pass has not filled."""
         is_used = [id(parameter) in self._used or gradient_of(parameter) is not None for parameter in self.parameters]
         is_late = [id(parameter) in self._late for parameter in self.parameters]
-        was_missed = [
-            bool(self._additions) and not all(self._additions[id(parameter)] for parameter in bucket)
-            for bucket in self._buckets[:-1]
-        ]
+        was_missed = [not (self._may_overlap and self._was_filled(bucket)) for bucket in self._buckets[:-1]]
         return [*is_used, *is_late, *was_missed]
+
+    def _was_filled(self, bucket: Parameters) -> bool:
+        """Say whether the last pass has reached all of the bucket. A rank that made no pass has no objection."""
+        return not self._additions or all(self._additions[id(parameter)] for parameter in bucket)
 
     def _receive(self, index: int, flag_count: int = 0) -> list[paddle.Tensor]:
         """Give the bucket's parameters their gradients, and return the flags after them, if there are any."""

@@ -17,6 +17,7 @@ from ..optim.engine.survey import Survey, are_same
 from ..optim.history import pay_zeros
 from ..optim.settings.table import name_in, trained_by, updater_of
 from ..paddle_internals import fleet, ops
+from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import widest_dtype
 from ..paddle_internals.gradients import (
     gradient_dtype,
@@ -148,6 +149,11 @@ class _OfRanks(Reducer):
                 f"would be trained apart on each; pass the model as {self._wrapping}"
             )
 
+    @property
+    def _some_parameter(self) -> paddle.Tensor:
+        """It tells the device, also if nothing trains."""
+        return parameters_of(self.optimizer)[0]
+
     def has_gradients(self, gradients: Gradients) -> bool:
         return self._is_used
 
@@ -187,7 +193,7 @@ class DataParallel(_OfRanks):
         buckets = self._buckets
         if not are_same(shared, buckets.parameters) or list(map(gradient_dtype, shared)) != buckets.dtypes:
             self._buckets = GradientBuckets(shared, may_overlap=not (self._has_shared_statistics or self._experts))
-        self._totals = _summed(window.sums(like=parameters[0]))
+        self._totals = _summed(window.sums(like=self._some_parameter))
         self._factor = _share_of(window, self._totals)
         self._buckets.start(self._factor, partial(self._before_sending, window))
 
@@ -204,9 +210,10 @@ class DataParallel(_OfRanks):
 
     def settle(self, window: Window, parameters: Parameters, numbers: list[float]) -> Totals:
         count, loss_sum, *flags = numbers
-        self._is_used = any(flags) or bool(self._experts)
-        has_unused, has_late = self._buckets.settle(flags)
-        return Totals(count, loss_sum, not (has_unused or has_late), is_norm_stale=has_late)
+        settled = self._buckets.settle(flags)
+        self._is_used = settled.has_gradients or bool(self._experts)
+        are_gradients_kept = not (settled.has_unused or settled.has_late_parts)
+        return Totals(count, loss_sum, are_gradients_kept, is_norm_stale=settled.has_late_parts)
 
     def squares(self, gradients: Gradients, are_shrunk: bool = False) -> list[paddle.Tensor]:
         if not self._experts:
@@ -237,8 +244,8 @@ class Hybrid(_OfRanks):
         self._refuse_sparse(parameters)
         window.wide_sums.put_back(parameters)
         gradients = list(map(gradient_of, parameters))
-        is_used = ops.uploaded([gradient is not None for gradient in gradients], parameters[0], "float32")
-        self._totals = _summed([*window.sums(like=parameters[0]), is_used])
+        is_used = ops.uploaded([gradient is not None for gradient in gradients], self._some_parameter, "float32")
+        self._totals = _summed([*window.sums(like=self._some_parameter), is_used])
         factor = _share_of(window, self._totals) * dist.get_world_size()  # Fleet divides by that.
         for parameter, gradient in zip(parameters, gradients):
             if gradient is None:  # Whether another rank has one is not yet known on the host.
@@ -252,7 +259,7 @@ class Hybrid(_OfRanks):
         count, loss_sum, *is_used = numbers
         self._is_used = any(is_used)
         for parameter, has_gradient in zip(parameters, is_used):
-            if not has_gradient:
+            if not has_gradient and not self._sharding.is_sharded:  # Sharding gives an unused parameter zeros.
                 take_gradient(parameter)
         return Totals(count, loss_sum, all(is_used))
 

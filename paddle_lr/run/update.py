@@ -116,7 +116,9 @@ def _handing_over(optimizer: Any, norm: float, gradients: Gradients, are_current
     survey = gradients if isinstance(gradients, Survey) else None  # Under fleet, a rank has only some of them.
     need_clip = survey.need_clip if survey else need_clip_of(trained_by(optimizer))
     known_norm = norm if updater.table.has_one_norm and all(need_clip) else None
-    return replaced(updater, {"known_norm": known_norm, "known_gradients": survey if are_current else None})
+    reaches_updater = optimizer is updater.optimizer and getattr(optimizer.step, "hides_no_wrapper", False)
+    known_gradients = survey if are_current and reaches_updater else None
+    return replaced(updater, {"known_norm": known_norm, "known_gradients": known_gradients})
 
 
 def _skip(reducer: Reducer, scaler: Any, loss: float, norm: float, scale: float) -> Outcome:

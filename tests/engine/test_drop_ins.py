@@ -195,6 +195,14 @@ def test_groups_in_python_or_a_regularizer_of_ones_own(name, fused, has_groups):
     np.testing.assert_allclose(*results, atol=2e-6)
 
 
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_without_decay_an_infinite_weight_stays_so(name):
+    tensor = parameter([-np.inf, 0])
+    backward([tensor], [[0, 1]])
+    getattr(paddle_lr, name)(0.5, parameters=[tensor], fused=True).step()
+    assert read(tensor) == pytest.approx([-np.inf, -0.5], abs=1e-4)
+
+
 def test_momentum_rescales_the_gradient_and_l1_but_not_l2():
     """Paddle's op for the CPU ignores `rescale_grad`. This is what its op for a GPU does."""
     tensors = [parameter([2.0]), parameter([2.0], regularizer=L1Decay(1.0))]

@@ -67,6 +67,7 @@ def halve_the_rate(tensor):
 CHANGES = {
     "memory": move_to_new_memory,
     "multiplier": halve_the_rate,
+    "rate as a tensor": lambda tensor: tensor.optimize_attr.update(learning_rate=paddle.ones([])),
     "regularizer": lambda tensor: setattr(tensor, "regularizer", L1Decay(0.3)),
     "no regularizer": lambda tensor: setattr(tensor, "regularizer", None),
     "coefficient": lambda tensor: setattr(tensor.regularizer, "_coeff", 0.7),
@@ -111,7 +112,7 @@ def test_a_tensor_of_a_state_that_is_kept_may_be_moved_updates_later(slot):
     for moves in (False, True):
         model, optimizer = started(fused=True)
         train(model, optimizer, [0])
-        kept = optimizer.state_dict()[f"{model[1].name}_{slot}_0"]
+        kept = optimizer.state_dict()[f"{model[1].name}_{slot}_0"].detach()
         train(model, optimizer, [1, 2])
         old_memory = paddle.zeros([1])
         if moves:
@@ -142,3 +143,13 @@ def test_a_copy_in_mid_run_updates_its_own_tensors(name):
     after = train(*second, range(2, 4))
     assert np.array_equal(train(*first, ()), before)
     assert np.array_equal(train(*first, range(2, 4)), after)
+
+
+def test_a_copy_of_a_fused_average_in_mid_run():
+    model = nn.ParameterList([parameter([0.0])])
+    first = model, paddle_lr.EMA(model, 0.5, warmup=False, fused=True)
+    first[1].update()
+    model, ema = copy.deepcopy(first)
+    model[0].set_value(paddle.ones([1]))
+    ema.update()
+    assert [each.state_dict()["averages"]["0"].item() for each in (first[1], ema)] == [0, 0.5]

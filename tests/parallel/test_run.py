@@ -87,6 +87,27 @@ def test_a_run_equals_one_process_with_a_skip_and_a_preemption(job, mode, case):
         assert ("DataParallel(model)" if mode == "dp" else "fleet.distributed_model(model)") in unwrapped
 
 
+def with_an_idle_layer(folder, mode):
+    def weights(stop=None, **options):
+        model = started()
+        wrapped, loader = fleet.distributed_model(model), paddle_lr.create_dataloader(SAMPLES, "train", 6, seed=0)
+        run = paddle_lr.Run({"max_steps": 4, "OPTIMIZER": ADAMW}, wrapped, loader, progress=False, **options)
+        for inputs, _ in run:
+            run.backward((model[0] if run.step else model)(inputs).square().mean())
+            if run.step == stop:
+                run.stop()
+        return {name: tensor.numpy() for name, tensor in model.named_parameters()}
+
+    connect(mode)
+    weights(2, output_dir=folder)
+    return distance(weights(output_dir=folder), weights())
+
+
+@needs_paddle_3
+def test_a_sharded_run_with_an_idle_layer_resumes_exactly(on_two_ranks):
+    assert on_two_ranks(with_an_idle_layer, "v1") == [0, 0]
+
+
 def test_main_gradients_train_as_plain_ones(monkeypatch):
     monkeypatch.setitem(CASES, "main", (CASES["AdamW"][0], True, False))
     check_alike(trained("main"), trained("AdamW"))

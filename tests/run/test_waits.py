@@ -157,10 +157,43 @@ def in_16_bits(accumulate, master_grad):
     return {float(value) for tensor in model for value in np.unique(tensor.numpy())}
 
 
+def with_an_idle_layer(fused):
+    """Each layer is used in the first update. Then only the middle one is, so the last bucket is idle too."""
+    model = network(layers=3)
+    run = started(model, {"name": "Momentum", "weight_decay": 0.1, "fused": fused})
+    for batch in run:
+        run.backward((model[1] if run.step else model)(batch).square().mean())
+    return values_of(model)
+
+
+class Summed(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(_, x):
+        return x * 1
+
+    @staticmethod
+    def backward(_, gradient):
+        total = gradient * 1
+        dist.all_reduce(total)
+        return total
+
+
+def with_a_collective_in_the_pass():
+    """In the third update, one rank leaves out the layer whose bucket the other would send before that collective."""
+    model = network()
+    run = started(model, {"name": "SGD"})
+    for batch in run:
+        x = Summed.apply(model[:3](batch))
+        run.backward((x if (run.step, dist.get_rank()) == (2, 1) else model[3](x)).square().mean())
+    return values_of(model)
+
+
 def try_all(_):
     dist.init_parallel_env()
     return {
         "events": [events_of_an_update(name, False) for name in ("Paddle's", "fused")],
+        "idle": [with_an_idle_layer(fused) for fused in (False, True)],
+        "collective": with_a_collective_in_the_pass(),
         "early": sent_during_the_pass(),
         "irregular": [irregular(SECTIONS[name]) for name in ("Paddle's", "fused")],
         "16 bits": [in_16_bits(1, False), in_16_bits(12, False), in_16_bits(2, True)],
@@ -198,6 +231,25 @@ def test_uneven_counts_idle_ranks_and_layers_that_are_skipped_or_repeated(result
     assert first == second and first[2]
     np.testing.assert_allclose(first[0], norms, rtol=1e-4)
     np.testing.assert_allclose(first[1], values_of(model), atol=1e-5)
+
+
+def test_on_two_ranks_an_idle_layer_moves_as_under_paddles_class(results):
+    np.testing.assert_allclose(*results[0]["idle"], atol=1e-6)
+
+
+def test_no_bucket_crosses_a_collective_of_the_backward_pass(results):
+    assert results[0]["collective"] == results[1]["collective"] != values_of(network())
+
+
+def test_a_wrapper_of_step_may_remove_a_gradient():
+    pytest.importorskip("numba")
+    model = network(layers=2)
+    run, before = started(model, {"name": "SGD", "fused": True}), values_of(model[1])
+    step = run.optimizer.step
+    run.optimizer.step = lambda: ([tensor.clear_gradient(False) for tensor in model[1].parameters()], step())
+    for batch in run:
+        run.backward(model(batch).square().mean())
+    assert values_of(model[1]) == before and values_of(model[0]) != values_of(network()[0])
 
 
 def test_16_bit_gradients_are_weighed_without_an_overflow(results):

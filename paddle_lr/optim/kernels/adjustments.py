@@ -24,7 +24,7 @@ def add_l1(w: Value, g: Value, l1: Value) -> Value:
 
 
 def add_l2(w: Value, g: Value, l2: Value) -> Value:
-    return g + l2 * w
+    return (l2 * l2 <= 0).where(g, g + l2 * w)  # 0 times an infinite weight, as in a mask, would be NaN.
 
 
 @cache

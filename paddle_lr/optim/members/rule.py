@@ -24,7 +24,6 @@ from ..engine.square_sums import GlobalSquares
 from ..engine.survey import Survey, are_same
 from ..engine.whole_norms import with_whole_norms
 from ..kernels.arguments import Shared
-from ..loans import Loans
 from ..settings.arguments import L1Strength
 from ..settings.table import Row, Table
 from ..splits import Splits
@@ -83,7 +82,7 @@ class RuleMember(Member):
         self.updates = 0
         self._idle_layers = IdleLayers(self.parameters) if self.drops_gradients else None
         self._kept: _Kept | None = None
-        self._loans = Loans()
+        self._has_lent_state = False
         self._squares = GlobalSquares()
 
     def rule_for(self, parameter: paddle.Tensor) -> Rule:
@@ -199,19 +198,21 @@ class RuleMember(Member):
         tensors = survey.tensors
         kept = self._kept if self._kept and are_same(self._kept.tensors, tensors) else None
         wholes = kept.wholes if kept else list(map(self.splits.whole, tensors))
+        rate_attributes = rate_attributes_of(wholes)
         seen = [
             keeps_masters,
             type(extras.clip),
             extras.average and extras.average.revision,
             survey.fingerprints,
             survey.need_clip,
-            rate_attributes_of(wholes),
+            list(map(type, rate_attributes)),  # A tensor there means something else than an equal number.
+            rate_attributes,
             penalties.fingerprint(survey.regularizers),
             list(map(self.overrides, wholes)) if self._has_callbacks else None,
         ]
-        was_lent = self._loans.were_out() | bool(extras.average and extras.average.loans.were_out())
         if kept and kept.seen == seen:
-            has_moved = was_lent and kept.fused and not kept.fused.kernels.is_current
+            # Only someone who has been given the state can move it, as a trainer does to offload it.
+            has_moved = self._has_lent_state and kept.fused and not kept.fused.kernels.is_current
             if not has_moved:
                 return kept
         self._kept = None
@@ -316,7 +317,8 @@ class RuleMember(Member):
     def flat_state(self) -> dict[str, Any]:
         require_training_weights(self.parameters, "save the optimizer")
         require_distinct_names(self.parameters)
-        slots = {parameter: saved_slots(state, self.updates, self._loans) for parameter, state in self.states.items()}
+        self._has_lent_state = True
+        slots = {parameter: saved_slots(state, self.updates) for parameter, state in self.states.items()}
         flat_state = flattened(slots, {parameter for parameter, state in self.states.items() if state.rule.is_paddles})
         scheduler = scheduler_of(self.optimizer)
         if scheduler is not None:

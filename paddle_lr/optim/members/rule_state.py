@@ -13,18 +13,17 @@ from ...paddle_internals.dtypes import dtype_of
 from ...paddle_internals.ops import as_array, cast, copy_to
 from ...paddle_internals.sharding import local_tensor, may_be_sliced
 from ..engine.parameter_state import ParameterState, layout_of
-from ..loans import Loans
 from ..state import COMPACT_UPDATES, MASTER, Commit, SlotKind, TensorState, without_compact_count
 
 
-def saved_slots(state: ParameterState, updates: int, loans: Loans) -> dict[str, paddle.Tensor]:
+def saved_slots(state: ParameterState, updates: int) -> dict[str, paddle.Tensor]:
     if state.rule.formula.copies:
         state.take_up_writes()
     slots = {}
     if state.has_moved:
         if state.master is not None:
-            slots[MASTER] = loans.lend(state.master)
-        slots.update(zip(state.rule.formula.states, map(loans.lend, state.slots)))
+            slots[MASTER] = state.master
+        slots.update(zip(state.rule.formula.states, state.slots))
         if state.is_compact:
             slots[COMPACT_UPDATES] = paddle.to_tensor([updates], "float64", paddle.CPUPlace())
     number_slots = [slot for slot in state.rule.slots(dtype_of(state.whole)) if slot.kind is SlotKind.NUMBER]
