@@ -97,7 +97,8 @@ def warn_of_misplaced_keys(section: Section, config: Mapping[str, Any], root: Pl
     inner_keys = set(GROUP_KEYS if section.groups else ())
     rate = section.learning_rate
     with suppress(ConfigError):  # A wrong name is reported where the class is needed.
-        keys |= schema_of(OPTIMIZERS.named_in(section.written, section.place)).parameters.keys()
+        cls = OPTIMIZERS.named_in(section.written, section.place)
+        keys |= {*schema_of(cls).parameters, *(_FUSED_KEYS if cls in FUSED else ())}
         if isinstance(rate.value, Mapping):
             inner_keys |= schema_of(SCHEDULERS.named_in(*rate)).parameters.keys() - rate.value.keys()
     warn_of_unindented(config, root, keys.difference(section.written), inner_keys - keys)

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -132,6 +133,14 @@ def run_paddles_update(optimizer: Any, plain_class: Any, gradients: Gradients, c
 def regularized(optimizer: Any, parameter: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
     """Return the gradient with the parameter's own regularizer added."""
     return optimizer._create_regularization_of_grad(parameter, gradient)
+
+
+@cache
+def momentum_rescales_on_cpu() -> bool:
+    """Say whether Momentum's op for the CPU obeys `rescale_grad`. Up to Paddle 3.3, it does not."""
+    weight, one, velocity = (paddle.to_tensor([value], "float32", paddle.CPUPlace()) for value in (0, 1, 0))
+    paddle._C_ops.momentum_(weight, one, velocity, one, None, 0.0, False, "", 0.0, False, 0.5)
+    return weight.item() == -0.5
 
 
 def option_of(optimizer: Any, argument: str) -> Any:

@@ -11,6 +11,8 @@ SECTION = "OPTIMIZER:\n  name: Momentum\n  learning_rate: 0.1\n"
     [
         ("weight_decay: 0.5", "indent it"),
         ("momentum: 0.5", "indent it"),
+        ("fused: true", "indent it"),
+        ("compact: true", "indent it"),
         ("groups: {a: {params: '*'}}", "indent it"),
         ("\xa0\xa0weight_decay: 0.5", "a no-break space"),
         ("\u3000warmup: 5", "a full-width space"),

@@ -234,3 +234,28 @@ def test_paddles_functions_for_single_parameters():
 def test_errors(keys, message):
     with pytest.raises(ConfigError, match=message):
         started({"name": "AdamW", "learning_rate": 0.1, "fused": True, **keys})
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rescale_grad": 0.25},
+        {"rescale_grad": 0.25, "use_multi_tensor": True},
+        {"rescale_grad": 0.5, "groups": {"all": {"params": "*", "rescale_grad": 0.25}}},
+    ],
+)
+def test_a_sections_rescale_grad_applies_with_and_without_fused(keys, fused):
+    model = paddle.nn.Linear(1, 1, paddle.nn.initializer.Constant(1.0), bias_attr=False)
+    section = {"name": "Momentum", "learning_rate": 1.0, "weight_decay": 0.125, "fused": fused, **keys}
+    optimizer, _ = paddle_lr.from_config({"OPTIMIZER": section}, model)
+    model.weight.sum().backward()
+    optimizer.step()
+    assert model.weight.item() == 1 - 0.25 - 0.125
+    assert model.weight.grad.item() == 1
+
+
+def test_a_write_to_regularization_is_refused():
+    optimizer = paddle_lr.SGD(0.1, paddle.nn.Linear(1, 1).parameters())
+    with pytest.raises(AttributeError, match="does not read `regularization`"):
+        optimizer.regularization = paddle.regularizer.L2Decay(0.1)

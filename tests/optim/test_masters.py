@@ -299,3 +299,45 @@ def test_the_fused_step_sees_another_dtype_and_other_strides_at_the_same_address
     if not model.weight.is_contiguous():  # Paddle 2.6 copies.
         with pytest.raises(ValueError, match="strided view"):
             train(model, optimizer)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("kind", [paddle.regularizer.L1Decay, paddle.regularizer.L2Decay])
+@pytest.mark.parametrize(
+    "keys", [{}, {"weight_decay": 0.01}, {"groups": {"all": {"params": "*", "weight_decay": 0.01}}}]
+)
+@pytest.mark.parametrize("name", ["SGD", "Momentum", "Adam", "AdamW", "RMSProp"])
+def test_a_16_bit_weight_keeps_its_own_regularizer(name, keys, kind, dtype):
+    def trained(dtype):
+        model = ones(dtype)
+        model.weight.regularizer = kind(-4.0)  # It turns the gradient round, which also Adam shows.
+        return train(model, built(model, {"name": name}, 0.125, **keys), steps=2)
+
+    assert trained(dtype) == pytest.approx(trained("float32"), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Momentum", "Adam"])
+@pytest.mark.parametrize("kind", ["L1Decay", "L2Decay"])
+def test_a_16_bit_layer_that_is_first_used_later_gets_its_decay(name, kind):
+    def trained(dtype):
+        model = nn.LayerList([ones(dtype), ones(dtype)])
+        optimizer = built(model, {"name": name}, 0.125, weight_decay={"name": kind, "value": 0.5})
+        return [train(layer, optimizer) for layer in model]
+
+    assert trained("bfloat16") == pytest.approx(trained("float32"), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["Momentum", "AdamW", "RMSProp"])
+def test_a_state_of_arrays_loads_with_its_masters(name, tmp_path):
+    model = ones()
+    optimizer = built(model, {"name": name})
+    train(model, optimizer)
+    paddle.save(optimizer.state_dict(), str(tmp_path / "state"))
+    copied = copy.deepcopy(model.weight.detach())
+    train(model, optimizer)
+    resumed = built(model, {"name": name})
+    expected = master(optimizer)
+    model.weight.set_value(copied)
+    resumed.set_state_dict(paddle.load(str(tmp_path / "state"), return_numpy=True))
+    train(model, resumed)
+    assert master(resumed) == expected

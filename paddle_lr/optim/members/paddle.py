@@ -14,7 +14,7 @@ from ...paddle_internals import fleet, optimizers
 from ...paddle_internals.accumulators import parameters_of
 from ...paddle_internals.dtypes import is_half
 from ...paddle_internals.gradients import widened_on_cpu
-from ...paddle_internals.ops import dense
+from ...paddle_internals.ops import dense, scaled
 from ...paddle_internals.optimizers import Gradients, coefficient_of, option_of, rate_for
 from ...paddle_internals.sharding import may_be_sliced, parameter_name, slice_name
 from .. import sparse, state
@@ -30,6 +30,7 @@ from .row_view import section_regularizer
 # An optimizer with one of these arguments exempts by itself. The first is asked about a name, the second a tensor.
 EXEMPTION_ARGUMENTS = ("apply_decay_param_fun", "exclude_from_weight_decay_fn")
 _DECAYS_NAME, _EXCLUDES = EXEMPTION_ARGUMENTS
+_RESCALE = "rescale_grad"
 
 
 class PaddleMember(Member):
@@ -114,6 +115,22 @@ class PaddleMember(Member):
                 stack.enter_context(optimizers.with_option(optimizer, _DECAYS_NAME, self._decays_name))
             optimizers.run_paddles_update(optimizer, self.plain_class, gradients, clip, uses_masters)
 
+    def rescaled(self, gradients: Gradients) -> Gradients:
+        """Apply Momentum's `rescale_grad` where Paddle's op ignores it."""
+        if not self.traits.decays_in_op or self.traits.overrides_op or not self._has_rescale():
+            return gradients
+        return [(tensor, self._rescaled(tensor, gradient)) for tensor, gradient in gradients]
+
+    def _has_rescale(self) -> bool:
+        is_in_a_row = any(_RESCALE in settings.arguments for settings in self.table.settings)
+        return is_in_a_row or option_of(self.optimizer, _RESCALE) != 1
+
+    def _rescaled(self, tensor: paddle.Tensor, gradient: Any) -> Any:
+        if gradient is None or not tensor.place.is_cpu_place() or optimizers.momentum_rescales_on_cpu():
+            return gradient
+        factor = self.table.settings_of(tensor).arguments.get(_RESCALE, option_of(self.optimizer, _RESCALE))
+        return scaled(gradient, factor, is_in_place=False)
+
     def _has_lost_exemptions(self, gradients: Gradients) -> bool:
         """Fleet replaces AdamW's function by one that knows only its fused buffers, even where it passes parameters."""
         if option_of(self.optimizer, _DECAYS_NAME) is self._decays_name or not fleet.axis("sharding").group:
@@ -161,10 +178,11 @@ class PaddleMember(Member):
         return self.plain_class.state_dict(self.optimizer)
 
     def load_lazily(self, flat_state: Mapping[str, Any]) -> bool:
-        """Paddle's own method would refuse a compact state, or one without masters: they have other keys and dtypes."""
-        if state.is_compact(flat_state):
+        """Paddle's own method cannot take a compact state, one without masters, or masters that are arrays."""
+        masters = flat_state.get(state.MASTERS) or {}
+        if state.is_compact(flat_state) or not all(map(paddle.is_tensor, masters.values())):
             return False
-        lacks_masters = optimizers.keeps_masters(self.optimizer) and not flat_state.get(state.MASTERS)
+        lacks_masters = optimizers.keeps_masters(self.optimizer) and not masters
         if lacks_masters and any(is_half(tensor) and not tensor.stop_gradient for tensor in self.state_tensors()):
             return False
         self.plain_class.set_state_dict(self.optimizer, dict(flat_state))

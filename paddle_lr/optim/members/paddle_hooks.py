@@ -133,8 +133,10 @@ class PaddleHooks(UpdaterOwner):
         return state
 
     def append_regularization_ops(self, parameters_and_grads: Gradients, regularization: Any = None) -> Gradients:
+        return self._member.rescaled(self._with_regularizers(parameters_and_grads, regularization))
+
+    def _with_regularizers(self, pairs: Gradients, regularization: Any) -> Gradients:
         """Skip Paddle's loop in the usual cases, because it takes longer than the update of a small tensor."""
-        pairs = parameters_and_grads
         member = self._member
         regularization = plain_regularizer(regularization)
         if member.traits.overrides_regularization or any(getattr(pair[0], "regularizer", None) for pair in pairs):
@@ -159,7 +161,12 @@ class PaddleHooks(UpdaterOwner):
             return grad
         if member.uses_views:
             regularization = self.row_state_of(param).regularizer(regularization)
-        return super()._create_regularization_of_grad(param, grad, regularization)
+        # For a wider gradient, Paddle puts a float32 copy in the parameter's place, and so loses its regularizer.
+        regularization = getattr(param, "regularizer", None) or regularization
+        # If any parameter has a master, Paddle expects one. It is made only later in the parameter's first update.
+        lacks_master = self._master_weights and param.name not in self._master_weights
+        with replaced(self, {"_master_weights": {}}) if lacks_master else nullcontext():
+            return super()._create_regularization_of_grad(param, grad, regularization)
 
     def _create_param_lr(self, param_and_grad: Any) -> Any:
         if self._member.uses_views:

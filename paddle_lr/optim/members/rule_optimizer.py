@@ -57,6 +57,18 @@ class RuleOptimizer(UpdaterOwner, paddle.optimizer.Optimizer):
             require_kernel(first.place, member.rule.formula, layout_of(first, first, bool(multi_precision), is_compact))
         self.updater = Updater(self, table, {DEFAULT: member})
 
+    @property
+    def regularization(self) -> None:
+        """Paddle's optimizers read their weight decay here. Ours do not, so a write must not pass unseen."""
+
+    @regularization.setter
+    def regularization(self, regularizer: Any) -> None:
+        if regularizer is not None:
+            raise AttributeError(
+                f"paddle_lr.{type(self).__name__} does not read `regularization`; pass `weight_decay` when you make "
+                "it, or schedule `weight_decay` in the section"
+            )
+
     def step(self) -> None:
         """Make one update, from the gradients that the parameters have."""
         takes_survey = type(self)._apply_optimize is RuleOptimizer._apply_optimize  # noqa: SLF001  Our own.

@@ -59,7 +59,7 @@ class Adam(RuleOptimizer):
         use_multi_tensor: Paddle's key for speed. It changes nothing here, as `fused` does that job.
         amsgrad: Divide by the highest `v` so far.
         name: As in Paddle.
-        fused: Update all tensors in one pass, with Numba or CUDA. Without it, Paddle's own Adam is faster.
+        fused: Update all tensors in one pass, with Numba or CUDA.
         compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
 
     Example:

@@ -115,7 +115,7 @@ class AdamW(RuleOptimizer):
         multi_precision: Keep float32 master weights for 16-bit parameters.
         amsgrad: Divide by the highest `v` so far.
         name: As in Paddle.
-        fused: Update all tensors in one pass, with Numba or CUDA. Without it, Paddle's own AdamW is faster.
+        fused: Update all tensors in one pass, with Numba or CUDA.
         compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
 
     Example:

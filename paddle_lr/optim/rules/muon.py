@@ -183,7 +183,7 @@ class Muon(RuleOptimizer):
         adam_epsilon: AdamW's `epsilon`.
         grad_clip: One of Paddle's gradient clips.
         multi_precision: Keep float32 master weights for 16-bit parameters.
-        fused: Do all but the iteration, and AdamW, with Numba or CUDA.
+        fused: Use Numba or CUDA for all but the products of matrices, also for the tensors that get AdamW.
         compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
         name: As in Paddle.
 

@@ -65,7 +65,7 @@ class SGD(RuleOptimizer):
         grad_clip: One of Paddle's gradient clips.
         multi_precision: Keep float32 master weights for 16-bit parameters.
         name: As in Paddle.
-        fused: Update all tensors in one pass, with Numba or CUDA. Without it, Paddle's own SGD is faster.
+        fused: Update all tensors in one pass, with Numba or CUDA.
         compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
 
     Example:
@@ -114,7 +114,7 @@ class Momentum(RuleOptimizer):
         rescale_grad: As in the formula.
         use_multi_tensor: Paddle's key for speed. It changes nothing here, as `fused` does that job.
         name: As in Paddle.
-        fused: Update all tensors in one pass, with Numba or CUDA. Without it, Paddle's own Momentum is faster.
+        fused: Update all tensors in one pass, with Numba or CUDA.
         compact: Keep the state in bfloat16, and no master for a bfloat16 weight. It needs `fused`.
 
     Example:

@@ -64,8 +64,8 @@ def checked(arguments: Mapping[str, Any], checks: Checks, place: Place) -> dict[
 def table_for_groups(parameters: Iterable[Any] | None, optimizer_name: str, checks: Checks) -> Table:
     """Read the argument `parameters` of an optimizer. `checks` has the arguments that a group may set."""
     place = argument("parameters")
-    if parameters is None or paddle.is_tensor(parameters) or isinstance(parameters, (Mapping, set)):
-        raise place.error("expected a list of tensors, or a list of groups")
+    if parameters is None or paddle.is_tensor(parameters) or isinstance(parameters, (Mapping, set, paddle.nn.Layer)):
+        raise place.error("expected a list of tensors, such as model.parameters(), or a list of groups")
     default = Settings(DEFAULT, optimizer_name)
     settings_of: dict[paddle.Tensor, Settings] = {}
     for index, entry in enumerate(parameters):
