@@ -10,13 +10,13 @@ from typing import Any
 import yaml
 
 from ..builders.optimizer import check_optimizer
-from ..builders.section import checked_plan, schedule_of, warn_of_refusal
+from ..builders.section import checked_plan, schedule_of
 from ..config.errors import printable
 from ..config.placed import SECTION
 from ..config.scalars import number_in
 from ..config.timeline import UnknownEpochLength
 from ..suites.plans import Plan
-from ..suites.source import optional, plain_number
+from ..suites.source import NoOptimizer, optional, plain_number
 from .configs import chosen, given_run, require_files
 from .output import UsageError, reported
 
@@ -56,12 +56,13 @@ def _plan(config: Mapping[str, Any], args: Namespace) -> Plan:
         plan = checked_plan(config, given_run(args))
     except UnknownEpochLength as error:
         raise UsageError(str(error)) from None
+    if plan.refusal and not isinstance(plan.refusal, NoOptimizer):
+        raise plan.refusal
     # What is printed must build.
     timeline = replace(plan.timeline, num_iters=plan.timeline.num_iters or _ANY_NUM_ITERS)
     scheduler = schedule_of(plan._replace(timeline=timeline), args.global_batch_size or 1)
     if plan.section.names_optimizer:
         check_optimizer(plan.section, scheduler)
-    warn_of_refusal(plan)
     return plan
 
 

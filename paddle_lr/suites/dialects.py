@@ -10,7 +10,13 @@ from ..config.placed import SECTION, place_of
 from . import trainer_arguments
 
 TRAINER = "Trainer"
-_TRAINER_MARKS = ("lr_scheduler_type", "num_train_epochs", "per_device_train_batch_size", "ppt_learning_rate")
+_TRAINER_MARKS = (
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "ppt_learning_rate",
+)
 # Other tools' files have these too.
 _MARKS_BESIDE_A_RATE = (
     *("warmup_ratio", "warmup_steps", "max_grad_norm", "gradient_accumulation_steps", "output_dir"),

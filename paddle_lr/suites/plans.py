@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..config.arguments import require_key
-from ..config.errors import ConfigError, Place
+from ..config.errors import ConfigError, Place, nearest
 from ..config.loading import INCLUDE_KEYS
 from ..config.placed import SECTION, Located, assembled, place_of
 from ..config.section import Section
@@ -55,7 +55,7 @@ def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
     if includes := [key for key in INCLUDE_KEYS if key in config]:
         raise root.at(includes[0]).error("includes are relative to a file; pass its path, or the result of load_config")
     if suite is None:
-        require_key(config, SECTION, root)
+        _require_section(config, root)
         warn_of_false_indents(config, root)
         section = Section.read(config[SECTION], place_of(config[SECTION], root.at(SECTION)))
         return Plan(section, hosted_run(config, root, given))
@@ -73,3 +73,12 @@ def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
     groups = {"groups": entries.pop("groups")} if "groups" in entries else {}
     written = assembled(optimizer.place, {**entries, "learning_rate": translation.learning_rate, **groups})
     return Plan(Section.read(written, written.place), translation.timeline, suite, refusal)
+
+
+def _require_section(config: Mapping[str, Any], root: Place) -> None:
+    if SECTION not in config and not any(nearest(key, [SECTION]) for key in config):
+        raise root.error(
+            f"this file is of no known kind: it has no {SECTION} section, and no optimizer of a suite or a trainer "
+            f"that we read; add an {SECTION} section"
+        )
+    require_key(config, SECTION, root)

@@ -1,8 +1,9 @@
-"""The argument files of the `Trainer` of PaddleNLP and PaddleFormers, and of `PromptTrainer`."""
+"""The argument files of the `Trainer` of PaddleNLP, PaddleFormers and Hugging Face, and of `PromptTrainer`."""
 
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from ..config import values
 from ..config.errors import nearest
 from ..config.placed import Implied, Located, PlacedDict, assembled
 from ..config.timeline import Timeline
-from . import common
+from . import common, hugging_face
 from .source import Entries, Source, Translation, product
 
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
@@ -27,6 +28,17 @@ DEFAULTS: Entries = {
 SCRIPTS_KEYS = ("min_learning_rate", "lr_scheduler", "decay_function", "moe_gate_lr_ratio")
 UNTRANSLATED_SWITCHES = ("use_lowprecision_moment", "use_lorapro")
 OTHER_TOOLS_KEYS = ("epochs", "epoch", "iters", "lr", "optimizer", "momentum", "scheduler", "warmup", "grad_clip")
+# A key with such a word is about the optimizer, unless it also has one that says how that is stored or run.
+_OPTIMIZING = re.compile(
+    r"(^|_)(lrs?|learning_rate|decay|warmup|optim|optimizer|scheduler|adamw?|badam|galore|apollo|lora_?plus)(_|$)"
+)
+_RUNNING = re.compile(r"(^|_)(offload|shard|fuse|load|save|overlap|unbalanced)(_|$)")
+# PaddleNLP has none of these.
+_FORMERS_MARKS = (
+    *("stage", "fine_tuning", "train_dataset_type", "convert_from_hf", "load_from_hf", "save_to_hf"),
+    *("load_checkpoint_format", "save_checkpoint_format", "recompute_method", "recompute_num_layers"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sharding_parallel_size"),
+)
 # Our class for each `lr_scheduler_type`, and the keys that it reads.
 _SCHEDULES = {
     "linear": ("LinearDecayWithWarmup", ()),
@@ -34,6 +46,8 @@ _SCHEDULES = {
     "polynomial": ("PolyDecayWithWarmup", ("lr_end", "power")),
     "constant_with_warmup": ("ConstScheduleWithWarmup", ()),
     "constant": ("", ()),
+    hugging_face.COSINE_WITH_FLOOR: ("CosineDecayWithWarmup", ("num_cycles",)),
+    hugging_face.STABLE_DECAY: ("", ()),
 }
 # The template, and the last layer of a SoftVerbalizer.
 _PROMPT_PARAMETERS = r"^template\.|^verbalizer\.head\.(.*decoder|bias$)"
@@ -45,10 +59,18 @@ class _Arguments:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.place = source.place
+        self.is_hugging_face = hugging_face.is_theirs(source)
+        self._defaults = dict(DEFAULTS)
+        if self.is_hugging_face:
+            self._defaults["num_train_epochs"] = hugging_face.DEFAULT_EPOCHS
 
     def __getitem__(self, key: str) -> Located:
         value, place = self.source.located(key, None)
-        return Located(DEFAULTS[key] if value is None else value, place)
+        return Located(self._defaults[key] if value is None else value, place)
+
+    def rounded(self, updates: Any) -> int:
+        """Make a number of updates whole, as the file's trainer does."""
+        return math.ceil(updates) if self.is_hugging_face else math.floor(updates)
 
     def get(self, key: str, check: values.Check) -> Any:
         return check(*self[key])
@@ -65,6 +87,7 @@ class _Arguments:
 
 def translate(config: Source, given: Timeline) -> Translation:
     arguments = _Arguments(config)
+    hugging_face.check_deepspeed(config)
     _warn_of_unread(config)
     if arguments.get("freeze_training", values.flag):
         raise config.refusal("freeze_training", "it trains nothing; remove it")
@@ -84,8 +107,22 @@ def _warn_of_unread(config: Source) -> None:
                 "is not translated, so this is a plain AdamW; write an OPTIMIZER section for another optimizer",
                 "suite-differs",
             )
-        elif key not in DEFAULTS and (hint := nearest(key, absent, cutoff=0.9)):
+        elif key in DEFAULTS or key == hugging_face.OPTIONS:
+            continue
+        elif hint := nearest(key, absent, cutoff=0.9):
             config.place.at(key).warn(f"the Trainer has no such argument{hint}", "misspelt-key")
+        elif _changes_optimizer(str(key), config.located(key).value):
+            config.place.at(key).warn(
+                "is not translated, although it seems to change the optimizer; "
+                "say the same in an OPTIMIZER section, or remove it",
+                "suite-differs",
+            )
+
+
+def _changes_optimizer(key: str, value: Any) -> bool:
+    is_neutral_factor = key.endswith(("_scale", "_ratio", "_bound")) and value == 1
+    is_on = bool(value) and not is_neutral_factor
+    return is_on and bool(_OPTIMIZING.search(key)) and not _RUNNING.search(key)
 
 
 def run_of(config: Source, given: Timeline) -> Timeline:
@@ -97,27 +134,45 @@ def run_of(config: Source, given: Timeline) -> Timeline:
     epochs = arguments.get("num_train_epochs", values.positive)
     if epochs == int(epochs):
         return replace(given, epochs=values.exact(epochs))
-    updates = int(epochs * given.updates_per_epoch(arguments["num_train_epochs"].place))  # The trainer rounds down.
+    updates = arguments.rounded(epochs * given.updates_per_epoch(arguments["num_train_epochs"].place))
     return replace(given, max_steps=max(1, updates))
 
 
 def _schedule(arguments: _Arguments, timeline: Timeline) -> Any:
     kind = values.one_of(_SCHEDULES, *arguments["lr_scheduler_type"], kind="lr_scheduler_type")
+    options = hugging_face.options_of(arguments.source)
+    if kind == hugging_face.STABLE_DECAY:
+        arguments.ignore([*_SHAPES, "decay_steps"], f"with the lr_scheduler_type {kind}")
+        warmup = _warmup(arguments, timeline, may_be_share=timeline.updates is None)
+        schedule = hugging_face.stable_decay(options, arguments["learning_rate"], warmup)
+    else:
+        schedule = _one_decay(arguments, kind, options, timeline)
+    options.close(ignores_others=kind.startswith("constant"))
+    return schedule
+
+
+def _one_decay(arguments: _Arguments, kind: str, options: Source, timeline: Timeline) -> Any:
     name, keys = _SCHEDULES[kind]
     rate = arguments["learning_rate"]
     arguments.ignore([key for key in _SHAPES if key not in keys], f"with the lr_scheduler_type {kind}")
     shape = {key: arguments[key] for key in keys if key != "min_lr" or arguments[key].value}
+    given_options = options.given(*(key for key in keys if key != "min_lr"))
+    arguments.ignore(given_options, f"beside the one in {hugging_face.OPTIONS}")
+    shape |= given_options
     length = arguments["decay_steps"] if arguments.get("decay_steps", values.number) > 0 else None
     if arguments.trains_prompt_only:
         arguments.ignore([*keys, "decay_steps", "learning_rate"], "with freeze_plm")
         rate = arguments["ppt_learning_rate"]
         shape = {key: DEFAULTS[key] for key in shape}
         length = None
-    if "min_lr" in shape and not arguments.trains_prompt_only:
+    is_formers = any(key in arguments.source for key in _FORMERS_MARKS)
+    if "min_lr" in shape and not (is_formers or arguments.trains_prompt_only):
         problem = "only PaddleFormers has this argument; remove it to decay to 0, as PaddleNLP does"
         arguments["min_lr"].place.warn(problem, "old-release")
-    is_one_fall = kind == "cosine" and arguments["num_cycles"].value == _SHAPES["num_cycles"]
-    if is_one_fall and length and 1.01 * length.value < (timeline.updates or 0):
+    if kind == hugging_face.COSINE_WITH_FLOOR:
+        shape["min_lr"] = hugging_face.floor_of(options, values.rate(*rate))
+    ends_early = length is not None and 1.01 * length.value < (timeline.updates or 0)
+    if length and ends_early and "num_cycles" in shape and shape["num_cycles"].value == _SHAPES["num_cycles"]:
         length.place.warn("the cosine climbs again after this step; make it as long as the run", "rising-rate")
     if kind == "constant":
         arguments.ignore(["warmup_steps", "warmup_ratio"], "with the lr_scheduler_type constant")
@@ -139,15 +194,17 @@ def _warmup(arguments: _Arguments, timeline: Timeline, may_be_share: bool) -> Lo
     if timeline.updates is None:
         raise timeline.missing_length("beside decay_steps, this", place)
     # The trainer multiplies floats, so to it 0.29 of 100 is 28.
-    steps = int(ratio * int(timeline.updates))
+    steps = arguments.rounded(ratio * int(timeline.updates))
     if may_be_share and steps == math.floor(values.exact(ratio) * timeline.updates):
         return Located(ratio, place)
     return Located(steps, place)
 
 
 def _optimizer(arguments: _Arguments) -> PlacedDict:
-    if str(arguments["optim"].value).lower() != "adamw":
-        raise arguments.source.refusal("optim", "only adamw is supported; write an OPTIMIZER section")
+    if str(arguments["optim"].value).lower() not in ("adamw", *hugging_face.ADAMW_NAMES):
+        raise arguments.source.refusal("optim", "only plain AdamW is supported; write an OPTIMIZER section")
+    if arguments.source.get("adafactor", values.flag, None):
+        raise arguments.source.refusal("adafactor", "only plain AdamW is supported; write an OPTIMIZER section")
     adam = {key: arguments[f"adam_{key}"] for key in _ADAM}
     entries: Entries = {"name": "AdamW", **adam, "weight_decay": arguments["weight_decay"], "grad_clip": None}
     if arguments.get("max_grad_norm", values.number) > 0:

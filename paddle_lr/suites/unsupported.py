@@ -28,6 +28,7 @@ class _Keys:
 class Form(NamedTuple):
     name: str
     fits: Callable[[_Keys], bool]
+    remedy: str = f"write an {SECTION} section"
 
 
 def _is_paddle3d(keys: _Keys) -> bool:
@@ -55,6 +56,11 @@ _FORMS = (
     Form("Paddle3D", _is_paddle3d),
     Form("PaddleSpeech", lambda keys: any(map(keys.has, _SPEECH_KEYS))),
     Form("PaddleRec", lambda keys: keys.has("runner", "hyper_parameters")),
+    Form(
+        "PaddleX",
+        lambda keys: keys.has("Global.model", "Global.mode"),
+        "it holds no optimizer. Give the suite's config that PaddleX makes of it",
+    ),
 )
 
 
@@ -67,5 +73,5 @@ def unsupported_form(config: Mapping[str, Any]) -> Form | None:
 
 def refuse_unsupported(config: Mapping[str, Any], root: Place) -> None:
     if form := unsupported_form(config):
-        problem = f"this is a file of {form.name}, which is not supported; write an {SECTION} section"
+        problem = f"this is a file of {form.name}, which is not supported; {form.remedy}"
         raise root.error(problem, kind=NotSupported)

@@ -242,3 +242,9 @@ def test_each_scheduled_setting_gets_a_panel(command, write, tmp_path):
     assert all(
         f">{label}<" in (tmp_path / "run.svg").read_text() for label in ("Learning rate", "Weight decay", "Beta1")
     )
+
+
+def test_convert_prints_no_half_section(command, write):
+    write("learning_rate: 0.1\nmax_steps: 9\nlr_scheduler_type: linear\noptim: adamw_mini\n")
+    code, out, err = command("convert", "config.yaml")
+    assert (code, out) == (1, "") and "config.yaml:4: error: optim" in err

@@ -137,6 +137,7 @@ NAMED = {"optimizer": {"name": "Adam"}, "lr_scheduler": {"name": "Cosine"}, "epo
         ("Paddle3D", {**TYPED, "epochs": 9, "train_dataset": {}}),
         ("PaddleSpeech", {"optim": "adam", "optim_conf": {}, "n_epoch": 3}),
         ("PaddleSpeech", {"optimizer": {"optim": "adam", "learning_rate": 0.1}}),
+        ("PaddleX", {"Global": {"model": "PP-LCNet_x1_0", "mode": "train"}, "Train": {"learning_rate": 0.1}}),
         ("PaddleRec", {"runner": {}, "hyper_parameters": {}}),
     ],
 )

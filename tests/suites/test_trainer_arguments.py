@@ -19,6 +19,7 @@ ARGUMENTS = {"model_name_or_path": "bert", "learning_rate": 1.0, "max_steps": 10
         ({"warmup_ratio": 0.1, "decay_steps": 30}, 20, 0.5),
         ({"lr_scheduler_type": "Constant_With_Warmup", "warmup_steps": 4}, 2, 0.5),
         ({"lr_scheduler_type": "constant", "power": 1.0, "warmup_steps": 0, "min_lr": None}, 0, 1),
+        ({"lr_scheduler_type": "cosine", "min_lr": 0.2, "stage": "SFT"}, 50, 0.6),
     ],
 )
 def test_rates(keys, step, rate):
@@ -74,3 +75,8 @@ def test_a_section_beside_arguments_takes_their_length():
 
 def test_a_section_beside_arguments_is_what_counts():
     assert schedule_from_config({**ARGUMENTS, "warmup_ratio": 0.1, "OPTIMIZER": {"learning_rate": 0.25}})() == 0.25
+
+
+def test_a_file_of_no_known_kind_is_called_that():
+    with pytest.raises(ConfigError, match="of no known kind"):
+        schedule_from_config({"solver": {"base_lr": 0.1}, "epochs": 3})
