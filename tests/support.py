@@ -13,6 +13,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT.parent / "shared" / "reference"
+# For a test whose run is too short or too long for its schedule, on purpose.
+any_run_length = pytest.mark.filterwarnings(
+    "ignore:.*(lasts until|is never reached|learning rate stays at 0|climbs after its decay)"
+)
 _LAUNCHER = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
 # Paddle 3's default store sometimes crashes rank 0 as it exits, if another rank disconnects just then.
 _FOR_RANKS = {"GLOO_SOCKET_IFNAME": "lo", "FLAGS_tcp_store_using_libuv": "0"}

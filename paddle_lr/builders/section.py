@@ -23,6 +23,7 @@ from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
 from .choices import check_section_keys, warn_of_misplaced_keys
 from .optimizer import optimizer_of
+from .review import review_schedules
 from .section_schedule import section_schedule
 
 Config = Union[str, os.PathLike[str], Mapping[str, Any]]
@@ -53,7 +54,7 @@ def schedule_from_config(
         (1.0, 0.5)
     """
     plan = checked_plan(loaded(config), Timeline.given(num_iters, epochs, max_steps))
-    scheduler = schedule_of(plan, global_batch_size)
+    scheduler = reviewed_schedule_of(plan, global_batch_size)
     warn_of_refusal(plan)
     return scheduler
 
@@ -86,7 +87,7 @@ def from_config(
         0.05
     """
     plan = checked_plan(loaded(config), Timeline.given(num_iters, epochs, max_steps))
-    scheduler = schedule_of(plan, global_batch_size)
+    scheduler = reviewed_schedule_of(plan, global_batch_size)
     return optimizer_of(whole_section(plan), scheduler, model), scheduler
 
 
@@ -114,6 +115,13 @@ def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:
 
 def schedule_of(plan: Plan, global_batch_size: int | None) -> Scheduler:
     return section_schedule(plan.section, plan.timeline, global_batch_size)
+
+
+def reviewed_schedule_of(plan: Plan, global_batch_size: int | None) -> Scheduler:
+    """Build the scheduler of a run that is about to train, with the warnings that `paddle-lr check` gives."""
+    scheduler = schedule_of(plan, global_batch_size)
+    review_schedules(plan, scheduler)
+    return scheduler
 
 
 def whole_section(plan: Plan) -> Section:

@@ -5,29 +5,27 @@ from __future__ import annotations
 import math
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..builders.review import review_schedules
 from ..builders.section import checked_plan, schedule_of, warn_of_refusal
-from ..config.errors import Place
 from ..config.loading import read_config
-from ..config.placed import Located, place_of
 from ..config.section import Section
 from ..config.settings import DEFAULT, SettingName
 from ..config.timeline import Timeline, UnknownEpochLength
 from ..schedules import analysis
 from ..schedules.adapters import has_plateau
 from ..schedules.curves import Curve
-from ..schedules.lint import Review
 from ..schedules.scheduler import Scheduler
 from ..schedules.section_scheduler import rate_curves, setting_curves
-from ..schedules.user_curves import Recurrence
 from ..suites.plans import Plan, one_by_one
 from .output import UsageError, reported
 from .overrides import overridden
 
 _MOST_UPDATES = 10**15
-_MOST_REPLAYED = 10**7
+# A class from another package is stepped through the whole run.
+MOST_REPLAYED = 10**7
 _GIVE_ITERS = "give --iters-per-epoch, or --samples with --global-batch-size"
 
 
@@ -53,6 +51,13 @@ def given_run(args: Namespace) -> Timeline:
     return Timeline.given(args.iters_per_epoch, args.epochs, args.max_steps)
 
 
+def updates_in(plan: Plan) -> int:
+    count = math.ceil(plan.timeline.updates or 0)
+    if count > _MOST_UPDATES:
+        raise plan.section.place.error(f"the run has more than {_MOST_UPDATES:.0e} updates; check its length")
+    return count
+
+
 class Preview(NamedTuple):
     """A schedule over a run of so many `updates`. A run without epochs counts as one."""
 
@@ -66,9 +71,7 @@ class Preview(NamedTuple):
     @classmethod
     def of(cls, label: str, plan: Plan, scheduler: Scheduler) -> Preview:
         num_iters = plan.timeline.num_iters
-        count = math.ceil(plan.timeline.updates or 0)
-        if count > _MOST_UPDATES:
-            raise plan.section.place.error(f"the run has more than {_MOST_UPDATES:.0e} updates; check its length")
+        count = updates_in(plan)
         return cls(label, plan.section, scheduler, num_iters or count, count, num_iters is not None)
 
     @property
@@ -94,23 +97,6 @@ class Preview(NamedTuple):
         steps = analysis.sample_steps(curve, self.first, self.updates, points)
         return [step - self.first for step in steps], list(map(curve.at, steps))
 
-    def review(self) -> None:
-        for curve, cfg, place in self._written_schedules():
-            # A class from another package is stepped through the whole run.
-            replayed = (segment for segment in analysis.segments(curve) if isinstance(segment.shape, Recurrence))
-            if all(self.updates / segment.width <= _MOST_REPLAYED for segment in replayed):
-                place = place_of(cfg, place)
-                Review(curve, cfg, place, self.first, self.updates, self.num_iters, self.has_epochs).warn()
-
-    def _written_schedules(self) -> Iterator[tuple[Curve, Any, Place]]:
-        rate = self.section.learning_rate
-        groups = self.section.groups
-        if rate.value or not groups:  # Beside groups, a default of 0 is a way to train only them.
-            yield self.curves[DEFAULT], *rate
-        for name, group in groups.items():
-            if isinstance(group.learning_rate, Located) and not group.is_frozen:
-                yield self.curves[name], *group.learning_rate
-
 
 def setting_label(name: SettingName) -> str:
     return name.key if name.owner == DEFAULT else f"{name.owner}.{name.key}"
@@ -127,7 +113,7 @@ def previews(file: str, args: Namespace) -> list[Preview]:
                 raise UsageError(_GIVE_ITERS) from None
             warn_of_refusal(plan)
             found.append(Preview.of(label, plan, scheduler))
-            found[-1].review()
+            review_schedules(plan, scheduler, MOST_REPLAYED)
     return found
 
 

@@ -10,10 +10,13 @@ from fractions import Fraction
 from typing import Any
 
 from ..builders.optimizer import check_optimizer
+from ..builders.review import review_schedules
 from ..builders.section import checked_plan, schedule_of, whole_section
-from ..config.errors import ConfigError, Finding
+from ..config.errors import ConfigError, Finding, Place
+from ..config.placed import place_of
 from ..config.timeline import UnknownEpochLength, UnknownRunLength
-from .configs import Preview, given_run
+from ..suites.hosted import warn_of_replaced_keys
+from .configs import MOST_REPLAYED, given_run, updates_in
 from .output import collected
 
 # Without --iters-per-epoch, a finding must hold for each of these under which the config makes sense.
@@ -58,6 +61,7 @@ def _kind(finding: Finding) -> tuple[Any, ...]:
 
 def _findings_at(num_iters: int | None, config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
     with collected(file) as findings:
+        warn_of_replaced_keys(config, place_of(config, Place()))
         plan = checked_plan(config, replace(given_run(args), num_iters=num_iters))
         timeline = plan.timeline
         place = plan.section.place
@@ -69,8 +73,8 @@ def _findings_at(num_iters: int | None, config: Mapping[str, Any], file: str, ar
         except UnknownRunLength as error:  # A trainer may supply it.
             warnings.warn(error.as_warning(), stacklevel=1)
             scheduler = schedule_of(plan._replace(timeline=replace(timeline, epochs=_ANY_EPOCHS)), batch_size)
-        if timeline.has_length:
-            Preview.of("", plan, scheduler).review()
+        if updates_in(plan):
+            review_schedules(plan, scheduler, MOST_REPLAYED)
         if whole_section(plan).names_optimizer:
             check_optimizer(plan.section, scheduler)
         else:

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from ..config.codes import CODES
@@ -111,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add("name", nargs="?", metavar="NAME")
     command("schema", "print the JSON Schema of a config, with which an editor completes and checks keys")
     add = command("run", "run the training script of a Paddle suite with our optimizer and scheduler")
+    add("--dry-run", action="store_true", help="print the warnings, the table and the chart, and do not train")
     add("script", metavar="SCRIPT", help="such as tools/train.py")
     add("arguments", nargs="*", metavar="ARGS", help="the script's own arguments")
     return parser
@@ -150,7 +152,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["run"]:  # The other words are the script's, and so are its errors.
-        return import_module(".run", __package__).run(_parser().parse_args(words[:2]), words[2:])
+        ours = 2 + len(list(takewhile(lambda word: word.startswith("-"), words[1:])))
+        args = _parser().parse_args(words[:ours])
+        if "--dry-run" in words[ours:]:
+            args.parser.error("write --dry-run before the script, as in `paddle-lr run --dry-run tools/train.py`")
+        return import_module(".run", __package__).run(args, words[ours:])
     args = _parser().parse_args(_with_one_override_each(words))
     try:
         return _run(args)

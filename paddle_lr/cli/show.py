@@ -25,14 +25,14 @@ def run(args: Namespace) -> int:
     require_files(args.files)
     found = previews(args.files[0], args)
     if args.format == "chart":
-        print("\n\n".join("\n".join(_page(args.files[0], preview)) for preview in found))
+        print("\n\n".join("\n".join(page(args.files[0], preview)) for preview in found))
     else:
         write = _write_csv if args.format == "csv" else _write_json
         write(_columns(found), _rows(found))
     return 0
 
 
-def _page(file: str, preview: Preview) -> Iterator[str]:
+def page(file: str, preview: Preview) -> Iterator[str]:
     length = counted(preview.updates, "update")
     if preview.has_epochs:
         length = f"{preview.updates / preview.num_iters:g} x {preview.num_iters:,} = {length}"

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..builders.optimizer import needs_master_weights, optimizer_of
-from ..builders.section import Config, checked_plan, loaded, schedule_of, whole_section
+from ..builders.section import Config, checked_plan, loaded, reviewed_schedule_of, whole_section
 from ..config.errors import ConfigWarning, Place, shown, unknown
 from ..config.placed import Located, assembled, place_of
 from ..config.section import Section
@@ -116,7 +116,7 @@ class _Training:
         plan = checked_plan(self._config, timeline)
         _report_other_run(self._config, timeline)
         batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
-        scheduler = schedule_of(plan, batch_size)
+        scheduler = reviewed_schedule_of(plan, batch_size)
         section = _with_trainers_clip(whole_section(plan), args)
         if has_plateau(scheduler) and args.evaluation_strategy.value == "no":
             section.place.warn("ReduceOnPlateau gets no metric: set the trainer's evaluation_strategy", "other")

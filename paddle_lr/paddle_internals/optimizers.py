@@ -221,3 +221,15 @@ def before_first_update(optimizer: Any, call: Callable[[], None]) -> None:
         return update(*args, **kwargs)
 
     optimizer._apply_optimize = checked_update
+
+
+def after_each_update(optimizer: Any, call: Callable[[Any], None]) -> None:
+    """Give the optimizer to `call` after each of its updates, also after one that a scaler has it skip."""
+    update = optimizer._apply_optimize
+
+    def watched_update(*args: Any, **kwargs: Any) -> Any:
+        result = update(*args, **kwargs)
+        call(optimizer)
+        return result
+
+    optimizer._apply_optimize = watched_update

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ..builders.optimizer import optimizer_of
-from ..builders.section import checked_plan, schedule_of, whole_section
+from ..builders.section import checked_plan, reviewed_schedule_of, whole_section
 from ..config import values
 from ..config.errors import Place, shown
 from ..config.timeline import Timeline, UnknownEpochLength
@@ -40,7 +40,7 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
         plan = checked_plan(config, Timeline(num_iters))
         _, rank_count = data_rank_and_count()
         samples_per_update = loader.batch_sampler.batch_size * rank_count * accumulate
-        scheduler = schedule_of(plan, samples_per_update)
+        scheduler = reviewed_schedule_of(plan, samples_per_update)
     except UnknownEpochLength as error:
         problem = "depends on the number of updates in an epoch, which a stream does not have; write max_steps"
         raise UnknownEpochLength(f"{problem}, and count in steps", error.key_path, error.file, error.line) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -32,7 +32,10 @@ class _Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Review:
-    """A schedule, written as `cfg` at `place`, in a run of `count` updates from its step `first`."""
+    """A schedule, written as `cfg` at `place`, in a run of `count` updates from its step `first`.
+
+    For a group that follows the schedule after a delay, the run is what remains, and `delay_place` gets each warning.
+    """
 
     curve: Curve
     cfg: Any
@@ -41,6 +44,11 @@ class Review:
     count: int
     num_iters: int
     counts_epochs: bool = True
+    delay: int = 0
+    delay_place: Place | None = None
+
+    def delayed(self, delay: int, place: Place) -> Review:
+        return replace(self, count=self.count - delay, delay=delay, delay_place=place)
 
     @property
     def _end(self) -> int:
@@ -150,7 +158,7 @@ class Review:
 
     def _report_zero(self, start: int, stop: int) -> None:
         if stop - start == self.count:
-            place = self.place
+            place = self._at()
             remedy = "give a learning rate above 0, or freeze a group with `frozen: true`"
         elif start == self.first:
             place = self._at(*_WARMUP_KEYS)
@@ -166,6 +174,7 @@ class Review:
         )
 
     def _when(self, step: float) -> str:
+        step += self.delay
         return f"epoch {step / self.num_iters:.4g}" if self.counts_epochs else f"step {math.ceil(step)}"
 
     def _since(self, segment: Segment) -> str:
@@ -173,6 +182,8 @@ class Review:
 
     def _at(self, *keys: str) -> Place:
         """Return the place of the first of `keys` that the schedule has, at any depth."""
+        if self.delay_place:
+            return self.delay_place
         for key in keys:
             for cfg, place in self._mappings():
                 if key in cfg:

@@ -45,15 +45,20 @@ def replaced_keys(config: Mapping[str, Any]) -> list[str]:
     return [key for key in host.optimizer_keys if key in config] if host else []
 
 
+def warn_of_replaced_keys(config: Mapping[str, Any], root: Place) -> None:
+    """For a file that is only looked at, as its suite's script may yet be started without us."""
+    host = _host_of(config)
+    if host and (replaced := replaced_keys(config)):
+        problem = f"replaces {host.suite}'s {' and '.join(replaced)}, but only under `paddle-lr run` or our builders"
+        root.at(SECTION).warn(problem, "replaced")
+
+
 def hosted_run(config: Mapping[str, Any], root: Place, given: Timeline) -> Timeline:
     """Return the run. The caller's length comes first, then one written beside the section, then the suite's."""
     timeline = with_written_length(given, config, root)
     host = _host_of(config)
     if host is None:
         return timeline
-    if replaced := replaced_keys(config):
-        problem = f"replaces {host.suite}'s {' and '.join(replaced)}, but only under `paddle-lr run` or our builders"
-        root.at(SECTION).warn(problem, "replaced")
     # The section is whole without the suite's keys, so a fault there is the suite's to find.
     with suppress(ConfigError):
         suite_timeline = _suites_run(host, Source(config, root, host.suite), given)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -133,3 +135,21 @@ def _optimizer(source: Source) -> PlacedDict:
         entries |= common.clip("ClipGradByGlobalNorm", source.located("clip_norm_global"))
     source.close(ignores_others=True)
     return assembled(source.place, entries)
+
+
+def batch_size_of(config: Mapping[str, Any]) -> int | None:
+    """Return the mean batch of one rank. `MultiScaleSampler` takes the place of the loader's own batch size."""
+    sampler = values.setting(config, "Train.sampler")
+    if not sampler:
+        return values.setting(config, "Train.loader.batch_size_per_card")
+    if "scales" not in sampler:
+        return sampler.get("batch_size")
+    first_size = sampler.get("first_bs", 128)
+    if sampler.get("fix_bs", True):
+        return first_size
+    # The scales take turns. Each gets as many pixels as the first, after it is rounded down to a multiple.
+    scales = [(scale, scale) if isinstance(scale, int) else scale for scale in sampler["scales"]]
+    width_unit, height_unit = sampler.get("divided_factor", (8, 16))
+    pixels = first_size * scales[0][0] * scales[0][1]
+    areas = [(width - width % width_unit) * (height - height % height_unit) for width, height in scales]
+    return round(statistics.mean(max(1, pixels // area) for area in areas))

@@ -14,7 +14,7 @@ from paddle_lr import (
 )
 
 from ..suites.samples import WHOLE_FILES
-from ..support import close
+from ..support import any_run_length, close
 
 LINEAR = {"name": "WarmupLinear", "learning_rate": 1}
 HALVING = {"name": "StepDecay", "learning_rate": 1, "step_size": 1, "gamma": 0.5}
@@ -57,6 +57,7 @@ LENGTHS = {
 
 @pytest.mark.parametrize("key", LENGTHS)
 @pytest.mark.parametrize("length", [{"epochs": 4}, {"max_steps": 40}])
+@any_run_length
 def test_a_length_of_five_runs_is_not_taken_for_epochs(key, length):
     rate = LENGTHS[key]
     with pytest.raises(ConfigError, match=f"{key}: .* 20 epochs, but the run has only 4.*`iter_step: true`"):
@@ -101,6 +102,7 @@ def test_what_counts_epochs_asks_for_num_iters(config):
 
 
 @pytest.mark.parametrize("suite", ["PaddleClas", "PaddleOCR", "PaddleDetection", "PaddleSeg"])
+@any_run_length
 def test_max_steps_sets_the_length_of_a_suites_run(write, suite):
     path = write(WHOLE_FILES[suite])
     by_steps, by_epochs = schedule_from_config(path, 10, max_steps=70), schedule_from_config(path, 10, epochs=7)

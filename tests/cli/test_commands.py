@@ -17,7 +17,7 @@ from paddle_lr.suites.plans import plan_of
 
 from ..suites.samples import WHOLE_FILES
 from ..suites.test_schedules import SCHEDULES
-from ..support import close, reference_cases, run
+from ..support import any_run_length, close, reference_cases, run
 
 TEN = ("--iters-per-epoch", 10)
 NAMES = ["=SUM(A1)", "\x1b[2J$\\x{$", "step"]
@@ -148,6 +148,7 @@ def test_convert_needs_no_epoch_length_and_keeps_the_optimizer(command, write, s
 
 
 @pytest.mark.parametrize(("config", "expected"), SCHEDULES)
+@any_run_length
 def test_convert_keeps_the_rates(command, write, config, expected):
     write(json.dumps(config))
     scheduler = schedule_from_config(write(command("convert", "config.yaml", *TEN).out), 10)

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_lr import Run, apply_update, create_dataloader, from_config
 
-from ..support import enabled_scaler
+from ..support import any_run_length, enabled_scaler
 from .small import config, linear, loss_of, rows, started
 
 SGD = {"name": "SGD", "learning_rate": 1}
@@ -75,6 +75,7 @@ def test_apply_update_skips_for_such_a_scaler_too():
     [(lambda bias: bias.sum() * np.nan, 10), (lambda bias: bias.sqrt().sum(), 26)],
     ids=["nan", "inf"],
 )
+@any_run_length
 def test_a_gradient_that_no_scale_makes_finite_is_an_error(loss, skips):
     scaler = enabled_scaler(init_loss_scaling=2.0**16, decr_every_n_nan_or_inf=1)
     run, model = started(config({"max_steps": 1}), scaler=scaler)

@@ -62,7 +62,7 @@ def test_the_same_file_gives_the_same_weights_and_resumes_from_the_suites_checkp
 @pytest.mark.parametrize(("suite", "keys"), [*((suite, {}) for suite in FILES), ("video", ACCUMULATION)])
 def test_a_section_gives_each_group_its_rate(tmp_path, suite, keys):
     result = trained(tmp_path, suite, {**FILES[suite], **keys, "OPTIMIZER": SECTION})
-    assert result.moves == about(RATES) and ("[replaced]" in result.log) == (suite != "video")
+    assert result.moves == about(RATES) and "[replaced]" not in result.log
 
 
 @pytest.mark.parametrize("suite", FILES)

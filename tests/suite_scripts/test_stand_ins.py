@@ -27,7 +27,7 @@ def test_a_section_after_a_checkpoint_by_epoch_goes_on_at_its_step_and_tells_of_
     trained(tmp_path, "clas", CLAS, prefix=())
     resumed = trained(tmp_path, "clas", {**CLAS, "OPTIMIZER": {**SECTION, "name": "Momentum", "momentum": 0}}, done=2)
     assert resumed.moves == about(RATES[8:]) and "saved at the learning rate 0.005" in resumed.log
-    assert "replaces PaddleClas's Optimizer" in resumed.log and "head.weight" in resumed.log
+    assert "[replaced]" not in resumed.log and "head.weight" in resumed.log
 
 
 @pytest.mark.parametrize("suite", FILES)
@@ -153,3 +153,40 @@ def test_the_script_gets_its_words_before_paddle_is_imported_and_keeps_its_exit_
 def test_a_missing_script(tmp_path):
     result = started(tmp_path, *OURS, "train.py")
     assert result.returncode == 2 and "there is no script train.py" in result.stdout
+
+
+@pytest.mark.parametrize("suite", FILES)
+def test_a_dry_run_says_what_is_wrong_and_neither_trains_nor_saves(tmp_path, suite):
+    section = {"name": "SGD", "learning_rate": {"name": "ConstScheduleWithWarmup", "learning_rate": 1, "warmup": 300}}
+    result = trained(tmp_path, suite, {**FILES[suite], "OPTIMIZER": section}, prefix=(*OURS, "--dry-run"))
+    assert "[long-warmup]" in result.log and "4 x 4 = 16 updates" in result.log and "peak  0.05 " in result.log
+    assert result.weights.tolist() == [[1, 1]]
+    assert {path.name for path in tmp_path.iterdir()} == {"config.yml", "weights0.json"}
+
+
+def test_a_dry_run_shows_each_optimizer_of_a_list(tmp_path):
+    optimizers = [{"SGD": {"scope": scope, "lr": {"learning_rate": 0.1}}} for scope in ("body", "head")]
+    result = trained(tmp_path, "clas", {**CLAS, "Optimizer": optimizers}, prefix=(*OURS, "--dry-run"))
+    assert "optimizer 2, SGD" in result.log and len(result.moves) == 0
+
+
+def test_a_misplaced_dry_run_does_not_train(tmp_path):
+    result = started(tmp_path, *OURS, SCRIPTS / "train_ocr.py", "config.yml", 0, "--dry-run")
+    assert result.returncode == 2 and "before the script" in result.stdout
+
+
+def test_scale_lr_takes_the_batch_of_paddleocrs_sampler(tmp_path):
+    sampler = {"scales": [[320, 32], [320, 48], [320, 64]], "first_bs": 12, "fix_bs": False}  # 12, 8 and 6
+    section = {"name": "SGD", "learning_rate": 0.001, "scale_lr": {"reference_batch_size": 1}}
+    config = {**OCR, "Train": {"sampler": sampler, "loader": {"batch_size_per_card": 128}}, "OPTIMIZER": section}
+    result = trained(tmp_path, "ocr", config)
+    assert result.moves == about([[0.009, 0.009]] * 16) and "a global batch of 9" in result.log
+
+
+@pytest.mark.parametrize("keys", [{}, {"OPTIMIZER": {"name": "LARS", "learning_rate": 0.1}}])
+def test_weights_that_have_become_nan_end_the_run(tmp_path, monkeypatch, keys):
+    monkeypatch.setenv("NAN_FROM_BATCH", "30")
+    (tmp_path / "config.yml").write_text(json.dumps({**OCR, "Global": {"epoch_num": 100}, **keys}))
+    result = started(tmp_path, *OURS, SCRIPTS / "train_ocr.py", "config.yml", 0)
+    assert result.returncode == 1 and "head.weight has become NaN" in result.stdout and "Traceback" not in result.stdout
+    assert len(list(tmp_path.glob("epoch_*"))) == 12

@@ -4,6 +4,7 @@ import pytest
 from paddle import nn
 
 from paddle_lr import ConfigError, ConfigWarning, describe, from_config, schedule_from_config
+from tests.support import any_run_length
 
 ARGUMENTS = {"learning_rate": 2.0, "max_steps": 100, "optim": "adamw_torch"}
 STEPS = (0, 3, 12, 13, 50, 85, 99)
@@ -35,6 +36,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kind", "options", "rates"), CASES)
+@any_run_length
 def test_rates(kind, options, rates):
     config = ARGUMENTS | {"lr_scheduler_type": kind, "lr_scheduler_kwargs": options, "warmup_ratio": 0.125}
     optimizer, scheduler = from_config(config, nn.Linear(1, 1))

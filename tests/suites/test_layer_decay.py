@@ -6,6 +6,7 @@ from paddle import nn
 
 from paddle_lr import ConfigError, ConfigWarning, from_config
 
+from ..support import any_run_length
 from .test_optimizers import RATE, clas, detection, seg
 
 ONE = nn.initializer.Constant(1)
@@ -52,16 +53,18 @@ def factors(suite):
 
 
 @pytest.mark.parametrize("suite", CONFIGS)
+@any_run_length
 def test_the_rates(suite):
     assert moves(CONFIGS[suite](0.0), 1.0) == pytest.approx(factors(suite), abs=1e-5)
 
 
 @pytest.mark.parametrize("suite", CONFIGS)
+@any_run_length
 def test_the_decay_is_applied_once_and_the_suites_own_fault_is_named(suite, recwarn):
     expected = {name: 0.5 * factor * name.endswith("weight") for name, factor in factors(suite).items()}
     assert moves(CONFIGS[suite](0.5), 0.0) == pytest.approx(expected, abs=1e-5)
     codes = [warning.message.code for warning in recwarn if warning.category is ConfigWarning]
-    assert codes == ["suite-differs"] * (suite != "PaddleDetection")
+    assert codes.count("suite-differs") == (suite != "PaddleDetection")
 
 
 @pytest.mark.parametrize(
@@ -72,11 +75,13 @@ def test_the_decay_is_applied_once_and_the_suites_own_fault_is_named(suite, recw
         seg(type="AdamWDL_CAE", weight_decay=0.0, grad_clip_cfg={"name": "ClipGradByNorm", "clip_norm": 1.0}),
     ],
 )
+@any_run_length
 def test_a_clip_that_the_suite_drops_is_applied(config):
     with pytest.warns(ConfigWarning, match="does not clip"):
         assert from_config(config, Vit(), 10)[0]._grad_clip.clip_norm == 1
 
 
+@any_run_length
 def test_a_num_layers_that_does_not_fit_the_model_holds_and_warns():
     with pytest.warns(ConfigWarning, match="num_layers: is 4, but .* 3 layers"):
         found = moves(detection(optimizer=detection_dl(num_layers=4, weight_decay=0)), 1.0)

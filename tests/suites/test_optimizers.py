@@ -7,6 +7,7 @@ from paddle import optimizer as opt
 
 from paddle_lr import ConfigError, from_config, schedule_from_config
 from paddle_lr.config.errors import ConfigWarning
+from tests.support import any_run_length
 
 RATE = 0.1
 
@@ -110,6 +111,7 @@ LISTED = [{"SGD": {"scope": "head", "lr": {"learning_rate": RATE}}}]
         ),
     ],
 )
+@any_run_length
 def test_the_same_steps(config, expected):
     assert trained(lambda model: from_config(config, model, 10)[0]) == pytest.approx(
         trained(expected), rel=1e-5, abs=1e-7
@@ -133,6 +135,7 @@ def test_the_same_steps(config, expected):
         (seg(type="AdamW", custom_cfg=[{"name": "pos_embed"}]), r"custom_cfg\[0\].*found in no parameter's name"),
     ],
 )
+@any_run_length
 def test_ignored_keys_warn(config, message):
     with pytest.warns(ConfigWarning, match=message):
         from_config(config, nn.Linear(1, 1), 10)
@@ -151,6 +154,7 @@ def test_ignored_keys_warn(config, message):
         (seg(type="SGD", grad_clip_cfg={"name": "ClipGradByValue", "max": 1, "min": 0}), "min: 0 cannot"),
     ],
 )
+@any_run_length
 def test_an_optimizer_beyond_us_is_refused_and_its_schedule_builds(config, message):
     with pytest.raises(ConfigError, match=message):
         from_config(config, nn.Linear(1, 1), 10)

@@ -1,5 +1,6 @@
 """Keys of other releases and forks, files that we name as not supported, and a section in a suite's file."""
 
+import json
 import math
 
 import pytest
@@ -8,8 +9,9 @@ from paddle.optimizer.lr import LRScheduler
 
 import paddle_lr
 from paddle_lr import ConfigError, ConfigWarning, apply_update, describe, from_config, schedule_from_config
+from paddle_lr.cli.main import main
 
-from ..support import close
+from ..support import any_run_length, close
 from . import test_optimizers as whole
 from .test_schedules import clas, detection, seg
 
@@ -56,6 +58,7 @@ def test_cosine_l2_decay():
         assert (1 - layer.weight.item() / before) / whole.RATE == pytest.approx(expected, abs=1e-5)
 
 
+@any_run_length
 def test_names_without_weight_decay_are_text():
     optimizer = {"type": "AdamW", "weight_decay": 0.5, "without_weight_decay_params": ["d.b"]}
     rows = describe(
@@ -92,10 +95,11 @@ def piecewise(epochs, boundaries, rates, **keys):
         (piecewise(20, [30], [0.2, 0.02]), "2.4 and 2.5"),
     ],
 )
+@any_run_length
 def test_a_file_that_meant_something_else_names_the_release(config, message):
     with pytest.warns(ConfigWarning, match=message) as caught:
         from_config(config, model(), 10)
-    assert [warning.message.code for warning in caught] == ["old-release"]
+    assert [warning.message.code for warning in caught].count("old-release") == 1
 
 
 @pytest.mark.parametrize(
@@ -109,6 +113,7 @@ def test_a_file_that_meant_something_else_names_the_release(config, message):
         (piecewise(20, [25], [0.1, 0.05]), 0.1),
     ],
 )
+@any_run_length
 def test_no_warning_where_the_releases_agree_or_the_file_tells(config, first):
     assert from_config(config, model(), 10)[1]() == first
 
@@ -156,9 +161,11 @@ def test_other_forms_are_named(name, config):
         ({"iters": 10, "optimizer": {}}, "Seg's optimizer"),
     ],
 )
-def test_a_section_replaces_the_suites_keys_and_takes_its_length(keys, replaced):
-    with pytest.warns(ConfigWarning, match=f"replaces Paddle{replaced}"):
-        assert schedule_from_config({**keys, "OPTIMIZER": LINE}, 10).lr_at(5) == 0.5
+def test_a_section_replaces_the_suites_keys_and_takes_its_length(keys, replaced, write, capsys):
+    config = {**keys, "OPTIMIZER": LINE}
+    assert schedule_from_config(config, 10).lr_at(5) == 0.5
+    main(["check", str(write(json.dumps(config)))])
+    assert f"replaces Paddle{replaced}" in capsys.readouterr().out
 
 
 def test_a_length_beside_the_section_comes_first():

@@ -6,7 +6,7 @@ import pytest
 
 from paddle_lr import ConfigError, ConfigWarning, schedule_from_config
 
-from ..support import close
+from ..support import any_run_length, close
 from .samples import WHOLE_FILES
 
 
@@ -76,6 +76,7 @@ SCHEDULES = [
 
 
 @pytest.mark.parametrize(("config", "expected"), SCHEDULES)
+@any_run_length
 def test_rates(config, expected):
     scheduler = schedule_from_config(config, 10)
     assert [scheduler.lr_at(step) for step in expected] == close(list(expected.values()))
@@ -106,6 +107,7 @@ def test_rates(config, expected):
         (detection({"name": "CosineDecay"}, {**RAMP, "epochs": 1, "epochs_first": False}), "epochs: ", {10: 0.75}),
     ],
 )
+@any_run_length
 def test_quirks_are_kept_and_reported(config, message, expected):
     with pytest.warns(ConfigWarning, match=message):
         scheduler = schedule_from_config(config, 10)

@@ -4,6 +4,7 @@ import pytest
 from paddle import nn
 
 from paddle_lr import ConfigError, ConfigWarning, describe, from_config, schedule_from_config
+from tests.support import any_run_length
 
 ARGUMENTS = {"model_name_or_path": "bert", "learning_rate": 1.0, "max_steps": 100}
 
@@ -22,6 +23,7 @@ ARGUMENTS = {"model_name_or_path": "bert", "learning_rate": 1.0, "max_steps": 10
         ({"lr_scheduler_type": "cosine", "min_lr": 0.2, "stage": "SFT"}, 50, 0.6),
     ],
 )
+@any_run_length
 def test_rates(keys, step, rate):
     assert schedule_from_config(ARGUMENTS | keys, 10).lr_at(step) == pytest.approx(rate)
 

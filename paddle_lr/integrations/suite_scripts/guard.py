@@ -18,11 +18,20 @@ NEVER_BUILT = (
 )
 
 
+class EndOfDryRun(BaseException):
+    """Ends a script that has built its optimizers. The script's `except Exception` lets it pass."""
+
+
+class DeadRun(FloatingPointError):
+    """The script can no longer train its model."""
+
+
 @dataclass
 class Takeovers:
     """The takeovers that have built an optimizer for the script. The adapters add to them, and the guard reads them."""
 
     built: list[Takeover] = field(default_factory=list)
+    is_dry_run: bool = False
 
 
 def arm(takeovers: Takeovers, _paddle: ModuleType) -> None:

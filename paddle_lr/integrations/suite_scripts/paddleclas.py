@@ -51,16 +51,18 @@ def _build(
     optimizers = []
     schedulers = []
     listeners = []
-    for single_config in one_by_one(config):
+    single_configs = one_by_one(config)
+    for single_config in single_configs:
         run = run_of(step_each_epoch, epochs)
         takeover = Takeover(takeovers, single_config, run, batch_size, log, "`EMA: {decay: 0.9999}`")
         model = _in_scope(_scope_of(single_config), *model_list)
-        optimizers.append(takeover.build(model, gets_metrics=gets_metrics))
         schedulers.append(takeover.scheduler)
         if has_plateau(takeover.scheduler):
             listeners.append(ReduceOnPlateau(takeover.scheduler))
             with takeover.logged():
                 follow_metric(takeover.scheduler, "accuracy")
+        is_last = single_config is single_configs[-1]
+        optimizers.append(takeover.build(model, gets_metrics=gets_metrics, is_last=is_last))
     return optimizers, schedulers + listeners
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from ...config.values import setting
+from ...suites.paddleocr import batch_size_of
 from .guard import Takeovers
 from .takeover import Takeover, config_around, following, replace_everywhere, run_of
 
@@ -17,9 +17,8 @@ def take_over(takeovers: Takeovers, optimizers: Any) -> None:
     def build_optimizer(config: Any, epochs: int, step_each_epoch: int, model: Any) -> tuple[Any, ...]:
         whole = config_around("Optimizer", config)
         log = import_module("ppocr.utils.logging").get_logger()
-        batch_size = setting(whole, "Train.loader.batch_size_per_card")
         run = run_of(step_each_epoch, epochs)
-        takeover = Takeover(takeovers, whole, run, batch_size, log, "`Global.use_ema: true`")
+        takeover = Takeover(takeovers, whole, run, batch_size_of(whole), log, "`Global.use_ema: true`")
         optimizer = takeover.build(model)
         if expects_decay_scheduler:
             return optimizer, takeover.scheduler, None

@@ -16,7 +16,7 @@ from typing import Any
 import paddle
 
 from ...builders.optimizer import optimizer_of
-from ...builders.section import checked_plan, schedule_of, whole_section
+from ...builders.section import checked_plan, reviewed_schedule_of, whole_section
 from ...config.errors import Finding
 from ...config.section import EMA
 from ...config.timeline import Timeline
@@ -27,9 +27,10 @@ from ...optim.settings.table import has_ema
 from ...optim.state import SCHEDULER, by_parameter
 from ...optim.updater import stage_state
 from ...paddle_internals.accumulators import parameters_of
-from ...paddle_internals.optimizers import before_first_update, replaced
+from ...paddle_internals.optimizers import after_each_update, before_first_update, replaced
 from ...schedules.adapters import has_plateau
-from .guard import Takeovers
+from .dead_runs import stop_if_dead
+from .guard import EndOfDryRun, Takeovers
 
 _KEY_OF_AN_AVERAGE = re.compile(r"_(ema|z)_[0-9]+$")
 
@@ -58,18 +59,22 @@ class Takeover:
         self._ema_key = ema_key
         self._has_saved_average = False
         self._saved_scheduler: Mapping[str, Any] | None = None
-        total_batch_size = batch_size and batch_size * paddle.distributed.get_world_size()
+        self._global_batch_size = batch_size and batch_size * paddle.distributed.get_world_size()
         with self.logged():
-            self._plan = checked_plan(config, Timeline(run.num_iters))._replace(timeline=run)
-            self.section = whole_section(self._plan)
-            self.scheduler = schedule_of(self._plan, total_batch_size)
+            self.plan = checked_plan(config, Timeline(run.num_iters))._replace(timeline=run)
+            self.section = whole_section(self.plan)
+            self.scheduler = reviewed_schedule_of(self.plan, self._global_batch_size)
         if self.scheduler.loop_watch:
             self.scheduler.loop_watch.report = self.warn
 
-    def build(self, model: Model, *, master_weights: bool = False, gets_metrics: bool = False) -> Any:
+    def build(
+        self, model: Model, *, master_weights: bool = False, gets_metrics: bool = False, is_last: bool = True
+    ) -> Any:
+        """Build the optimizer. A dry run ends after the script's last, before it can train or save."""
         with self.logged():
             self.optimizer = optimizer_of(self.section, self.scheduler, model, master_weights)
         self._takeovers.built.append(self)
+        after_each_update(self.optimizer, stop_if_dead)
         if averaged_tensors(self.optimizer):  # Only by then is it known whether the script resumes.
             before_first_update(self.optimizer, self._refuse_average)
         if has_plateau(self.scheduler) and not gets_metrics:
@@ -80,7 +85,13 @@ class Takeover:
         length = f"{math.ceil(self._run.updates or 0)} steps"
         if self._run.num_iters:
             length += f", {self._run.num_iters} an epoch"
+        if self._global_batch_size:
+            length += f", with a global batch of {self._global_batch_size}"
         self._log.info(f"paddle_lr: built the optimizer for {length}. The first update:\n{describe(self.optimizer)}")
+        if self._takeovers.is_dry_run and averaged_tensors(self.optimizer):
+            self._refuse_average()
+        if self._takeovers.is_dry_run and is_last:
+            raise EndOfDryRun
         return self.optimizer
 
     def _refuse_average(self) -> None:
@@ -119,7 +130,7 @@ class Takeover:
         restore = self.optimizer.set_state_dict
 
         def restore_tensors(state: Mapping[str, Any]) -> None:
-            if self._plan.suite is None:  # With its own keys, the suite built the same optimizer.
+            if self.plan.suite is None:  # With its own keys, the suite built the same optimizer.
                 self._check_state(state)
             restore({**state, SCHEDULER: self.scheduler.state_dict()})
             self._saved_scheduler = state.get(SCHEDULER, {})

@@ -14,6 +14,7 @@ class Probe(paddle.nn.Layer):
         one = paddle.nn.initializer.Constant(1)
         self.body, self.head = (paddle.nn.Linear(1, 1, one, bias_attr=False) for _ in range(2))
         self._history = []
+        self._batches = 0
         atexit.register(self._save)
 
     def _note(self):
@@ -26,4 +27,6 @@ class Probe(paddle.nn.Layer):
 
     def loss(self):
         self._note()
-        return self.body.weight.sum() + self.head.weight.sum()
+        self._batches += 1
+        poison = float("nan") if self._batches >= int(os.environ.get("NAN_FROM_BATCH", 10**9)) else 1.0
+        return self.body.weight.sum() + poison * self.head.weight.sum()
