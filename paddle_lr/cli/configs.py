@@ -19,6 +19,7 @@ from ..schedules.adapters import has_plateau
 from ..schedules.curves import Curve
 from ..schedules.scheduler import Scheduler
 from ..schedules.section_scheduler import rate_curves, setting_curves
+from ..suites.batching import batching_of
 from ..suites.plans import Plan, one_by_one
 from .output import UsageError, reported
 from .overrides import overridden
@@ -26,7 +27,7 @@ from .overrides import overridden
 _MOST_UPDATES = 10**15
 # A class from another package is stepped through the whole run.
 MOST_REPLAYED = 10**7
-_GIVE_ITERS = "give --iters-per-epoch, or --samples with --global-batch-size"
+_GIVE_ITERS = "give --iters-per-epoch, or --samples"
 
 
 def require_files(paths: Sequence[str], *, or_folders: bool = False) -> None:
@@ -45,6 +46,20 @@ def chosen(file: str, args: Namespace) -> list[tuple[str, Mapping[str, Any]]]:
     if args.optimizer or len(configs) == 1:
         return [("", configs[(args.optimizer or 1) - 1])]
     return [(f"optimizer {number}", config) for number, config in enumerate(configs, 1)]
+
+
+def with_epoch_length(args: Namespace, config: Mapping[str, Any], file: str) -> Namespace:
+    """Return the options with what `--samples` means for this config. Its own batch size is for one card."""
+    if not args.samples:
+        return args
+    batching = batching_of(config)
+    batch_size = args.global_batch_size or (batching.batch_size or 0) * batching.accumulate
+    if not batch_size:
+        raise UsageError(f"{file} does not tell the size of its batches; give --global-batch-size with --samples")
+    updates = batching.updates_in(args.samples, batch_size)
+    if not updates:
+        raise UsageError(f"in {file}, {args.samples:,} samples do not fill one update of {batch_size:,}")
+    return Namespace(**{**vars(args), "iters_per_epoch": updates, "global_batch_size": batch_size})
 
 
 def given_run(args: Namespace) -> Timeline:
@@ -107,8 +122,9 @@ def previews(file: str, args: Namespace) -> list[Preview]:
     with reported(file):
         for label, config in chosen(file, args):
             try:
-                plan = _whole_plan(config, args)
-                scheduler = schedule_of(plan, args.global_batch_size)
+                options = with_epoch_length(args, config, file)
+                plan = _whole_plan(config, options)
+                scheduler = schedule_of(plan, options.global_batch_size)
             except UnknownEpochLength:
                 raise UsageError(_GIVE_ITERS) from None
             warn_of_refusal(plan)

@@ -17,7 +17,7 @@ from ..config.scalars import number_in
 from ..config.timeline import UnknownEpochLength
 from ..suites.plans import Plan
 from ..suites.source import NoOptimizer, optional, plain_number
-from .configs import chosen, given_run, require_files
+from .configs import chosen, given_run, require_files, with_epoch_length
 from .output import UsageError, reported
 
 _ANY_NUM_ITERS = 1000
@@ -52,6 +52,7 @@ def run(args: Namespace) -> int:
 
 
 def _plan(config: Mapping[str, Any], args: Namespace) -> Plan:
+    args = with_epoch_length(args, config, args.files[0])
     try:
         plan = checked_plan(config, given_run(args))
     except UnknownEpochLength as error:

@@ -16,7 +16,7 @@ from ..config.errors import ConfigError, Finding, Place
 from ..config.placed import place_of
 from ..config.timeline import UnknownEpochLength, UnknownRunLength
 from ..suites.hosted import warn_of_replaced_keys
-from .configs import MOST_REPLAYED, given_run, updates_in
+from .configs import MOST_REPLAYED, given_run, updates_in, with_epoch_length
 from .output import collected
 
 # Without --iters-per-epoch, a finding must hold for each of these under which the config makes sense.
@@ -25,6 +25,10 @@ _ANY_EPOCHS = Fraction(1000)
 
 
 def findings_of(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
+    try:
+        args = with_epoch_length(args, config, file)
+    except ConfigError as error:
+        return [error]
     findings = _findings_at(args.iters_per_epoch, config, file, args)
     if not any(isinstance(finding, UnknownEpochLength) for finding in findings):
         return findings

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import io
-import math
 import os
 import sys
 import warnings
@@ -61,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     options = run.add_argument_group("the run")
     add = options.add_argument
     add("--iters-per-epoch", type=_count, metavar="N", help="optimizer updates in an epoch")
-    add("--samples", type=_count, metavar="N", help="samples in an epoch; with --global-batch-size, gives the updates")
+    add("--samples", type=_count, metavar="N", help="samples in an epoch; with the batch size, gives the updates")
     add("--global-batch-size", type=_count, metavar="N", help="samples in one update, over all ranks")
     add_length = options.add_mutually_exclusive_group().add_argument
     add_length("--epochs", type=_epochs, metavar="N", help="the length of the run, in place of the file's")
@@ -129,15 +128,9 @@ def _with_one_override_each(words: Sequence[str]) -> list[str]:
     return spread
 
 
-def _derive_iters_per_epoch(args: argparse.Namespace) -> None:
-    if getattr(args, "samples", None):
-        if args.iters_per_epoch or not args.global_batch_size:
-            raise UsageError("--samples goes with --global-batch-size, in place of --iters-per-epoch")
-        args.iters_per_epoch = math.ceil(args.samples / args.global_batch_size)
-
-
 def _run(args: argparse.Namespace) -> int:
-    _derive_iters_per_epoch(args)
+    if getattr(args, "samples", None) and args.iters_per_epoch:
+        raise UsageError("give either --samples or --iters-per-epoch")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Paddle warns of its compiler cache as it is imported.
         command = import_module(f".{'listing' if args.command == 'list' else args.command}", __package__)

@@ -249,3 +249,27 @@ def test_convert_prints_no_half_section(command, write):
     write("learning_rate: 0.1\nmax_steps: 9\nlr_scheduler_type: linear\noptim: adamw_mini\n")
     code, out, err = command("convert", "config.yaml")
     assert (code, out) == (1, "") and "config.yaml:4: error: optim" in err
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "updates"),
+    [
+        ({"TrainReader": {"batch_size": 4}}, [], 25),
+        ({"TrainReader": {"batch_size": 4, "drop_last": False}}, [], 26),
+        ({"TrainReader": {"batch_size": 4}}, ["--global-batch-size", 32], 3),
+        ({"DataLoader": {"Train": {"sampler": {"batch_size": 4}}}, "Global": {"update_freq": 3}}, [], 8),
+        ({"Train": {"loader": {"batch_size_per_card": 10, "drop_last": True}}}, [], 10),
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}, [], 13),
+        ({}, ["--global-batch-size", 10], 11),
+        ({}, [], "does not tell"),
+        ({"Train": {"loader": {"batch_size_per_card": 10}, "sampler": {"first_bs": 8}}}, [], "does not tell"),
+        ({"TrainReader": {"batch_size": 200}}, [], "do not fill one update"),
+    ],
+)
+def test_samples_follow_the_files_batches(command, write, keys, options, updates):
+    write(json.dumps({"epochs": 1, "OPTIMIZER": {"learning_rate": 0.1}, **keys}))
+    code, out, err = command("show", "config.yaml", "--format", "csv", "--samples", 103, *options)
+    if isinstance(updates, str):
+        assert code == 2 and updates in err
+    else:
+        assert len(out.splitlines()) == 1 + updates

@@ -1,0 +1,51 @@
+"""How a suite's file says that the samples of an epoch become updates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..config import values
+from ..config.errors import Place
+from ..config.placed import place_of
+
+_PLAIN_SAMPLERS = (None, "DistributedBatchSampler", "BatchSampler")
+
+
+class Batching(NamedTuple):
+    """`batch_size` is of one card, and None if the file does not tell. An update has `accumulate` batches."""
+
+    batch_size: int | None = None
+    drops_last: bool = False
+    accumulate: int = 1
+
+    def updates_in(self, samples: int, global_batch_size: int) -> int:
+        """Batches that do not fill an update at the end of an epoch make none."""
+        batches = samples * self.accumulate / global_batch_size
+        return (math.floor(batches) if self.drops_last else math.ceil(batches)) // self.accumulate
+
+
+def batching_of(config: Mapping[str, Any]) -> Batching:
+    def read(path: str, check: values.Check, default: Any = None) -> Any:
+        value = values.with_numbers(values.setting(config, path))
+        return default if value is None else check(value, place_of(config, Place()).at(*path.split(".")))
+
+    count = values.whole(1)
+    if "TrainReader" in config:  # PaddleDetection
+        return Batching(read("TrainReader.batch_size", count), read("TrainReader.drop_last", values.flag, True))
+    if sampler := values.setting(config, "DataLoader.Train.sampler"):  # PaddleClas
+        is_plain = values.setting(sampler, "name") in _PLAIN_SAMPLERS
+        return Batching(
+            read("DataLoader.Train.sampler.batch_size", count) if is_plain else None,
+            read("DataLoader.Train.sampler.drop_last", values.flag, False),
+            read("Global.update_freq", count, 1),
+        )
+    if values.setting(config, "Train.loader") and not values.setting(config, "Train.sampler"):  # PaddleOCR
+        batch_size = read("Train.loader.batch_size_per_card", count)
+        return Batching(batch_size, read("Train.loader.drop_last", values.flag, False))
+    return Batching(
+        read("per_device_train_batch_size", count),
+        read("dataloader_drop_last", values.flag, False),
+        read("gradient_accumulation_steps", count, 1),
+    )
