@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from ..builders.review import review_schedules
 from ..builders.section import checked_plan, schedule_of, warn_of_refusal
+from ..config.errors import Place
 from ..config.loading import read_config
+from ..config.placed import place_of
 from ..config.section import Section
 from ..config.settings import DEFAULT, SettingName
 from ..config.timeline import Timeline, UnknownEpochLength
@@ -48,17 +50,18 @@ def chosen(file: str, args: Namespace) -> list[tuple[str, Mapping[str, Any]]]:
     return [(f"optimizer {number}", config) for number, config in enumerate(configs, 1)]
 
 
-def with_epoch_length(args: Namespace, config: Mapping[str, Any], file: str) -> Namespace:
+def with_epoch_length(args: Namespace, config: Mapping[str, Any]) -> Namespace:
     """Return the options with what `--samples` means for this config. Its own batch size is for one card."""
     if not args.samples:
         return args
+    root = place_of(config, Place())
     batching = batching_of(config)
     batch_size = args.global_batch_size or (batching.batch_size or 0) * batching.accumulate
     if not batch_size:
-        raise UsageError(f"{file} does not tell the size of its batches; give --global-batch-size with --samples")
+        raise root.error("the file does not tell the size of its batches; give --global-batch-size with --samples")
     updates = batching.updates_in(args.samples, batch_size)
     if not updates:
-        raise UsageError(f"in {file}, {args.samples:,} samples do not fill one update of {batch_size:,}")
+        raise root.error(f"{args.samples:,} samples do not fill one batch, so there is no update; lower the batch size")
     return Namespace(**{**vars(args), "iters_per_epoch": updates, "global_batch_size": batch_size})
 
 
@@ -122,7 +125,7 @@ def previews(file: str, args: Namespace) -> list[Preview]:
     with reported(file):
         for label, config in chosen(file, args):
             try:
-                options = with_epoch_length(args, config, file)
+                options = with_epoch_length(args, config)
                 plan = _whole_plan(config, options)
                 scheduler = schedule_of(plan, options.global_batch_size)
             except UnknownEpochLength:

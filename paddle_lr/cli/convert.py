@@ -52,7 +52,7 @@ def run(args: Namespace) -> int:
 
 
 def _plan(config: Mapping[str, Any], args: Namespace) -> Plan:
-    args = with_epoch_length(args, config, args.files[0])
+    args = with_epoch_length(args, config)
     try:
         plan = checked_plan(config, given_run(args))
     except UnknownEpochLength as error:

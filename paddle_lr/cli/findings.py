@@ -25,10 +25,10 @@ _ANY_EPOCHS = Fraction(1000)
 
 
 def findings_of(config: Mapping[str, Any], file: str, args: Namespace) -> list[Finding]:
-    try:
-        args = with_epoch_length(args, config, file)
-    except ConfigError as error:
-        return [error]
+    with collected(file) as findings:
+        args = with_epoch_length(args, config)
+    if any(isinstance(finding, ConfigError) for finding in findings):
+        return findings
     findings = _findings_at(args.iters_per_epoch, config, file, args)
     if not any(isinstance(finding, UnknownEpochLength) for finding in findings):
         return findings

@@ -9,21 +9,29 @@ from typing import Any, NamedTuple
 from ..config import values
 from ..config.errors import Place
 from ..config.placed import place_of
+from . import hugging_face
+from .dialects import TRAINER
+from .source import Source
 
 _PLAIN_SAMPLERS = (None, "DistributedBatchSampler", "BatchSampler")
 
 
 class Batching(NamedTuple):
-    """`batch_size` is of one card, and None if the file does not tell. An update has `accumulate` batches."""
+    """`batch_size` is of one card, and None if the file does not tell. An update has `accumulate` batches.
+
+    With `ends_with_update`, the batches that are left at the end of an epoch make an update too.
+    """
 
     batch_size: int | None = None
     drops_last: bool = False
     accumulate: int = 1
+    ends_with_update: bool = False
 
     def updates_in(self, samples: int, global_batch_size: int) -> int:
-        """Batches that do not fill an update at the end of an epoch make none."""
-        batches = samples * self.accumulate / global_batch_size
-        return (math.floor(batches) if self.drops_last else math.ceil(batches)) // self.accumulate
+        batches = (math.floor if self.drops_last else math.ceil)(samples * self.accumulate / global_batch_size)
+        if self.ends_with_update or batches < self.accumulate:
+            return math.ceil(batches / self.accumulate)
+        return batches // self.accumulate
 
 
 def batching_of(config: Mapping[str, Any]) -> Batching:
@@ -48,4 +56,5 @@ def batching_of(config: Mapping[str, Any]) -> Batching:
         read("per_device_train_batch_size", count),
         read("dataloader_drop_last", values.flag, False),
         read("gradient_accumulation_steps", count, 1),
+        ends_with_update=hugging_face.is_theirs(Source(config, Place(), TRAINER)),
     )

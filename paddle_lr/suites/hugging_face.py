@@ -11,6 +11,7 @@ from .source import Entries, Source, product
 OPTIONS = "lr_scheduler_kwargs"
 COSINE_WITH_FLOOR = "cosine_with_min_lr"
 STABLE_DECAY = "warmup_stable_decay"
+OTHER_SCHEDULES = ("cosine_with_restarts", "cosine_warmup_with_min_lr", "inverse_sqrt", "reduce_lr_on_plateau")
 # These are one rule. The others, such as `adamw_8bit`, round their state or change the update.
 ADAMW_NAMES = (
     *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_apex_fused"),
@@ -18,7 +19,10 @@ ADAMW_NAMES = (
 )
 DEFAULT_EPOCHS = 3
 # No trainer of Paddle's has these.
-_MARKS = (OPTIONS, "adafactor", "deepspeed", "eval_strategy", "fsdp", "optim_args", "push_to_hub", "tf32")
+_MARKS = (
+    *(OPTIONS, "adafactor", "deepspeed", "eval_strategy", "finetuning_type", "fsdp", "optim_args", "push_to_hub"),
+    "tf32",
+)
 _DEEPSPEEDS_KEYS = ("optimizer", "scheduler", "gradient_clipping")
 _DECAY_SHAPES = {"linear": "linear", "cosine": "cosine", "1-sqrt": "sqrt"}
 

@@ -32,7 +32,7 @@ OTHER_TOOLS_KEYS = ("epochs", "epoch", "iters", "lr", "optimizer", "momentum", "
 _OPTIMIZING = re.compile(
     r"(^|_)(lrs?|learning_rate|decay|warmup|optim|optimizer|scheduler|adamw?|badam|galore|apollo|lora_?plus)(_|$)"
 )
-_RUNNING = re.compile(r"(^|_)(offload|shard|fuse|load|save|overlap|unbalanced)(_|$)")
+_RUNNING = re.compile(r"(^|_)(offload|shard|fused?|load|save|overlap|unbalanced|timer|benchmark)(_|$)")
 # PaddleNLP has none of these.
 _FORMERS_MARKS = (
     *("stage", "fine_tuning", "train_dataset_type", "convert_from_hf", "load_from_hf", "save_to_hf"),
@@ -139,6 +139,8 @@ def run_of(config: Source, given: Timeline) -> Timeline:
 
 
 def _schedule(arguments: _Arguments, timeline: Timeline) -> Any:
+    if str(arguments["lr_scheduler_type"].value).lower() in hugging_face.OTHER_SCHEDULES:
+        raise arguments.source.refusal("lr_scheduler_type", "write this schedule in an OPTIMIZER section")
     kind = values.one_of(_SCHEDULES, *arguments["lr_scheduler_type"], kind="lr_scheduler_type")
     options = hugging_face.options_of(arguments.source)
     if kind == hugging_face.STABLE_DECAY:

@@ -102,7 +102,7 @@ def test_an_override_that_leads_nowhere_is_an_error(command, write, change, mess
     [
         (),
         ("check", "gone.yaml"),
-        ("check", "config.yaml", "--samples", 5),
+        ("check", "config.yaml", "--samples", 5, "--iters-per-epoch", 5),
         ("check", "config.yaml", "--epochs", "nan"),
         ("check", "config.yaml", "-o", "epochs"),
         ("show", "config.yaml"),
@@ -263,13 +263,24 @@ def test_convert_prints_no_half_section(command, write):
         ({}, ["--global-batch-size", 10], 11),
         ({}, [], "does not tell"),
         ({"Train": {"loader": {"batch_size_per_card": 10}, "sampler": {"first_bs": 8}}}, [], "does not tell"),
-        ({"TrainReader": {"batch_size": 200}}, [], "do not fill one update"),
+        ({"TrainReader": {"batch_size": 200}}, [], "do not fill one batch"),
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8}, [], 3),
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8, "optim": "adamw_torch"}, [], 4),
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 64}, [], 1),
     ],
 )
 def test_samples_follow_the_files_batches(command, write, keys, options, updates):
     write(json.dumps({"epochs": 1, "OPTIMIZER": {"learning_rate": 0.1}, **keys}))
     code, out, err = command("show", "config.yaml", "--format", "csv", "--samples", 103, *options)
     if isinstance(updates, str):
-        assert code == 2 and updates in err
+        assert code == 1 and updates in err
     else:
         assert len(out.splitlines()) == 1 + updates
+
+
+def test_a_file_whose_batches_are_unknown_does_not_stop_the_check_of_others(command, write):
+    config = {"epochs": 1, "OPTIMIZER": {"name": "SGD", "learning_rate": 0.1}}
+    write(json.dumps(config), "a.yaml")
+    write(json.dumps({**config, "TrainReader": {"batch_size": 4}}), "b.yaml")
+    code, out, _ = command("check", ".", "--samples", 8)
+    assert code == 1 and out.startswith("a.yaml:1: error") and "2 files checked: 1 error" in out

@@ -63,7 +63,11 @@ def test_each_tensor_keeps_the_optimizer_whose_state_it_has(continued):
     for optimizer, expected in ((new.optimizer, "AdamW AdamW Muon"), (run.optimizer, "Muon Muon AdamW")):
         table = paddle_lr.describe(optimizer)
         assert [table[name].optimizer for name in ("pos_embed", "head.weight", "hidden.weight")] == expected.split()
-    assert finished(run, model) == pytest.approx(weights_at_the_end("muon"), abs=1e-4)
+    # The gradient of the bias before the BatchNorm is rounding noise, which AdamW scales up. The mean follows it.
+    names = [name for name, tensor in model.named_parameters() for _ in range(int(tensor.size))]
+    is_steady = ~np.isin(names, ["hidden.bias", "norm._mean"])
+    expected = np.array(weights_at_the_end("muon"))[is_steady]
+    assert np.array(finished(run, model))[is_steady] == pytest.approx(expected, abs=1e-4)
 
 
 def test_an_average_without_a_warm_up_goes_on_from_its_saved_values(continued):

@@ -54,6 +54,7 @@ def test_the_length_of_the_run(keys, updates):
     ("keys", "message"),
     [
         ({"adafactor": True}, "adafactor: True cannot be translated"),
+        ({"lr_scheduler_type": "cosine_with_restarts"}, "cannot be translated: write this schedule"),
         ({"optim": "adamw_8bit"}, "only plain AdamW"),
         ({"lr_scheduler_kwargs": {"power": 2}}, "lr_scheduler_kwargs.power: unknown key"),
         ({"lr_scheduler_kwargs": "{}"}, "expected a mapping"),

@@ -17,7 +17,7 @@ import paddle
 
 from ...builders.optimizer import optimizer_of
 from ...builders.section import checked_plan, reviewed_schedule_of, whole_section
-from ...config.errors import Finding
+from ...config.errors import ConfigError, Finding
 from ...config.section import EMA
 from ...config.timeline import Timeline
 from ...optim.averaged_weights import averaged_tensors
@@ -82,7 +82,7 @@ class Takeover:
                 "ReduceOnPlateau gets no metric in this run, so it never lowers the learning rate; "
                 "choose another schedule"
             )
-        length = f"{math.ceil(self._run.updates or 0)} steps"
+        length = f"{math.ceil(self._run.updates or 0)} updates"
         if self._run.num_iters:
             length += f", {self._run.num_iters} an epoch"
         if self._global_batch_size:
@@ -198,7 +198,7 @@ def following(takeovers: Takeovers, load: Callable[..., Any], done_by: Callable[
 
 def run_of(num_iters: int, epochs: Any) -> Timeline:
     if num_iters < 1:
-        raise ValueError("an epoch has no update: the training data is smaller than one batch. Lower the batch size")
+        raise ConfigError("an epoch has no update: the training data is smaller than one batch. Lower the batch size")
     return Timeline.given(num_iters, epochs)
 
 
