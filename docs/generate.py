@@ -15,7 +15,9 @@ from paddle_lr.cli.plot import figure_of
 from paddle_lr.schedules import plots
 
 DOCS = Path(__file__).parent
-RUN = Namespace(iters_per_epoch=100, global_batch_size=4096, epochs=None, max_steps=None, optimizer=None, overrides=[])
+RUN = Namespace(
+    iters_per_epoch=100, samples=None, global_batch_size=4096, epochs=None, max_steps=None, optimizer=None, overrides=[]
+)
 NUM_ITERS = 5
 STEPS = 41
 COLUMNS = 3

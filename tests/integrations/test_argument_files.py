@@ -7,6 +7,7 @@ import pytest
 from paddle_lr import configure_trainer
 from paddle_lr.cli.main import main
 
+from ..support import any_run_length
 from .test_paddlenlp import bert, prompt_model, prompt_trainer  # noqa: F401
 from .trainers import IS_FORMERS, arguments, assert_same, library, llama, new_trainer, only_formers, trained, weights
 
@@ -45,6 +46,7 @@ def test_every_type_of_schedule_is_covered():
     "keys", [*FILES, pytest.param({"lr_scheduler_type": "cosine", "min_lr": 0.005}, marks=only_formers)]
 )
 @pytest.mark.filterwarnings("ignore:.*'bias' is in no parameter's name")
+@any_run_length
 def test_the_trainer(tmp_path, converted, keys):
     given = COMMON | keys
     decay_steps, args = given.pop("decay_steps", 0), arguments(tmp_path, save_strategy="no", **given)

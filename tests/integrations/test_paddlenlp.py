@@ -99,7 +99,7 @@ def test_the_recipe_moves_each_group_of_the_prompt_model_at_its_rate(bert, write
         optimizer.clear_grad()
         return {name: -float(value.mean()) for name, value in weights(model).items() if "pooler" not in name}
 
-    for step, prompt, encoder in ((25, 3e-3, 0), (125, 6e-3, 3e-5), (900, 3.3e-3, 6e-5)):
+    for step, prompt, encoder in ((10, 1.2e-3, 0), (45, 5.4e-3, 3e-5), (900, 3.3e-3, 4.134348e-5)):
         depths = {"embeddings": 3, "layers.0": 2, "layers.1": 1}
         for name, moved in moves_at(step).items():
             depth = (
