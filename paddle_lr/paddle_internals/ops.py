@@ -72,10 +72,10 @@ def concatenated(vectors: Sequence[paddle.Tensor]) -> paddle.Tensor:
 
 def joined(tensors: Sequence[paddle.Tensor], dtype: str) -> paddle.Tensor:
     """Return the elements of all tensors in one new vector."""
-    return concatenated([_flat(cast(tensor, dtype)) for tensor in tensors])
+    return concatenated([flattened(cast(tensor, dtype)) for tensor in tensors])
 
 
-def _flat(tensor: paddle.Tensor) -> paddle.Tensor:
+def flattened(tensor: paddle.Tensor) -> paddle.Tensor:
     dimensions = tensor.ndim
     if dimensions == 0:  # To reshape one number, Paddle would launch a copy.
         return _C_ops.unsqueeze(tensor, [0])

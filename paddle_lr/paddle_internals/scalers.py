@@ -8,6 +8,8 @@ from typing import Any
 
 import paddle
 
+from .ops import flattened
+
 
 def is_scaling(scaler: Any) -> bool:
     """Ask this each time: under bfloat16, a scaler turns itself off when it first scales a loss."""
@@ -51,4 +53,4 @@ def printable_scale(scaler: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        scaler._scale = scaler._scale.reshape([1])
+        scaler._scale = flattened(scaler._scale)
