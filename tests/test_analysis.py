@@ -4,6 +4,8 @@ from paddle_lr import schedule_from_config
 from paddle_lr.schedules.analysis import boundaries, sample_steps
 from paddle_lr.schedules.section_scheduler import rate_curves
 
+from .support import any_run_length
+
 STEPS = {"name": "MultiStepDecay", "learning_rate": 1, "milestones": [2, 5]}
 WARMED = {"name": "LinearWarmup", "warmup_steps": 1, "start_lr": 0, "end_lr": 1, "learning_rate": STEPS}
 CUT_SHORT = {"name": "Phases", "phases": [{"schedule": {**STEPS, "milestones": [2, 50]}, "length": "9 steps"}]}
@@ -23,6 +25,7 @@ def curves(rate, **section):
         (CUT_SHORT, [2, 9]),
     ],
 )
+@any_run_length
 def test_boundaries_are_in_updates(rate, expected):
     assert boundaries(curves(rate)["default"]) == expected
 

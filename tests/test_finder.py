@@ -13,7 +13,7 @@ from paddle import nn
 from paddle_lr import find_lr, from_config, group_lrs
 
 from .checkpoint.runs import Run, section
-from .support import close, enabled_scaler
+from .support import any_run_length, close, enabled_scaler
 
 pytestmark = pytest.mark.filterwarnings("ignore:the loss")
 
@@ -114,6 +114,7 @@ def test_paddles_own_loader_keeps_its_epoch_and_stops_drawing():
     assert (sampler.epoch, np.random.rand()) == (0, np.random.RandomState(0).rand())
 
 
+@any_run_length
 def test_groups_keep_the_proportions_of_their_peaks():
     model, seen = nn.Linear(1, 1), []
     groups = {"slow": {"params": "bias", "learning_rate": {"ref": "default", "scale": 0.1, "delay": "50%"}}}

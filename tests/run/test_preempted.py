@@ -19,6 +19,7 @@ from paddle import nn
 import paddle_lr
 
 from ..kills import Killer
+from ..support import any_run_length
 
 SAMPLES, EPOCHS, SECONDS_A_BATCH = 29, 6, 0.004
 # A signal and its rank: the last one, or None for all ranks and their workers.
@@ -99,6 +100,7 @@ def preempt(_, kind, count):
 @pytest.mark.filterwarnings("ignore:.* has no checkpoint.json")
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("kind", ["list", pytest.param("stream", marks=pytest.mark.nlp)])
+@any_run_length
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(job, kind, count):
     whole, cut, ends, folders = job(preempt, kind, count)
     assert cut == whole

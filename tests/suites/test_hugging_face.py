@@ -4,7 +4,8 @@ import pytest
 from paddle import nn
 
 from paddle_lr import ConfigError, ConfigWarning, describe, from_config, schedule_from_config
-from tests.support import any_run_length
+
+from ..support import any_run_length
 
 ARGUMENTS = {"learning_rate": 2.0, "max_steps": 100, "optim": "adamw_torch"}
 STEPS = (0, 3, 12, 13, 50, 85, 99)

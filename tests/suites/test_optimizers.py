@@ -7,7 +7,8 @@ from paddle import optimizer as opt
 
 from paddle_lr import ConfigError, from_config, schedule_from_config
 from paddle_lr.config.errors import ConfigWarning
-from tests.support import any_run_length
+
+from ..support import any_run_length
 
 RATE = 0.1
 

@@ -4,7 +4,8 @@ import pytest
 from paddle import nn
 
 from paddle_lr import ConfigError, ConfigWarning, describe, from_config, schedule_from_config
-from tests.support import any_run_length
+
+from ..support import any_run_length
 
 ARGUMENTS = {"model_name_or_path": "bert", "learning_rate": 1.0, "max_steps": 100}
 
