@@ -109,4 +109,6 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(job, kind,
     stopped = [(way, codes) for way, codes in ends[:-2] if way in WAYS]
     assert {way for way, _ in stopped} == set(WAYS)
     assert all(codes == [-9 if number == signal.SIGKILL else 143] * count for (number, _), codes in stopped), ends
-    assert "best" in folders and len(folders) <= 4
+    assert "best" in folders
+    # Two are kept. A SIGKILL between the last save and the removal of the oldest leaves a third.
+    assert len(set(folders) - {"best", ".lock"}) <= 3
