@@ -11,11 +11,11 @@ from paddle.optimizer.lr import LRScheduler
 
 from ..config.arguments import schema_of
 from ..config.docstrings import argument_notes, summary_of
-from ..config.durations import UNITS
+from ..config.durations import REST, UNITS
 from ..config.errors import Place
-from ..config.section import CLIPS, EMA
+from ..config.section import ACCUMULATE, CLIPS, EMA, PEAK
 from ..config.settings import DECAY, DECAY_KINDS, SCHEDULABLE_ARGUMENTS
-from ..optim.traits import FUSED, traits_of
+from ..optim.traits import FUSED, PADDLES, traits_of
 from ..schedules.phases import SHAPES
 from .choices import MASTERS_KEY
 from .registry import OPTIMIZERS, SCHEDULERS, Registry
@@ -53,12 +53,15 @@ def json_schema() -> Json:
         "properties": {
             "epochs": _noted("The length of the run, in epochs.", _or_null(_NUMBER)),
             "max_steps": _noted("The length of the run, in updates.", _or_null(_DURATION)),
-            "OPTIMIZER": section | {"if": {"required": ["name"]}, "else": _keys(_section_keys([]))},
+            "OPTIMIZER": section | {"if": {"required": ["name"]}, "else": _nameless_section()},
         },
         "definitions": {
             # Some YAML readers take 1e-3 for text.
             "number": {"type": ["number", "string"], "pattern": f"^{_DIGITS}$"},
-            "duration": {"type": ["number", "string"], "pattern": rf"^{_DIGITS}({_any_of(UNITS)}[sS]?)?\s*$"},
+            "duration": {
+                "type": ["number", "string"],
+                "pattern": rf"^{_DIGITS}({_any_of(UNITS)}[sS]?)?\s*$|^{_any_of([REST])}$",
+            },
             "schedule": _mapping_or(schedule, _NUMBER),
             "own_optimizer": _mapping_or(group_optimizer, _choice(optimizers)),
             **_shared_parts(),
@@ -90,6 +93,12 @@ def _section(cls: type) -> Json:
     return _keys(_optimizer_keys(cls) | _section_keys(traits_of(cls).arguments), cls=cls)
 
 
+def _nameless_section() -> Json:
+    """It may have the arguments of any optimizer that a suite or a trainer builds."""
+    keys: Json = {key: {} for cls in PADDLES for key in _optimizer_keys(cls)}
+    return _keys(keys | _section_keys(key for traits in PADDLES.values() for key in traits.arguments))
+
+
 def _section_keys(group_arguments: Iterable[str]) -> Json:
     clip = _keys({"name": _choice(CLIPS), "value": _NUMBER, "per_group": _FLAG}, ["name", "value"])
     ema = _mapping_or(_keys({"decay": _NUMBER, "warmup": _FLAG}), _FLAG)
@@ -97,6 +106,8 @@ def _section_keys(group_arguments: Iterable[str]) -> Json:
     groups = {"type": "object", "additionalProperties": _group(group_arguments)}
     return {
         "learning_rate": _noted("A number, or a schedule.", _SCHEDULE),
+        PEAK: _noted("Scale the schedule, so that this is its highest value.", _or_null(_NUMBER)),
+        ACCUMULATE: _noted("The batches in one update.", _or_null(_NUMBER)),
         DECAY: _noted("A number, `{phases: [...]}`, or `{name: L1, value: ...}`.", _or_null(_WEIGHT_DECAY)),
         "no_weight_decay_name": _noted("No weight decay for names that have one of these parts.", _or_null(_TEXTS)),
         "one_dim_param_no_weight_decay": _noted("No weight decay for biases and norms.", _FLAG),
@@ -120,7 +131,8 @@ def _group(arguments: Iterable[str]) -> Json:
             DECAY: _noted("In place of the section's.", _or_null(_WEIGHT_DECAY)),
             "layer_decay": _noted("A lower learning rate for earlier layers.", _or_null(_mapping_or(layers, _NUMBER))),
             "optimizer": _noted("Another optimizer for this group.", _or_null(_GROUP_OPTIMIZER)),
-            "frozen": _noted("Do not update these parameters.", _FLAG),
+            "frozen": _noted("Do not update these parameters, ever or for a duration.", {"anyOf": [_FLAG, _DURATION]}),
+            "inherit": _noted("Take what is not written here from the next group that matches.", _FLAG),
             "freeze_statistics": _noted("With `false`, their BatchNorm statistics still change.", _or_null(_FLAG)),
             **{key: _OF_GROUPS.get(key, _NUMBER) for key in arguments},
         }

@@ -13,7 +13,7 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.errors import Place, constructing
 from ..config.placed import SECTION, place_of
-from ..config.section import Section
+from ..config.section import ACCUMULATE, PEAK, Section
 from ..config.settings import DEFAULT, Decay, Scheduled
 from ..config.top_level import keys_beside, warn_of_false_indents
 from ..distributed import ranks
@@ -23,10 +23,11 @@ from ..optim.clip import RowClip, WholeTensorClip
 from ..optim.members.paddle_hooks import missing_hook, with_hooks
 from ..optim.members.rule_optimizer import RuleOptimizer, attach_table
 from ..optim.settings.matrices import roles_in
-from ..optim.settings.membership import owners_of
+from ..optim.settings.membership import membership_of
 from ..optim.settings.names import Model, ModelIndex
 from ..optim.settings.statistics import settle_statistics
 from ..optim.settings.table import Row, Table
+from ..optim.settings.thawing import Thawing
 from ..optim.settings.whole_model import whole_model
 from ..optim.traits import PADDLES
 from ..optim.updater import CombinedOptimizer
@@ -72,7 +73,16 @@ def build_optimizer(
         root = replace(section.place, path=(), children={})
         warn_of_false_indents(config, root)
         warn_of_misplaced_keys(section, config, root)
+    refuse_accumulation(section)
     return optimizer_of(section, lr_scheduler, model, needs_master_weights(use_amp, amp_level))
+
+
+def refuse_accumulation(section: Section) -> None:
+    """For a hand-written loop, which decides by itself when to update."""
+    if section.accumulate not in (None, 1):
+        raise section.place.at(ACCUMULATE).error(
+            "a loop of your own would update after each batch; train with paddle_lr.Run, or remove this key"
+        )
 
 
 def needs_master_weights(use_amp: bool, amp_level: str | None) -> bool:
@@ -102,9 +112,9 @@ def _optimizer_for(
     choices = _checked_choices(section, rate)
     decays = decay.decays_of(section, choices)
     by_group = settings_by_group(section, choices, decays)
-    owners = owners_of(section.groups.values(), whole)
+    membership = membership_of(section.groups.values(), whole)
     timing = rate.timing if isinstance(rate, SectionScheduler) and (section.groups or section.scheduled) else None
-    table = table_for(section, whole, owners, by_group, timing)
+    table = table_for(section, whole, membership, by_group, timing)
     ema = section.ema
     _check_sparse_layers(choices[DEFAULT], local)
     builder = _Builder(table, rate, master_weights, whole)
@@ -118,13 +128,17 @@ def _optimizer_for(
         table = table.only(updated)
         optimizer = replace(builder, table=table).build_section(section, choices, decays)
         optimizer.updater.whole_model_optimizer = whole_model_optimizer
-    settle_statistics(local, owners)
+    settle_statistics(local, membership.freezers)
     if ema:
         is_fused = any(
             choice.arguments.get("fused") and issubclass(choice.cls, RuleOptimizer) for choice in choices.values()
         )
         frozen = {row.parameter for row in table.rows if row.settings.is_frozen}
         optimizer.updater.average = Average(local, ema.decay, ema.warmup, is_fused, frozen)
+    thaws = {settings.thaw for settings in by_group.values() if settings.thaw}
+    if thaws:  # After the average, which must cover the statistics that are held only for now.
+        optimizer.updater.thawing = Thawing(thaws, local, membership.freezers)
+        optimizer.updater.thawing.follow(rate)
     return optimizer
 
 
@@ -145,11 +159,11 @@ def _checked_choices(section: Section, rate: LRScheduler | float) -> dict[str, C
     place = section.place
     # Any other scheduler would leave these keys without effect.
     if (section.needs_section_scheduler or isinstance(rate, SectionScheduler)) and not is_for(rate, section.timing):
-        keys = [key for key in ("groups", "scale_lr") if section.written.get(key)]
+        keys = [key for key in ("groups", "scale_lr", PEAK) if section.written.get(key)]
         key_place = place.at(keys[0]) if keys else place
         raise key_place.error(
-            "with groups, scale_lr or a scheduled setting, the scheduler must come from schedule_from_config on this "
-            "same section; from_config builds both"
+            "with groups, scale_lr, peak_lr or a scheduled setting, the scheduler must come from schedule_from_config "
+            "on this same section; from_config builds both"
         )
     if section.clip and len(choices) == 1:
         main = choices[DEFAULT]

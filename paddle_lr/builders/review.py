@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 
@@ -13,9 +12,11 @@ from ..config.settings import DEFAULT
 from ..schedules import analysis, curves
 from ..schedules.lint import Review
 from ..schedules.scheduler import Scheduler
-from ..schedules.section_scheduler import rate_curves
+from ..schedules.section_scheduler import applied_curves, rate_curves
 from ..schedules.user_curves import FromFunction, Recurrence
 from ..suites.plans import Plan
+
+_PEAK_SAMPLES = 1000
 
 
 def review_schedules(plan: Plan, scheduler: Scheduler, most_replayed: int = 0) -> None:
@@ -27,6 +28,16 @@ def review_schedules(plan: Plan, scheduler: Scheduler, most_replayed: int = 0) -
         for review in _reviews(plan, scheduler):
             if _can_run_ahead(review, most_replayed):
                 review.warn()
+
+
+def peaks_in_run(plan: Plan, scheduler: Scheduler) -> dict[str, float]:
+    """Return the highest rate that each group gets in the run. A user's code is not run ahead for that."""
+    peaks = {}
+    for name, curve in applied_curves(scheduler).items():
+        if not _has_users_code(curve):
+            steps = analysis.sample_steps(curve, scheduler.first_step, plan.timeline.whole_updates, _PEAK_SAMPLES)
+            peaks[name] = max(map(curve.at, steps))
+    return peaks
 
 
 def _can_run_ahead(review: Review, most_replayed: int) -> bool:
@@ -47,7 +58,7 @@ def _has_users_code(part: object) -> bool:
 
 def _reviews(plan: Plan, scheduler: Scheduler) -> Iterator[Review]:
     section = plan.section
-    count = math.ceil(plan.timeline.updates or 0)
+    count = plan.timeline.whole_updates
     num_iters = plan.timeline.num_iters
     rates = rate_curves(scheduler)
 

@@ -14,15 +14,16 @@ from ..config import values
 from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place
 from ..config.loading import read_config
-from ..config.placed import place_of
+from ..config.placed import SECTION, place_of
 from ..config.section import Section
 from ..config.timeline import Timeline
 from ..optim.settings.names import Model
 from ..schedules.scheduler import Scheduler
+from ..suites.dialects import TRAINER
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
 from .choices import check_section_keys, warn_of_misplaced_keys
-from .optimizer import optimizer_of
+from .optimizer import optimizer_of, refuse_accumulation
 from .review import review_schedules
 from .section_schedule import section_schedule
 
@@ -87,6 +88,7 @@ def from_config(
         0.05
     """
     plan = checked_plan(loaded(config), Timeline.given(num_iters, epochs, max_steps))
+    refuse_accumulation(plan.section)
     scheduler = reviewed_schedule_of(plan, global_batch_size)
     return optimizer_of(whole_section(plan), scheduler, model), scheduler
 
@@ -104,10 +106,10 @@ def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:
     try:
         check_section_keys(plan.section)
     except ConfigError as error:
-        if plan.suite is None:
+        if plan.suite is None or (error.key_path.startswith(SECTION) and not plan.refusal):
             raise
-        return plan.without_optimizer(error)
-    if plan.suite is None:
+        return plan.without_optimizer(plan.refusal or error)
+    if SECTION in config and plan.suite != TRAINER:  # A trainer's own keys look like ours.
         warn_of_misplaced_keys(plan.section, config, place_of(config, Place()))
     require_key(plan.section.written, "learning_rate", plan.section.place)
     return plan

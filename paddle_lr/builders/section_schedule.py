@@ -8,13 +8,13 @@ from ..config import durations, values
 from ..config.errors import Place
 from ..config.groups import Ref, in_dependency_order
 from ..config.placed import Located, assembled, place_of
-from ..config.section import Section
+from ..config.section import PEAK, Section
 from ..config.settings import DECAY, DEFAULT, Scheduled
 from ..config.timeline import Timeline
 from ..schedules import analysis, curves
 from ..schedules.adapters import PerUpdate, check_start, has_plateau
 from ..schedules.scheduler import Scheduler
-from ..schedules.section_scheduler import SectionScheduler, rate_curves, setting_curves
+from ..schedules.section_scheduler import SectionScheduler, StagedScheduler, rate_curves, setting_curves
 from .lr import build_schedule
 
 
@@ -30,7 +30,7 @@ def section_schedule(section: Section, timeline: Timeline, global_batch_size: in
 
 
 def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline, factor: float) -> Scheduler:
-    rates = {DEFAULT: curves.scaled(default.curve, factor)}
+    rates = {DEFAULT: curves.scaled(default.curve, factor * _peak_factor(default.curve, section))}
     plateaus = {}
     for group in in_dependency_order(section.groups):
         rate = group.learning_rate
@@ -51,7 +51,33 @@ def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline,
         listeners += plateaus[name]
     settings = {setting.name: _setting_curve(setting, timeline) for setting in section.scheduled}
     in_order = {name: rates[name] for name in (DEFAULT, *section.groups)}
-    return SectionScheduler(default, in_order, settings, listeners, section.timing)
+    arguments = (default, in_order, settings, listeners, section.timing)
+    thaws = {
+        name: default.first_step + _frozen_updates(group.frozen_for, timeline)
+        for name, group in section.groups.items()
+        if group.frozen_for
+    }
+    return StagedScheduler(thaws, *arguments) if thaws else SectionScheduler(*arguments)
+
+
+def _peak_factor(curve: curves.Curve, section: Section) -> float:
+    if section.peak is None:
+        return 1.0
+    highest = analysis.peak(curve)
+    if not highest:
+        raise section.place.at(PEAK).error("the schedule is always 0, so it has no peak to set; write another one")
+    return section.peak / highest
+
+
+def _frozen_updates(duration: Located, timeline: Timeline) -> int:
+    updates = round(durations.span_with_unit(*duration, timeline))
+    if timeline.updates is not None and updates >= timeline.updates:
+        duration.place.warn(
+            f"takes {updates} steps and the run has {timeline.whole_updates}, so the group never moves; shorten it, "
+            "or write `frozen: true`",
+            "zero-rate",
+        )
+    return updates
 
 
 def _per_update(rate: Located, timeline: Timeline) -> Scheduler:

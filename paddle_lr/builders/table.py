@@ -12,8 +12,9 @@ from ..config.groups import Group
 from ..config.section import Section
 from ..config.settings import DEFAULT, Decay, Scheduled
 from ..optim.settings.layer_decay import Depths
+from ..optim.settings.membership import Membership
 from ..optim.settings.names import ModelIndex
-from ..optim.settings.table import Row, Settings, Table
+from ..optim.settings.table import Row, Settings, Table, Thaw
 from .choices import Choice, group_arguments
 from .decay import check_kind
 
@@ -48,18 +49,18 @@ def settings_by_group(
             settings = replace(
                 settings, decay=group.decay or settings.decay, arguments={**settings.arguments, **arguments}
             )
-        by_group[name] = settings
+        by_group[name] = replace(settings, thaw=Thaw(name)) if group.frozen_for else settings
     return by_group
 
 
 def table_for(
     section: Section,
     model: ModelIndex,
-    owners: Mapping[str, Group],
+    membership: Membership,
     by_group: Mapping[str, Settings],
     timing: object,
 ) -> Table:
-    factors = _layer_factors(section, model, owners)
+    factors = _layer_factors(section, model, membership)
     exemptions = section.exemptions
     exempt = {name for name, parameter in model.parameters.items() if exemptions.one_dim and parameter.ndim <= 1}
     for part in exemptions.name_parts:
@@ -73,23 +74,46 @@ def table_for(
             exemptions.place.warn(problem, "other")
 
     @cache
-    def shared(group: str, factor: float, is_exempt: bool) -> Settings:
-        return replace(by_group[group], layer_factor=factor, is_exempt=is_exempt)
+    def shared(group: str, base: str, factor: float, is_exempt: bool) -> Settings:
+        settings = by_group[group]
+        if base != group:
+            settings = _inherited(section.groups[group], settings, by_group[base])
+        return replace(settings, layer_factor=factor, is_exempt=is_exempt)
 
+    owners, bases = membership
     rows = []
     for name, parameter in model.parameters.items():
         group = owners[name].name if name in owners else DEFAULT
-        settings = shared(group, factors.get(name, 1.0), name in exempt)
+        base = bases[name].name if name in bases else DEFAULT
+        settings = shared(group, base, factors.get(name, 1.0), name in exempt)
         rows.append(Row(name, parameter, settings))
     is_clipped_apart = section.groups and section.clip and section.clip.per_group
     return Table(rows, timing, sorted(by_group) if is_clipped_apart else ())
 
 
-def _layer_factors(section: Section, model: ModelIndex, owners: Mapping[str, Group]) -> dict[str, float]:
+def _inherited(group: Group, settings: Settings, base: Settings) -> Settings:
+    """Fill in the `settings` of a group with `inherit` from those of the group that would have had the parameter."""
+    if not group.starts_frozen and not group.must_train:
+        settings = replace(settings, is_frozen=base.is_frozen, thaw=base.thaw)
+    settings = replace(settings, base_group=base.group)
+    if settings.is_frozen or base.is_frozen or base.group == DEFAULT:
+        return settings
+    written = {key: value for key, value in settings.arguments.items() if key in group.arguments}
+    return replace(
+        settings,
+        has_base_rate=group.learning_rate is None,
+        decay=settings.decay if group.decay else base.decay or settings.decay,
+        arguments=settings.arguments if group.optimizer else {**base.arguments, **written},
+    )
+
+
+def _layer_factors(section: Section, model: ModelIndex, membership: Membership) -> dict[str, float]:
+    # A layer's depth is counted among all parameters of its group, also those that a group with `inherit` takes.
     members = defaultdict(list)
     for name in model.parameters:
-        if name in owners:
-            members[owners[name].name].append(name)
+        for group_name in {groups[name].name for groups in membership if name in groups}:
+            members[group_name].append(name)
+    deciders = membership.deciding(lambda group: group.layer_decay)
     depths = Depths(model)
     factors: dict[str, float] = {}
     for group in section.groups.values():
@@ -100,5 +124,6 @@ def _layer_factors(section: Section, model: ModelIndex, owners: Mapping[str, Gro
                     "will not move: all of its parameters have stop_gradient. Turn that off, or write `frozen: true`",
                     "other",
                 )
-            factors.update(zip(names, depths.factors(group.layer_decay, names)))
+            in_group = zip(names, depths.factors(group.layer_decay, names))
+            factors.update({name: factor for name, factor in in_group if deciders[name] is group})
     return factors

@@ -16,12 +16,12 @@ from ..config.errors import ConfigError, Finding
 from ..config.loading import INCLUDE_KEYS, read_config
 from ..config.nodes import MAX_BYTES, BrokenFile
 from ..suites.dialects import SECTIONS, is_trainer_arguments, is_whole
+from ..suites.overrides import overridden
 from ..suites.plans import one_by_one
 from ..suites.unsupported import unsupported_form
 from .configs import require_files
 from .findings import findings_of
 from .output import collected, counted, identity, report, severity
-from .overrides import overridden
 from .silencing import Silencer
 
 _SUFFIXES = (".yaml", ".yml", ".json")

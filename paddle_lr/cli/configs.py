@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -20,11 +19,11 @@ from ..schedules import analysis
 from ..schedules.adapters import has_plateau
 from ..schedules.curves import Curve
 from ..schedules.scheduler import Scheduler
-from ..schedules.section_scheduler import rate_curves, setting_curves
+from ..schedules.section_scheduler import applied_curves, setting_curves
 from ..suites.batching import batching_of
+from ..suites.overrides import overridden
 from ..suites.plans import Plan, one_by_one
 from .output import UsageError, reported
-from .overrides import overridden
 
 _MOST_UPDATES = 10**15
 # A class from another package is stepped through the whole run.
@@ -70,7 +69,7 @@ def given_run(args: Namespace) -> Timeline:
 
 
 def updates_in(plan: Plan) -> int:
-    count = math.ceil(plan.timeline.updates or 0)
+    count = plan.timeline.whole_updates
     if count > _MOST_UPDATES:
         raise plan.section.place.error(f"the run has more than {_MOST_UPDATES:.0e} updates; check its length")
     return count
@@ -95,7 +94,7 @@ class Preview(NamedTuple):
     @property
     def curves(self) -> Mapping[str, Curve]:
         """The learning rates, by group."""
-        return rate_curves(self.scheduler)
+        return applied_curves(self.scheduler)
 
     @property
     def settings(self) -> Mapping[SettingName, Curve]:

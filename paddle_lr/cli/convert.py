@@ -16,7 +16,7 @@ from ..config.placed import SECTION
 from ..config.scalars import number_in
 from ..config.timeline import UnknownEpochLength
 from ..suites.plans import Plan
-from ..suites.source import NoOptimizer, optional, plain_number
+from ..suites.source import NoOptimizer, optional, plain_number, untied
 from .configs import chosen, given_run, require_files, with_epoch_length
 from .output import UsageError, reported
 
@@ -33,6 +33,7 @@ class _Dumper(yaml.SafeDumper):
         super().increase_indent(flow, False)
 
     def represent_data(self, data: Any) -> yaml.Node:
+        data = untied(data)
         if isinstance(data, list):
             is_flat = not any(isinstance(item, (Mapping, list)) for item in data)
             return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_flat)

@@ -12,6 +12,7 @@ from typing import Any
 from ..builders.optimizer import check_optimizer
 from ..builders.review import review_schedules
 from ..builders.section import checked_plan, schedule_of, whole_section
+from ..builders.small_batch import recipe_in, warn_of_small_batch
 from ..config.errors import ConfigError, Finding, Place
 from ..config.placed import place_of
 from ..config.timeline import UnknownEpochLength, UnknownRunLength
@@ -79,6 +80,9 @@ def _findings_at(num_iters: int | None, config: Mapping[str, Any], file: str, ar
             scheduler = schedule_of(plan._replace(timeline=replace(timeline, epochs=_ANY_EPOCHS)), batch_size)
         if updates_in(plan):
             review_schedules(plan, scheduler, MOST_REPLAYED)
+        recipe = args.global_batch_size and recipe_in(file)
+        if recipe:
+            warn_of_small_batch(recipe, plan, scheduler, args.global_batch_size)
         if whole_section(plan).names_optimizer:
             check_optimizer(plan.section, scheduler)
         else:

@@ -9,7 +9,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from itertools import takewhile
 from typing import Any, NoReturn
 
 from ..config.codes import CODES
@@ -40,8 +39,10 @@ def _epochs(text: str) -> float:
 _epochs.__name__ = "number of epochs"  # argparse names the function in its message.
 
 
-def _override(text: str) -> tuple[str, str]:
+def _override(text: str) -> tuple[str, str | None]:
     key, equals, value = text.partition("=")
+    if not equals and key.startswith("~") and all(key[1:].split(".")):
+        return key[1:], None
     if not equals or not all(key.strip().split(".")):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, such as Global.epochs=10; got {shown(text)}")
     return key.strip(), value
@@ -55,6 +56,18 @@ def _codes(text: str) -> list[str]:
     return codes
 
 
+def _add_overrides(add: Any) -> None:
+    add(
+        "-o",
+        dest="overrides",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a key, such as Optimizer.lr.warmup_epoch=5; several may follow one -o, and ~KEY removes one",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     run = _Parser(add_help=False)
     options = run.add_argument_group("the run")
@@ -65,15 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     add_length = options.add_mutually_exclusive_group().add_argument
     add_length("--epochs", type=_epochs, metavar="N", help="the length of the run, in place of the file's")
     add_length("--max-steps", type=_count, metavar="N", help="the same, as a number of updates")
-    add(
-        "-o",
-        dest="overrides",
-        type=_override,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change a key, such as Optimizer.lr.warmup_epoch=5; several may follow one -o",
-    )
+    _add_overrides(add)
     description = "See and check learning-rate configs: OPTIMIZER sections, and the files of Paddle's suites."
     parser = _Parser(prog="paddle-lr", description=description, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -110,11 +115,25 @@ def _parser() -> argparse.ArgumentParser:
     add = command("list", "list the schedulers, or explain one")
     add("name", nargs="?", metavar="NAME")
     command("schema", "print the JSON Schema of a config, with which an editor completes and checks keys")
-    add = command("run", "run the training script of a Paddle suite with our optimizer and scheduler")
+    script = _Parser(add_help=False)
+    _add_overrides(script.add_argument)
+    script.add_argument("script", metavar="SCRIPT", help="such as tools/train.py")
+    script.add_argument("arguments", nargs="*", metavar="ARGS", help="the script's own arguments")
+    add = command("run", "run the training script of a suite or of PaddleX with our optimizer and scheduler", script)
     add("--dry-run", action="store_true", help="print the warnings, the table and the chart, and do not train")
-    add("script", metavar="SCRIPT", help="such as tools/train.py")
-    add("arguments", nargs="*", metavar="ARGS", help="the script's own arguments")
+    add = command("find", "suggest a learning rate, from a short run of such a script that saves nothing", script)
+    add("--output", metavar="FILE", help="also draw the curve as a .png or .svg file")
     return parser
+
+
+def _position_of_script(words: Sequence[str]) -> int:
+    """Return where our options end, in the words of `run` or `find`."""
+    is_in_overrides = False
+    for position, (before, word) in enumerate(zip(words, words[1:]), 1):
+        is_in_overrides = before == "-o" or (is_in_overrides and "=" in word)
+        if not (word.startswith("-") or before == "--output" or is_in_overrides):
+            return position
+    return len(words)
 
 
 def _with_one_override_each(words: Sequence[str]) -> list[str]:
@@ -144,12 +163,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == ["run"]:  # The other words are the script's, and so are its errors.
-        ours = 2 + len(list(takewhile(lambda word: word.startswith("-"), words[1:])))
-        args = _parser().parse_args(words[:ours])
-        if "--dry-run" in words[ours:]:
+    if words[:1] in (["run"], ["find"]):  # The other words are the script's, and so are its errors.
+        ours = _position_of_script(words) + 1
+        args = _parser().parse_args(_with_one_override_each(words[:ours]))
+        args.arguments = words[ours:]
+        if "--dry-run" in args.arguments:
             args.parser.error("write --dry-run before the script, as in `paddle-lr run --dry-run tools/train.py`")
-        return import_module(".run", __package__).run(args, words[ours:])
+        return import_module(f".{args.command}", __package__).run(args)
     args = _parser().parse_args(_with_one_override_each(words))
     try:
         return _run(args)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import json
-import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 from ..config.errors import printable
 from ..schedules import analysis, curves
-from .chart import chart
+from .chart import chart, terminal_width
 from .configs import Preview, previews, require_files, setting_label
 from .output import BOLD, counted, styled
 
@@ -61,7 +60,7 @@ def _group(preview: Preview, curve: curves.Curve, is_charted: bool) -> Iterator[
     steps, rates = preview.sampled(curve, _POINTS if is_charted else _FEWER_POINTS)
     marks = [step - preview.first for step in analysis.boundaries(curve) if 0 < step - preview.first < preview.updates]
     if is_charted:
-        width = max(40, min(120, shutil.get_terminal_size().columns))
+        width = terminal_width()
         height = 13 if len(preview.curves) == 1 and not preview.settings else 7
         per_unit, unit = (preview.num_iters, "epoch") if preview.has_epochs else (1, "step")
         yield from chart(steps, rates, marks, per_unit, unit, (width, height))

@@ -23,6 +23,7 @@ Code = Literal[
     "unfinished-decay",
     "zero-rate",
     "units",
+    "small-batch",
     # Suites
     "old-release",
     "suite-differs",

@@ -1,4 +1,4 @@
-"""Lengths and boundaries: bare numbers, or durations such as `500 steps`, `2.5 epochs` and `10%`."""
+"""Lengths and boundaries: bare numbers, or durations such as `500 steps`, `2.5 epochs`, `10%` and `rest`."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from .timeline import Timeline
 
 _DURATION = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%|[a-z]+)", re.IGNORECASE | re.ASCII)
 UNITS = {"%": "%", "epoch": "epochs", **dict.fromkeys(("step", "iter", "iteration", "update"), "steps")}
+REST = "rest"
 _EXAMPLES = "`500 steps`, `2 epochs` or `10%`"
 
 
@@ -35,6 +36,8 @@ def has_unit(value: Any) -> bool:
 
 
 def _read(value: Any, place: Place) -> _Duration:
+    if isinstance(value, str) and value.lower() == REST:
+        return _Duration(Fraction(1), REST)
     parts = _split(value)
     if parts is None:
         if isinstance(values.with_numbers(value), str):
@@ -53,6 +56,11 @@ def _ticks(duration: _Duration, place: Place, timeline: Timeline) -> Fraction:
     amount, unit = duration
     if unit == "steps" and not timeline.iter_step:
         raise place.error("this schedule counts epochs, not steps; set iter_step: true on the outermost schedule")
+    if unit == REST:
+        left = timeline.ticks_left(place)
+        if left is None:
+            raise timeline.missing_length(f"`{REST}`", place)
+        return left
     if unit == "%":
         if timeline.updates is None:
             raise timeline.missing_length("a percentage", place)

@@ -130,6 +130,9 @@ class ConfigWarning(Finding, UserWarning):
         paddle_lr.config.errors.ConfigWarning: weight_decay: stands beside OPTIMIZER, where it has no effect...
     """
 
+    path: KeyPath = ()
+    fix: Mapping[KeyPath, object] | None = None
+
 
 @dataclass(frozen=True)
 class Place:
@@ -163,8 +166,12 @@ class Place:
     def error(self, problem: str, line: int | None = None, *, kind: type[ConfigError] = ConfigError) -> ConfigError:
         return kind(problem, self.key_path, self.file, line or self.line)
 
-    def warn(self, problem: str, code: Code) -> None:
-        warnings.warn(ConfigWarning(problem, self.key_path, self.file, self.line, code), stacklevel=2)
+    def warn(self, problem: str, code: Code, fix: Mapping[KeyPath, object] | None = None) -> None:
+        """`fix` has the values that would settle it, by their keys."""
+        warning = ConfigWarning(problem, self.key_path, self.file, self.line, code)
+        warning.path = self.path
+        warning.fix = fix
+        warnings.warn(warning, stacklevel=2)
 
 
 def _path_part(key: Hashable) -> str:

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from . import values
+from . import durations, values
 from .arguments import check_keys, require_key
-from .errors import Place, nearest, shown
+from .errors import ConfigError, Place, nearest, shown
 from .placed import Located
 from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, read_arguments, read_decay
 
-_SELECTING_KEYS = ("params", "regex", "types")
+SELECTING_KEYS = ("params", "regex", "types")
 _TRAINING_KEYS = ("learning_rate", DECAY, "layer_decay", "optimizer")
-GROUP_KEYS = (*_SELECTING_KEYS, *_TRAINING_KEYS, "frozen", "freeze_statistics")
+GROUP_KEYS = (*SELECTING_KEYS, *_TRAINING_KEYS, "frozen", "freeze_statistics", "inherit")
 _REF_KEYS = ("ref", "scale", "delay")
 
 
@@ -44,7 +44,10 @@ class LayerDecay:
 
 @dataclass(frozen=True)
 class Group:
-    """`must_train` says that `frozen: false` is written."""
+    """`is_frozen` is for the whole run, and `frozen_for` a duration. `must_train` says that `frozen: false` is written.
+
+    If it `inherits`, each parameter gets what the group does not write from the first other group that matches it.
+    """
 
     name: str
     place: Place
@@ -57,8 +60,14 @@ class Group:
     optimizer: OptimizerChoice | None
     arguments: Mapping[str, Any]
     is_frozen: bool
+    frozen_for: Located | None
     must_train: bool
     freeze_statistics: bool | None
+    inherits: bool
+
+    @property
+    def starts_frozen(self) -> bool:
+        return self.is_frozen or self.frozen_for is not None
 
 
 def read_groups(cfg: Any, place: Place) -> Mapping[str, Group]:
@@ -66,6 +75,10 @@ def read_groups(cfg: Any, place: Place) -> Mapping[str, Group]:
     for group in groups.values():
         if isinstance(group.learning_rate, Ref):
             _check_target(group.name, group.learning_rate, groups)
+        if group.optimizer and not group.inherits and any(other.inherits for other in groups.values()):
+            raise group.place.at("optimizer").error(
+                "cannot be passed on to the groups with `inherit`; write `inherit: true` in this group too"
+            )
     return MappingProxyType(groups)
 
 
@@ -94,12 +107,12 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
             "this name is for the parameters outside all groups, which get the section's own settings; "
             "choose another name"
         )
-    if values.mapping(cfg, place).keys().isdisjoint(_SELECTING_KEYS):
-        require_key(cfg, "params", place, others=_SELECTING_KEYS[1:])
+    if values.mapping(cfg, place).keys().isdisjoint(SELECTING_KEYS):
+        require_key(cfg, "params", place, others=SELECTING_KEYS[1:])
     regex = cfg.get("regex", [])
     if "regex" in cfg and not regex and regex != "":
         raise place.at("regex").error('expected regular expressions in quotes, such as ["norm|bias"]')
-    is_frozen = values.flag(cfg.get("frozen", False), place.at("frozen"))
+    is_frozen, frozen_for = _read_freeze(cfg.get("frozen", False), place.at("frozen"))
     statistics = cfg.get("freeze_statistics")
     patterns = [regex] if isinstance(regex, str) else regex
     group = Group(
@@ -114,17 +127,29 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
         optimizer=_read_optimizer(cfg.get("optimizer"), name, place.at("optimizer")),
         arguments=read_arguments(cfg, GROUP_KEYS, name, place),
         is_frozen=is_frozen,
-        must_train="frozen" in cfg and not is_frozen,
+        frozen_for=frozen_for,
+        must_train="frozen" in cfg and not is_frozen and frozen_for is None,
         freeze_statistics=None if statistics is None else values.flag(statistics, place.at("freeze_statistics")),
+        inherits=values.flag(cfg.get("inherit", False), place.at("inherit")),
     )
     for key in _TRAINING_KEYS:
         if group.is_frozen and cfg.get(key) is not None:
             place.at(key).warn("has no effect in a frozen group; remove it", "no-effect")
-    if group.freeze_statistics and not group.is_frozen:
+    if group.freeze_statistics and not group.starts_frozen:
         place.at("freeze_statistics").warn(
             "has no effect without `frozen: true`; add that, or remove this key", "no-effect"
         )
     return group
+
+
+def _read_freeze(value: Any, place: Place) -> tuple[bool, Located | None]:
+    """Return whether the group is frozen for the whole run, and else the duration, if there is one."""
+    if durations.has_unit(value):
+        return False, Located(value, place)
+    try:
+        return values.flag(value, place), None
+    except ConfigError:
+        raise place.error(f"expected true, false, or a duration such as `2 epochs`; got {shown(value)}") from None
 
 
 def _texts(cfg: Mapping[str, Any], key: str, place: Place, expected: str) -> tuple[str, ...]:

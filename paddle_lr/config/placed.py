@@ -53,3 +53,9 @@ def assembled(place: Place, entries: Mapping[Any, Any]) -> PlacedDict:
     mapping = PlacedDict({key: item.value for key, item in located.items()})
     mapping.place = replace(place, children={key: place_of(*item) for key, item in located.items()})
     return mapping
+
+
+def located_items(mapping: Mapping[Any, Any], default: Place) -> dict[Any, Located]:
+    """Return the entries with their places, for `assembled`."""
+    place = place_of(mapping, default)
+    return {key: Located(value, place.at(key)) for key, value in mapping.items()}

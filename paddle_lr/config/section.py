@@ -12,12 +12,14 @@ from . import values
 from .arguments import check_keys
 from .errors import Place, shown
 from .groups import Group, Ref, read_groups
-from .placed import Implied, Located
+from .placed import SECTION, Implied, Located, place_of
 from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, Scheduled, is_scheduled, read_arguments, read_decay
 
 _BY_NAME = "no_weight_decay_name"
 _BY_RANK = "one_dim_param_no_weight_decay"
-SECTION_KEYS = ("name", "learning_rate", DECAY, "grad_clip", "groups", "scale_lr", _BY_NAME, _BY_RANK)
+PEAK = "peak_lr"
+ACCUMULATE = "accumulate"
+SECTION_KEYS = ("name", "learning_rate", PEAK, DECAY, "grad_clip", "groups", "scale_lr", ACCUMULATE, _BY_NAME, _BY_RANK)
 # It is the section's, unless the optimizer's constructor has an argument of this name.
 EMA = "ema"
 CLIPS = ("ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue")
@@ -88,6 +90,23 @@ class Section:
         return Located(self.written.get("learning_rate"), self.place.at("learning_rate"))
 
     @cached_property
+    def peak(self) -> float | None:
+        """The highest value to which the default schedule is scaled."""
+        value = self.written.get(PEAK)
+        return None if value is None else values.rate(value, self.place.at(PEAK))
+
+    @cached_property
+    def accumulate(self) -> int | None:
+        return read_accumulate(self.written, self.place)
+
+    def require_accumulate(self, size: int, owner: str) -> None:
+        """Refuse another `accumulate` than the `size` that `owner`, a key of the host, gives."""
+        if self.accumulate not in (None, size):
+            raise self.place.at(ACCUMULATE).error(
+                f"is {self.accumulate}, but {owner} makes it {size}; remove this key, and set that one"
+            )
+
+    @cached_property
     def decay(self) -> Decay | None:
         return read_decay(self.written.get(DECAY), DEFAULT, self.place.at(DECAY))
 
@@ -152,14 +171,30 @@ class Section:
 
     @property
     def needs_section_scheduler(self) -> bool:
-        return bool(self.groups or self.scale_lr or self.scheduled)
+        return bool(self.groups or self.scale_lr or self.scheduled) or self.peak is not None
 
     @cached_property
     def timing(self) -> Any:
         """A value that is equal for two sections whose schedulers can stand in for each other."""
-        rates = {name: [group.is_frozen, _as_written(group.learning_rate)] for name, group in self.groups.items()}
+        rates = {
+            name: [group.is_frozen, group.frozen_for and group.frozen_for.value, _as_written(group.learning_rate)]
+            for name, group in self.groups.items()
+        }
         settings = {setting.name: setting.written for setting in self.scheduled}
-        return _snapshot([self.learning_rate.value, self.written.get("scale_lr"), rates, settings])
+        return _snapshot([self.learning_rate.value, self.peak, self.written.get("scale_lr"), rates, settings])
+
+
+def read_accumulate(section: Mapping[str, Any], place: Place) -> int | None:
+    value = section.get(ACCUMULATE)
+    return None if value is None else values.whole(1)(value, place.at(ACCUMULATE))
+
+
+def accumulate_in(config: Mapping[str, Any]) -> int | None:
+    """Return the `accumulate` of a whole config. The length of the run depends on it, so it is read first."""
+    section = config.get(SECTION)
+    if not isinstance(section, Mapping):
+        return None
+    return read_accumulate(section, place_of(section, place_of(config, Place()).at(SECTION)))
 
 
 def _read_scaling(cfg: Any, place: Place) -> BatchScaling | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -58,6 +59,11 @@ class Timeline:
         if self.max_steps:
             return Fraction(self.max_steps)
         return self.epochs * self.num_iters if self.epochs and self.num_iters else None
+
+    @property
+    def whole_updates(self) -> int:
+        """The number of updates that the run makes, or 0 if it is not known."""
+        return math.ceil(self.updates or 0)
 
     def updates_per_epoch(self, place: Place) -> int:
         return required_iters(self.num_iters, place)

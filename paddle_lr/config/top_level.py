@@ -12,7 +12,10 @@ from .placed import SECTION
 from .timeline import Timeline, read_epochs
 
 _SPACES = {"\N{NO-BREAK SPACE}": "a no-break space", "\N{IDEOGRAPHIC SPACE}": "a full-width space"}
-_COMMON_KEYS = ("name", "parameters", "params", "optimizer", "max_steps", "num_iters", "last_epoch", "verbose", "mode")
+_COMMON_KEYS = (
+    *("name", "parameters", "params", "optimizer", "max_steps", "num_iters", "last_epoch", "verbose", "mode"),
+    "accumulate",
+)
 
 
 def with_written_length(timeline: Timeline, config: Mapping[str, Any], root: Place) -> Timeline:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import islice, tee
 from typing import Any
 
 import paddle
@@ -20,12 +19,11 @@ from ..optim.traits import traits_of
 from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..run import reducers
 from ..run.accumulation import Accumulator
-from ..schedules import curves
 from ..schedules.scheduler import Scheduler
-from ..schedules.section_scheduler import SectionScheduler
 from .batches import endless_batches
 from .restoring import restored_afterwards
-from .result import RangeTest, noise_in, suggested
+from .result import RangeTest
+from .sweep import Sweep
 
 
 def find_lr(
@@ -87,34 +85,26 @@ def find_lr(
             f"{type(optimizer).__name__} reads its learning rate once, and cannot follow a rising one; "
             "choose another optimizer"
         )
-    sweep = curves.Exponential(float(start_lr), (end_lr / start_lr) ** (1 / (steps - 1)))
-    scheduler = _sweeping_scheduler(optimizer, sweep, start_lr)
+    sweep = Sweep(start_lr, end_lr, steps, smoothing, divergence)
+    scheduler = sweep.in_place_of(scheduler_of(optimizer))
     is_shown = progress and paddle.distributed.get_rank() == 0
     batches = endless_batches(loader)
-    losses: list[float] = []
     bar = tqdm(desc="find_lr", total=steps, leave=False, disable=not is_shown)
     with bar, restored_afterwards(model, optimizer, loss_fn, scheduler, scaler), closing(batches), ExitStack() as stack:
         accumulator = Accumulator([model], reducers.reducer_for(optimizer, [model]), scaler, accumulate)
         stack.enter_context(accumulator.active())
-        raw, kept = tee(_losses(model, accumulator, batches, _on_batches(loss_fn), scheduler))
-        for loss in _until_divergence(_smoothed(islice(raw, steps), smoothing), divergence):
-            bar.set_postfix(lr=f"{sweep.at(len(losses)):.1e}", loss=f"{loss:.4g}", refresh=False)
+        losses = _losses(model, accumulator, batches, _on_batches(loss_fn), scheduler)
+        while not sweep.is_over:
+            rate = scheduler.last_lr
+            sweep.add(next(losses))
+            if sweep.losses:
+                bar.set_postfix(lr=f"{rate:.1e}", loss=f"{sweep.losses[-1]:.4g}", refresh=False)
             bar.update()
-            losses.append(loss)
-    if not losses:
+    if not sweep.losses:
         raise ValueError(
             "the loss of the first batch is not finite, whatever the learning rate; check the data and loss_fn"
         )
-    noise = noise_in(list(islice(kept, len(losses))), smoothing)
-    lrs = [sweep.at(step) for step in range(len(losses))]
-    return _result(lrs, losses, noise, steps)
-
-
-def _sweeping_scheduler(optimizer: Any, sweep: curves.Exponential, start_lr: float) -> Scheduler:
-    scheduler = scheduler_of(optimizer)
-    if isinstance(scheduler, SectionScheduler):
-        return scheduler.sweeping(sweep)
-    return Scheduler(sweep, start_lr, -1, False)
+    return _result(sweep)
 
 
 def _on_batches(loss_fn: Callable[..., paddle.Tensor]) -> Callable[[Any, Any], paddle.Tensor]:
@@ -152,37 +142,15 @@ def _losses(
         yield loss if loss is not None and math.isfinite(loss) else math.nan
 
 
-def _smoothed(losses: Iterable[float], smoothing: float) -> Iterator[float]:
-    total = 0.0
-    weight = 0.0
-    for loss in losses:
-        total = smoothing * total + loss
-        weight = smoothing * weight + 1
-        yield total / weight
-
-
-def _until_divergence(losses: Iterable[float], divergence: float) -> Iterator[float]:
-    lowest = math.inf
-    first = None
-    for loss in losses:
-        if not math.isfinite(loss):
-            return
-        yield loss
-        lowest = min(lowest, loss)
-        if first is None:
-            first = loss
-        # A loss near 0 is soon several times its lowest, so it must also have lost all that it had gained.
-        if loss > max(first, lowest + (divergence - 1) * abs(lowest)):
-            return
-
-
-def _result(lrs: list[float], losses: list[float], noise: float, steps: int) -> RangeTest:
-    suggestion = suggested(lrs, losses, noise)
-    if suggestion is None:
-        remedy = "lower start_lr" if len(losses) < steps / 2 else "raise end_lr or steps, and check the loss"
+def _result(sweep: Sweep) -> RangeTest:
+    result = sweep.result()
+    if result.suggestion is None:
+        remedy = (
+            "lower start_lr" if len(sweep.losses) < sweep.steps / 2 else "raise end_lr or steps, and check the loss"
+        )
         warnings.warn(f"the loss did not fall, so there is no suggestion; {remedy}", stacklevel=3)
-    elif len(losses) == steps and losses[-1] == min(losses):
+    elif len(sweep.losses) == sweep.steps and sweep.is_still_falling:
         warnings.warn(
             "the loss was still falling at end_lr, so a higher learning rate may be better; raise end_lr", stacklevel=3
         )
-    return RangeTest(lrs, losses, suggestion)
+    return result

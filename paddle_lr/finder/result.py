@@ -30,10 +30,7 @@ class RangeTest:
         axes.plot(self.lrs, self.losses, color=plots.COLOURS[0], linewidth=1.6)
         axes.set(xscale="log", xlabel="Learning rate", ylabel="Smoothed loss")
         plots.style(axes)
-        lowest = min(self.losses)
-        usual = max(self.losses[: int(np.argmin(self.losses)) + 1])
-        if usual > lowest:  # The divergence would flatten all the rest.
-            axes.set_ylim(lowest - 0.08 * (usual - lowest), usual + 0.3 * (usual - lowest))
+        axes.set_ylim(*self.loss_limits())
         if self.suggestion is not None:
             label = f"Suggestion: {self.suggestion:.2g}"
             axes.axvline(self.suggestion, color=plots.COLOURS[1], linestyle="--", linewidth=1.2, label=label)
@@ -41,6 +38,13 @@ class RangeTest:
         if path is not None:
             plots.save(figure, path)
         return figure
+
+    def loss_limits(self) -> tuple[float, float]:
+        """The range of losses to draw. The divergence would flatten all the rest."""
+        lowest = min(self.losses)
+        usual = max(self.losses[: int(np.argmin(self.losses)) + 1])
+        fall = usual - lowest or max(self.losses) - lowest or 1.0
+        return lowest - 0.08 * fall, lowest + 1.3 * fall
 
 
 def noise_in(raw_losses: list[float], smoothing: float) -> float:

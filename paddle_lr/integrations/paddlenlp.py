@@ -7,34 +7,45 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from ..builders.optimizer import needs_master_weights, optimizer_of
 from ..builders.section import Config, checked_plan, loaded, reviewed_schedule_of, whole_section
 from ..config.errors import ConfigWarning, Place, shown, unknown
-from ..config.placed import Located, assembled, place_of
+from ..config.placed import assembled, located_items, place_of
 from ..config.section import Section
 from ..config.timeline import Timeline
 from ..distributed.ranks import from_every_rank
+from ..optim.settings.description import group_lrs
 from ..optim.settings.names import named_parameters
 from ..paddle_internals.dtypes import is_half
 from ..paddle_internals.optimizers import global_norm_limit, innermost, replaced, scheduler_of
 from ..paddle_internals.trainer import around_wrapping
+from ..run import section_record
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan, plan_of
 from .averages import TrainerAverages
 from .monitoring import follow_metric
-from .trainer_arguments import LIBRARIES, library_of, refuse_conflicts, replaced_arguments, replaced_methods
+from .trainer_arguments import (
+    LIBRARIES,
+    library_of,
+    refuse_conflicts,
+    replaced_arguments,
+    replaced_methods,
+    with_arguments,
+)
 from .trainer_checkpoints import check_state_can_be_kept, keep_state_in_checkpoints
+from .trainer_record import compare_on_resume, save_record
 
 
 def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss") -> None:
     """Make a trainer of PaddleNLP or PaddleFormers build its optimizer and scheduler from a config, in each `train()`.
 
-    The length of the run and the batch size come from the trainer. Its arguments that the config replaces give a
-    warning. If the section keeps an average of the weights, the trainer evaluates and exports that.
+    The length of the run and the batch size come from the trainer. A section without `name` adds to its arguments.
+    Those that the config replaces give a warning. If the section keeps an average of the weights, the trainer
+    evaluates and exports that.
 
     Args:
         trainer: A `Trainer` or `PromptTrainer`, created without `optimizers`.
@@ -51,13 +62,15 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
     """
     callback_class = _callback_class(trainer)
     config = loaded(config)
-    plan = _as_written(config, 1)
+    plan = _as_written(with_arguments(config, trainer.args), 1)
     if "create_optimizer_and_scheduler" in vars(trainer):
         raise ValueError("this trainer already has a config; call configure_trainer once")
     if trainer.optimizer is not None or trainer.lr_scheduler is not None:
         raise ValueError("this trainer already has an optimizer or a scheduler; leave out its `optimizers` argument")
     refuse_conflicts(trainer.args)
-    _report_ignored_arguments(trainer, whole_section(plan))
+    section = whole_section(plan)
+    section.require_accumulate(trainer.args.gradient_accumulation_steps, "the trainer's gradient_accumulation_steps")
+    _report_ignored_arguments(trainer, config, section)
     training = _Training(trainer, config, monitor)
 
     class SchedulerKeeper(callback_class):  # type: ignore[misc, valid-type]
@@ -70,6 +83,9 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
         # Other callbacks may have run since the last update.
         on_optimizer_begin = on_step_end
 
+        def on_save(self, *_: Any, **__: Any) -> None:
+            save_record(trainer, training.record)
+
         def on_evaluate(self, *_: Any, metrics: Mapping[str, float], **__: Any) -> None:
             _feed_plateaus(trainer, monitor, metrics)
 
@@ -81,9 +97,24 @@ def configure_trainer(trainer: Any, config: Config, *, monitor: str = "eval_loss
     trainer.create_optimizer_and_scheduler = training.build
     around_wrapping(trainer, training.wrapping)
     keep_state_in_checkpoints(trainer)
+    compare_on_resume(trainer, training.changes_since)
+    _log_group_rates(trainer)
     averages = TrainerAverages(trainer)
     trainer.add_callback(SchedulerKeeper())
     trainer.callback_handler.callbacks.insert(0, BestAverageLoader())  # Another callback may export the model.
+
+
+def _log_group_rates(trainer: Any) -> None:
+    log = trainer.log
+
+    @wraps(log)
+    def log_with_rates(logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        rates = group_lrs(trainer.optimizer) if "learning_rate" in logs else {}
+        if len(rates) > 1:
+            logs.update({f"learning_rate/{group}": rate for group, rate in rates.items()})
+        log(logs, *args, **kwargs)
+
+    trainer.log = log_with_rates
 
 
 def _callback_class(trainer: Any) -> type:
@@ -97,6 +128,7 @@ def _callback_class(trainer: Any) -> type:
 class _Training:
     """This holds what the section gives a trainer. Each `train()` builds it anew."""
 
+    _plan: Plan
     _scheduler: Scheduler
     _new_optimizer: Callable[[], Any]
 
@@ -113,7 +145,8 @@ class _Training:
         args = trainer.args
         # To the trainer, a stream without a length is one epoch.
         timeline = Timeline(_updates_per_epoch(trainer) or num_training_steps, max_steps=num_training_steps)
-        plan = checked_plan(self._config, timeline)
+        plan = checked_plan(with_arguments(self._config, args), timeline)
+        self._plan = plan
         _report_other_run(self._config, timeline)
         batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
         scheduler = reviewed_schedule_of(plan, batch_size)
@@ -129,6 +162,13 @@ class _Training:
         trainer.lr_scheduler = scheduler
         self._scheduler = scheduler
         self._is_new = True
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return section_record.record_of(self._plan)
+
+    def changes_since(self, record: Mapping[str, Any]) -> str:
+        return section_record.difference(record, with_arguments(self._config, self._trainer.args), self._plan)
 
     def _build_optimizer(self) -> None:
         optimizer = self._new_optimizer()
@@ -184,7 +224,7 @@ def _with_trainers_clip(section: Section, args: Any) -> Section:
     if "grad_clip" in section.written or not args.max_grad_norm or args.max_grad_norm < 0:
         return section
     place = Place(("max_grad_norm",))
-    written = {key: Located(value, section.place.at(key)) for key, value in section.written.items()}
+    written = located_items(section.written, section.place)
     clip = assembled(place, {"name": "ClipGradByGlobalNorm", "value": args.max_grad_norm})
     with_clip = assembled(section.place, {**written, "grad_clip": clip})
     return replace(section, written=with_clip, place=with_clip.place)
@@ -226,8 +266,8 @@ def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
         )
 
 
-def _report_ignored_arguments(trainer: Any, section: Section) -> None:
-    ignored = replaced_arguments(trainer, section)
+def _report_ignored_arguments(trainer: Any, config: Mapping[str, Any], section: Section) -> None:
+    ignored = replaced_arguments(trainer, config, section)
     if ignored:
         listed = ", ".join(f"{name}={value}" for name, value in ignored.items())
         warnings.warn(

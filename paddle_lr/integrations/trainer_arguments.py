@@ -1,19 +1,29 @@
-"""What a trainer was told about optimizing, and will not do under a section."""
+"""What a trainer was told about optimizing: a section without `name` adds to it, and any other replaces it."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from ..config.section import Section
-from ..suites.trainer_arguments import SCRIPTS_KEYS, UNTRANSLATED_SWITCHES
+from ..config.errors import Place
+from ..config.placed import SECTION, Located, assembled, located_items
+from ..config.section import PEAK, Section
+from ..suites.dialects import suite_of
+from ..suites.overlay import is_overlay
+from ..suites.trainer_arguments import DEFAULTS, FORMERS_MARKS, SCRIPTS_KEYS, UNTRANSLATED_SWITCHES
 
 LIBRARIES = ("paddleformers", "paddlenlp")
-_REPLACED = (
-    *("optim", "learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("lr_scheduler_type", "warmup_ratio", "warmup_steps", "decay_steps", "num_cycles", "lr_end", "power"),
-    *("min_lr", *SCRIPTS_KEYS, *UNTRANSLATED_SWITCHES),
+_ARGUMENT_OF_KEY = {
+    **{key: key for key in ("learning_rate", "weight_decay")},
+    PEAK: "learning_rate",
+    "grad_clip": "max_grad_norm",
+    **{key: f"adam_{key}" for key in ("beta1", "beta2", "epsilon")},
+}
+_OF_THE_SCHEDULE = (
+    *("lr_scheduler_type", "warmup_ratio", "warmup_steps", "decay_steps", "num_cycles", "lr_end", "power", "min_lr"),
 )
+_REPLACED = ("optim", *_ARGUMENT_OF_KEY.values(), *_OF_THE_SCHEDULE, *SCRIPTS_KEYS, *UNTRANSLATED_SWITCHES)
 _REPLACED_FAMILIES = ("ppt_learning_rate", "ppt_weight_decay", "ppt_adam_", "muon_", "lorapro")
 _BUILDERS = ("create_optimizer_and_scheduler", "create_optimizer", "create_scheduler")
 _REFUSED = {
@@ -28,13 +38,38 @@ def refuse_conflicts(args: Any) -> None:
             raise ValueError(f"turn off the trainer's {name} to use an OPTIMIZER section: {reason}")
 
 
-def replaced_arguments(trainer: Any, section: Section) -> dict[str, Any]:
+def with_arguments(config: Mapping[str, Any], args: Any) -> Mapping[str, Any]:
+    """Return the config. If it is only a section without `name`, put the trainer's arguments beside it, as its host."""
+    if not _adds_to_arguments(config):
+        return config
+    arguments = {key: _plain(getattr(args, key)) for key in (*DEFAULTS, *UNTRANSLATED_SWITCHES) if hasattr(args, key)}
+    if "min_lr" in arguments:
+        arguments[FORMERS_MARKS[0]] = None
+    for key in ("num_train_epochs", "max_steps"):  # The trainer gives the length of its run.
+        del arguments[key]
+    section = {SECTION: located_items(config, Place())[SECTION]}
+    return assembled(Place(), {key: Located(value, Place((key,))) for key, value in arguments.items()} | section)
+
+
+def _adds_to_arguments(config: Mapping[str, Any]) -> bool:
+    return is_overlay(config.get(SECTION)) and suite_of(config) is None
+
+
+def _replaced_by_overlay(section: Mapping[str, Any]) -> list[str]:
+    names = [name for key, name in _ARGUMENT_OF_KEY.items() if key in section]
+    if isinstance(section.get("learning_rate"), Mapping):
+        names += _OF_THE_SCHEDULE
+    return [*names, *SCRIPTS_KEYS]
+
+
+def replaced_arguments(trainer: Any, config: Mapping[str, Any], section: Section) -> dict[str, Any]:
     """Return the arguments that the section replaces and that are not at their defaults."""
     args = trainer.args
     changed = {}
     defaults = {field.name: _default(field) for field in dataclasses.fields(args)}
     in_families = [name for name in defaults if name.startswith(_REPLACED_FAMILIES)]
-    for name in (*_REPLACED, *in_families):
+    names = _replaced_by_overlay(config[SECTION]) if _adds_to_arguments(config) else [*_REPLACED, *in_families]
+    for name in names:
         if name in defaults:
             value = _plain(getattr(args, name))
             if value != _plain(defaults[name]):
@@ -44,7 +79,8 @@ def replaced_arguments(trainer: Any, section: Section) -> dict[str, Any]:
         changed.pop("max_grad_norm", None)
     if trainer.optimizer_grouped_parameters is not None:
         changed["optimizer_grouped_parameters"] = "..."
-    if getattr(args, "freeze_plm", False) and not all(p.stop_gradient for p in trainer.pretrained_model.parameters()):
+    is_freeze_lost = getattr(args, "freeze_plm", False) and not _adds_to_arguments(config)
+    if is_freeze_lost and not all(p.stop_gradient for p in trainer.pretrained_model.parameters()):
         changed["freeze_plm"] = "True (give it to the model, or write a frozen group)"
     return changed
 

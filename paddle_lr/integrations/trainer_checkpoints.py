@@ -95,7 +95,7 @@ def _slices_parameters(args: Any) -> bool:
 
 def _has_frozen(optimizer: Any) -> bool:
     table = table_of(optimizer)
-    return table is not None and table.has_frozen
+    return table is not None and (table.has_frozen or bool(table.thaws))
 
 
 def _require_whole_state(args: Any, checkpoint_format: str | None) -> None:

@@ -15,7 +15,7 @@ from ..paddle_internals.optimizers import innermost, scheduler_of
 from ..paddle_internals.scalers import has_skipped, has_turned_itself_off, printable_scale, scale_of
 from ..paddle_internals.sharding import is_sharded, local_tensor
 from .history import history_of, record_clear, record_update
-from .settings.table import name_in, trained_by, updater_of
+from .settings.table import name_in, updated_by, updater_of
 
 # A scaler never stops halving its scale. Below this, the gradients are NaN whatever the scale.
 _SMALLEST_SCALE = 2**-10
@@ -95,7 +95,7 @@ def finish_update(optimizer: Any, is_applied: bool) -> None:
 
 def first_not_finite(optimizer: Any) -> str:
     """Name the first gradient with NaN or infinity, for a message."""
-    for parameter in trained_by(optimizer):
+    for parameter in updated_by(optimizer):
         gradient = gradient_of(parameter)
         if gradient is not None and not squared_norm([local_tensor(gradient)]) < LARGEST_NORM**2:
             return f"the gradient of {printable(name_in(optimizer, parameter))}"
@@ -104,7 +104,7 @@ def first_not_finite(optimizer: Any) -> str:
 
 def _are_gradients_finite(optimizer: Any) -> bool:
     """Say whether the gradients of all ranks are finite, so that all get the same answer."""
-    gradients = (gradient_of(parameter) for parameter in trained_by(optimizer))
+    gradients = (gradient_of(parameter) for parameter in updated_by(optimizer))
     with paddle.no_grad(), outside_auto_cast():
         squares = squared_norm(local_tensor(gradient) for gradient in gradients if gradient is not None)
     return math.isfinite(ranks.summed([squares])[0])

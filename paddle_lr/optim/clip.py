@@ -44,7 +44,7 @@ def _clip_each_share(table: Table, clip: Any, gradients: Gradients) -> Gradients
     shares: dict[tuple[Any, str], list[Pair]] = {(clip, group): [] for group in table.clip_groups or [DEFAULT]}
     for tensor, gradient in gradients:
         settings = table.settings_of(tensor)
-        group = settings.group if table.clip_groups else DEFAULT
+        group = settings.clip_group if table.clip_groups else DEFAULT
         shares.setdefault((settings.clip or clip, group), []).append((tensor, gradient))
     clipped: list[Pair] = []
     for (share_clip, _), share in shares.items():

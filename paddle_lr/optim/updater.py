@@ -27,6 +27,7 @@ from .history import record_clear, record_update
 from .members.base import Extras, Member
 from .settings.statistics import refuse_held_statistics
 from .settings.table import Table, updater_of
+from .settings.thawing import Thawing
 from .state import Commit, NamedState, TensorState, call_all
 from .swapping import require_training_weights
 
@@ -39,6 +40,7 @@ class Updater:
 
     Attributes:
         average: The section's `ema`.
+        thawing: For a section with `frozen: DURATION`.
         known_norm: The one norm that the clip needs, from a caller that lets us scale the gradients in place.
         known_gradients: The gradients, from a caller that has listed and read them for that norm.
         whole_model_optimizer: For a rank with a part of the model, one for all of it. It only answers `describe`.
@@ -54,6 +56,7 @@ class Updater:
         self._parts = [member.optimizer for member in members.values() if member.optimizer is not optimizer]
         self._started_with_masters = optimizers.keeps_masters(optimizer)
         self.average: Average | None = None
+        self.thawing: Thawing | None = None
         self.known_norm: float | None = None
         self.known_gradients: Survey | None = None
         self.whole_model_optimizer: Any = None
@@ -91,6 +94,7 @@ class Updater:
         require_training_weights(self.table.parameters, "make an update")
         if not isinstance(gradients, Survey):  # Paddle 2.6's sharding also passes parameters without a gradient.
             gradients = [pair for pair in gradients if pair[1] is not None]
+        self._follow_thaws()  # The optimizer may be a copy, or have got another scheduler.
         self._check_before_step(gradients)
         is_skipped = optimizers.take_overflow(self.optimizer)
         if not is_skipped:
@@ -125,6 +129,10 @@ class Updater:
         self._commits = []
         call_all(commits)
         self.advance_average()
+
+    def _follow_thaws(self) -> None:
+        if self.thawing:
+            self.thawing.follow(scheduler_of(self.optimizer))
 
     def _shares(self, gradients: Gradients) -> Mapping[str, Gradients]:
         """Sort the gradients by the member that updates them."""
@@ -242,11 +250,13 @@ class Updater:
         """Follow another scheduler and work on a copy of the state, and leave no trace afterwards."""
         state = self.state()
         with ExitStack() as undo:
+            undo.callback(self._follow_thaws)
             for optimizer in (self.optimizer, *self._parts):
                 undo.enter_context(optimizers.on_trial(optimizer, scheduler))
             for member in self._members.values():
                 member.set_trial(True)
                 undo.callback(member.set_trial, False)
+            self._follow_thaws()
             self.stage(state)()
             # Our members and the average keep their state in objects of their own, which the trial shares.
             undo.callback(self.stage(state))

@@ -118,7 +118,21 @@ def release_statistics(norm: paddle.nn.Layer) -> None:
     if before is not None:
         norm._use_global_stats, norm._momentum = before
         if isinstance(norm, paddle.nn.SyncBatchNorm):
-            del norm.forward
+            vars(norm).pop("forward", None)
+
+
+def take_over_hold(norm: paddle.nn.Layer, replaced: paddle.nn.Layer) -> None:
+    """Let a BatchNorm that has replaced a held one be released as that would have been."""
+    if "_before_holding" in vars(replaced):
+        vars(norm).setdefault("_before_holding", vars(replaced)["_before_holding"])
+
+
+def forget_traced_programs(layers: Iterable[paddle.nn.Layer]) -> None:
+    """Make `to_static` trace again. Its programs hold the attributes that the layers had."""
+    for layer in layers:
+        programs = getattr(layer.forward, "_program_cache", None)
+        if programs is not None:
+            programs.clear()
 
 
 def _normalized_by_stored_statistics(norm: paddle.nn.Layer, x: paddle.Tensor) -> paddle.Tensor:

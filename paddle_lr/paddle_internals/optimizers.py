@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -194,42 +194,29 @@ def rate_for(parameter: paddle.Tensor, rate: float) -> float:
     return attribute.item() if isinstance(attribute, paddle.Tensor) else rate * float(attribute)
 
 
-def hold_momentum(optimizer: Any) -> None:
-    """Undo any write to `_momentum` before each update. PaddleYOLO's trainer makes one, whatever the config says."""
-    momentum = vars(optimizer).get("_momentum")
-    if momentum is None:
-        return
-    update = optimizer._apply_optimize
-
-    def update_with_held_momentum(*args: Any, **kwargs: Any) -> Any:
-        optimizer._momentum = momentum
-        return update(*args, **kwargs)
-
-    optimizer._apply_optimize = update_with_held_momentum
+def snapshot_momentum(optimizer: Any) -> Callable[[], None]:
+    """Return a function that undoes any write to `_momentum`. PaddleYOLO's trainer makes them, whatever the config."""
+    saved = {name: value for name, value in vars(optimizer).items() if name == "_momentum"}
+    return partial(vars(optimizer).update, saved)
 
 
-def before_first_update(optimizer: Any, call: Callable[[], None]) -> None:
-    """Have `call` run before the optimizer's first update, which it may refuse by raising."""
-    update = optimizer._apply_optimize
-    is_pending = True
+def around_updates(optimizer: Any, call: Callable[[Callable[[Gradients], Any], Gradients], None]) -> None:
+    """Give `call` the function that makes an update, and its gradients. A scaler has unscaled them by then."""
+    apply = optimizer._apply_optimize
 
-    def checked_update(*args: Any, **kwargs: Any) -> Any:
-        nonlocal is_pending
-        if is_pending:
-            call()
-            is_pending = False
-        return update(*args, **kwargs)
+    def passed_on(loss: Any, startup_program: Any, params_grads: Any, **options: Any) -> list[Any]:
+        call(partial(apply, loss, startup_program, **options), params_grads)
+        return []
 
-    optimizer._apply_optimize = checked_update
+    optimizer._apply_optimize = passed_on
 
 
-def after_each_update(optimizer: Any, call: Callable[[Any], None]) -> None:
-    """Give the optimizer to `call` after each of its updates, also after one that a scaler has it skip."""
-    update = optimizer._apply_optimize
-
-    def watched_update(*args: Any, **kwargs: Any) -> Any:
-        result = update(*args, **kwargs)
-        call(optimizer)
-        return result
-
-    optimizer._apply_optimize = watched_update
+@contextmanager
+def reported_overflow(optimizer: Any) -> Iterator[None]:
+    """Make the optimizer skip its update. Afterwards the scaler reads back what it has reported itself."""
+    found_inf = optimizer._get_auxiliary_var("found_inf")
+    optimizer._set_auxiliary_var("found_inf", True)
+    try:
+        yield
+    finally:
+        optimizer._set_auxiliary_var("found_inf", found_inf)

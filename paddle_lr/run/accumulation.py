@@ -11,7 +11,7 @@ import paddle
 from ..optim.apply_update import clear_gradients
 from ..optim.history import history_of, owing_zeros
 from ..optim.members.rule_optimizer import leaves_zeros
-from ..optim.settings.table import trained_by
+from ..optim.settings.table import updated_by
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.optimizers import replaced
 from ..paddle_internals.reducers import disarm
@@ -99,14 +99,14 @@ class Accumulator:
         window.batches += 1
         window.is_complete = ends_window or window.batches == self.size
         if count > _HEAVIEST * window.unit:
-            window.change_unit(count * self.size, trained_by(self._optimizer) if window.losses else ())
+            window.change_unit(count * self.size, updated_by(self._optimizer) if window.losses else ())
         if count:
             window.losses.append((loss.detach(), count))
         with self._reducer.during_backward(window):
             if count:
                 self._backward(loss, count / window.unit)
         if count and self.size > _MOST_IN_16_BITS and not window.is_complete:
-            window.wide_sums.take(trained_by(self._optimizer))
+            window.wide_sums.take(updated_by(self._optimizer))
 
     def _backward(self, loss: paddle.Tensor, weight: float) -> None:
         weighted = loss if weight == 1 else loss * weight

@@ -15,7 +15,7 @@ from ..distributed import ranks
 from ..optim import sparse
 from ..optim.engine.survey import Survey, are_same
 from ..optim.history import pay_zeros
-from ..optim.settings.table import name_in, trained_by, updater_of
+from ..optim.settings.table import name_in, trained_by, updated_by, updater_of
 from ..paddle_internals import fleet, ops
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.dtypes import widest_dtype
@@ -183,7 +183,7 @@ class DataParallel(_OfRanks):
     def during_backward(self, window: Window) -> Iterator[None]:
         if window.is_complete:
             with paddle.no_grad(), outside_auto_cast():
-                self._start(window, trained_by(self.optimizer))
+                self._start(window, updated_by(self.optimizer))
         with self._buckets.watching():
             yield
 

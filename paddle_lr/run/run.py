@@ -56,7 +56,7 @@ class Run:
             `fleet.distributed_model` for sharding and tensor parallelism. The run wraps the optimizer itself.
         loader: A loader from `create_dataloader`.
         output_dir: Where checkpoints go, for one run at a time. Without it, nothing is saved.
-        accumulate: The batches in one update.
+        accumulate: The batches in one update. By default, the section's `accumulate`, or 1.
         save_every: A duration such as `"500 steps"`. By default, each epoch is saved.
         keep: How many of the newest checkpoints stay. None keeps all.
         best: `"min"` or `"max"` also keeps `output_dir/best`, by the metric given to `observe`.
@@ -96,7 +96,7 @@ class Run:
         loader: paddle.io.DataLoader,
         *,
         output_dir: str | os.PathLike[str] | None = None,
-        accumulate: int = 1,
+        accumulate: int | None = None,
         save_every: str | int | None = None,
         keep: int | None = 2,
         best: Literal["min", "max"] | None = None,
@@ -122,9 +122,9 @@ class Run:
         self._has_warned: set[str] = set()
 
         def prepare() -> tuple[Mapping[str, Any], setup.Built, Parts]:
-            size = values.whole(1)(accumulate, Place(("accumulate",)))
             mapping = loaded(config)
-            built = setup.build(mapping, model, loader, size)
+            built = setup.build(mapping, model, loader, accumulate)
+            size = built.accumulate
             setup.check_saving(output_dir, save_every, keep, best, is_stream=built.num_iters is None)
             self._best_mode = _checked_best_mode(best, built.scheduler)
             self._pace = Pace(built.plan.timeline, built.num_iters, size, save_every)
@@ -145,7 +145,7 @@ class Run:
         self._averager = _find_averager(self.optimizer, state or {})
         self._section = section_record.record_of(built.plan)
         self._is_stream = built.num_iters is None
-        self._check_ranks_agree(parts, accumulate)
+        self._check_ranks_agree(parts, built.accumulate)
         self._history = None if output_dir is None else History(Path(output_dir), keep, parts)
         self._must_settle = not generators.shows_its_engine()
         self._start_or_resume(parts, mapping, built.plan, allow_changes)

@@ -12,6 +12,7 @@ from ..builders.optimizer import optimizer_of
 from ..builders.section import checked_plan, reviewed_schedule_of, whole_section
 from ..config import values
 from ..config.errors import Place, shown
+from ..config.section import accumulate_in
 from ..config.timeline import Timeline, UnknownEpochLength
 from ..data.base import BaseLoader
 from ..data.indexed import IndexedLoader
@@ -26,11 +27,15 @@ from .reducers import refuse_unsupported_parallelism
 class Built(NamedTuple):
     plan: Plan
     num_iters: int | None
+    accumulate: int
     optimizer: paddle.optimizer.Optimizer
     scheduler: Scheduler
 
 
-def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int) -> Built:
+def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int | None) -> Built:
+    if accumulate is None:
+        accumulate = accumulate_in(config) or 1
+    accumulate = values.whole(1)(accumulate, Place(("accumulate",)))
     if not isinstance(loader, BaseLoader):
         raise TypeError(f"loader must come from paddle_lr.create_dataloader; got {type(loader).__name__}")
     bare(model)  # This checks its type.
@@ -38,6 +43,7 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
     num_iters = math.ceil(len(loader) / accumulate) if isinstance(loader, IndexedLoader) else None
     try:
         plan = checked_plan(config, Timeline(num_iters))
+        plan.section.require_accumulate(accumulate, "Run's argument `accumulate`")
         _, rank_count = data_rank_and_count()
         samples_per_update = loader.batch_sampler.batch_size * rank_count * accumulate
         scheduler = reviewed_schedule_of(plan, samples_per_update)
@@ -50,7 +56,7 @@ def build(config: Mapping[str, Any], model: Model, loader: Any, accumulate: int)
         raise section.place.at("name").error(
             "LBFGS computes the loss again within an update, which Run cannot do; write the loop with from_config"
         )
-    return Built(plan, num_iters, optimizer, scheduler)
+    return Built(plan, num_iters, accumulate, optimizer, scheduler)
 
 
 def check_saving(output_dir: Any, save_every: Any, keep: Any, best: Any, *, is_stream: bool) -> None:

@@ -15,7 +15,7 @@ from ..distributed import ranks
 from ..optim import sparse
 from ..optim.apply_update import clear_gradients, finish_update, first_not_finite, step_optimizer
 from ..optim.engine.survey import Survey, need_clip_of
-from ..optim.settings.table import name_in, trained_by, updater_of
+from ..optim.settings.table import name_in, updated_by, updater_of
 from ..paddle_internals import scalers
 from ..paddle_internals.accumulators import parameters_of
 from ..paddle_internals.gradients import LARGEST_NORM, SHRINKING, take_gradient
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 def update_weights(reducer: Reducer, window: Window, scaler: Any, statistics: RunningStatistics) -> Outcome:
     """Make one update, or skip it on all ranks."""
     optimizer = reducer.optimizer
-    parameters = trained_by(optimizer)
+    parameters = updated_by(optimizer)
     scaler = scaler if scalers.is_scaling(scaler) else None
     sums = reducer.reduce(window, parameters)
     gradients = reducer.gradients(parameters)
@@ -114,7 +114,7 @@ def _handing_over(optimizer: Any, norm: float, gradients: Gradients, are_current
     if updater is None:
         return nullcontext()
     survey = gradients if isinstance(gradients, Survey) else None  # Under fleet, a rank has only some of them.
-    need_clip = survey.need_clip if survey else need_clip_of(trained_by(optimizer))
+    need_clip = survey.need_clip if survey else need_clip_of(updated_by(optimizer))
     known_norm = norm if updater.table.has_one_norm and all(need_clip) else None
     reaches_updater = optimizer is updater.optimizer and getattr(optimizer.step, "hides_no_wrapper", False)
     known_gradients = survey if are_current and reaches_updater else None

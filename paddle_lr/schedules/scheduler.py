@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -233,7 +232,9 @@ class Scheduler(LRScheduler):
             )
         if end > start:
             place.warn(
-                f"the learning rate rises from {start:g} to {end:g}; set {end_key} lower for a decay", "rising-rate"
+                f"the learning rate rises from {start:g} to {end:g}; set {end_key} lower for a decay",
+                "rising-rate",
+                {place.path: 0},
             )
 
     def _tick_size(self) -> state.TickSize:
@@ -242,7 +243,7 @@ class Scheduler(LRScheduler):
     def set_run(self, timeline: Timeline, all_curves: Iterable[Curve]) -> None:
         """Tell the outermost scheduler of a builder about the run, and start watching the loop."""
         self._keeps_step = timeline.max_steps is not None
-        self.loop_watch = LoopWatch(all_curves, math.ceil(timeline.updates or 0))
+        self.loop_watch = LoopWatch(all_curves, timeline.whole_updates)
 
     def _move_to(self, position: float) -> None:
         if self.loop_watch and position != self.last_epoch:

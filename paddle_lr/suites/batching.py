@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..config import values
 from ..config.errors import Place
 from ..config.placed import place_of
+from ..config.section import accumulate_in
 from . import hugging_face
 from .dialects import TRAINER
 from .source import Source
@@ -40,8 +41,10 @@ def batching_of(config: Mapping[str, Any]) -> Batching:
         return default if value is None else check(value, place_of(config, Place()).at(*path.split(".")))
 
     count = values.whole(1)
+    accumulate = accumulate_in(config) or 1
     if "TrainReader" in config:  # PaddleDetection
-        return Batching(read("TrainReader.batch_size", count), read("TrainReader.drop_last", values.flag, True))
+        drops_last = read("TrainReader.drop_last", values.flag, True)
+        return Batching(read("TrainReader.batch_size", count), drops_last, accumulate, ends_with_update=True)
     if sampler := values.setting(config, "DataLoader.Train.sampler"):  # PaddleClas
         is_plain = values.setting(sampler, "name") in _PLAIN_SAMPLERS
         return Batching(
@@ -51,7 +54,10 @@ def batching_of(config: Mapping[str, Any]) -> Batching:
         )
     if values.setting(config, "Train.loader") and not values.setting(config, "Train.sampler"):  # PaddleOCR
         batch_size = read("Train.loader.batch_size_per_card", count)
-        return Batching(batch_size, read("Train.loader.drop_last", values.flag, False))
+        drops_last = read("Train.loader.drop_last", values.flag, False)
+        return Batching(batch_size, drops_last, accumulate, ends_with_update=True)
+    if accumulate > 1 and "gradient_accumulation_steps" not in config:
+        return Batching(accumulate=accumulate, ends_with_update=True)
     return Batching(
         read("per_device_train_batch_size", count),
         read("dataloader_drop_last", values.flag, False),

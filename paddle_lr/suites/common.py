@@ -65,10 +65,9 @@ def piecewise(boundaries: Located, rates: Located) -> Entries:
     listed = values.list_of(values.rate)(*rates)
     count = len(boundaries.value)
     if len(listed) > count + 1:
-        rates.place.warn(
-            f"gives {len(listed)} rates for {count} boundaries, so Paddle skips some; give {count + 1}", "extra-values"
-        )
+        problem = f"gives {len(listed)} rates for {count} boundaries, so Paddle skips some; give {count + 1}"
         listed = [*listed[:count], listed[-1]]
+        rates.place.warn(problem, "extra-values", {rates.place.path: listed})
     return {"name": "PiecewiseDecay", "boundaries": boundaries, "values": Located(listed, rates.place)}
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..config.errors import Place, nearest
-from ..config.placed import SECTION, place_of
+from ..config.placed import SECTION, PlacedDict, place_of
 from . import trainer_arguments
+from .overlay import is_overlay
 
 TRAINER = "Trainer"
 _TRAINER_MARKS = (
@@ -37,9 +38,12 @@ _PARTS = {"PaddleDetection": ("LearningRate", "epoch"), "PaddleSeg": ("lr_schedu
 
 
 def suite_of(config: Mapping[str, Any]) -> str | None:
-    """Return the suite's name. It is None for our section, also PaddleVideo's, and for a file without an optimizer."""
+    """Return the suite's name.
+
+    It is None for a section with a `name`, also PaddleVideo's, and for a file without the optimizer of a suite.
+    """
     if SECTION in config:
-        return None
+        return _host_of_overlay(config) if is_overlay(config[SECTION]) else None
     if is_trainer_arguments(config):
         return TRAINER
     found = [suite for suite, (schedule, _) in _PARTS.items() if schedule in config] + _clas_or_ocr(config)
@@ -54,6 +58,16 @@ def suite_of(config: Mapping[str, Any]) -> str | None:
     if "OptimizerBuilder" in config:
         return "PaddleDetection"
     return "PaddleSeg" if {"optimizer", "iters"} <= config.keys() else None
+
+
+def _host_of_overlay(config: Mapping[str, Any]) -> str | None:
+    others = config.copy() if isinstance(config, PlacedDict) else dict(config)
+    del others[SECTION]
+    suite = suite_of(others)
+    # Beside a schedule alone, a user's own script may read keys such as `num_train_epochs`.
+    if suite == TRAINER and "learning_rate" not in others and "learning_rate" in config[SECTION]:
+        return suite if "lr_scheduler_type" in others else None
+    return suite
 
 
 def _clas_or_ocr(config: Mapping[str, Any]) -> list[str]:

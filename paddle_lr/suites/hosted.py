@@ -1,7 +1,8 @@
-"""Our section inside a suite's file. It replaces the suite's optimizer keys, and takes the length of its run."""
+"""Our section inside a suite's file. It takes the length of the suite's run."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 from ..config import values
 from ..config.errors import ConfigError, Place
 from ..config.placed import SECTION
+from ..config.section import accumulate_in
 from ..config.timeline import Timeline
 from ..config.top_level import with_written_length
 from . import paddleclas, paddleseg, trainer_arguments
+from .overlay import is_overlay
 from .source import Source, with_length
 
 
@@ -41,7 +44,7 @@ def _host_of(config: Mapping[str, Any]) -> _Host | None:
 
 
 def replaced_keys(config: Mapping[str, Any]) -> list[str]:
-    host = _host_of(config) if SECTION in config else None
+    host = _host_of(config) if SECTION in config and not is_overlay(config[SECTION]) else None
     return [key for key in host.optimizer_keys if key in config] if host else []
 
 
@@ -54,20 +57,30 @@ def warn_of_replaced_keys(config: Mapping[str, Any], root: Place) -> None:
 
 
 def hosted_run(config: Mapping[str, Any], root: Place, given: Timeline) -> Timeline:
-    """Return the run. The caller's length comes first, then one written beside the section, then the suite's."""
-    timeline = with_written_length(given, config, root)
+    """Return the run. The caller's length comes first, then the suite's, then one written beside the section."""
+    warn_of_other_length(config, root, given)
     host = _host_of(config)
-    if host is None:
-        return timeline
-    # The section is whole without the suite's keys, so a fault there is the suite's to find.
-    with suppress(ConfigError):
-        suite_timeline = _suites_run(host, Source(config, root, host.suite), given)
-        if not timeline.has_length:
-            return suite_timeline
-        if (timeline.epochs, timeline.max_steps) != (suite_timeline.epochs, suite_timeline.max_steps):
-            problem = f"differs from {host.length}, which {host.suite}'s script follows; remove it"
-            root.at("epochs" if timeline.epochs else "max_steps").warn(problem, "suite-differs")
-    return timeline
+    if host:
+        # The section is whole without the suite's keys, so a fault there is the suite's to find.
+        with suppress(ConfigError):
+            return _suites_run(host, Source(config, root, host.suite, accumulate_in(config) or 1), given)
+    return with_written_length(given, config, root)
+
+
+def warn_of_other_length(config: Mapping[str, Any], root: Place, given: Timeline) -> None:
+    """Warn of an `epochs` or `max_steps` beside the section that is not the length of the suite's run."""
+    host = _host_of(config)
+    if host is None or given.has_length:
+        return
+    written = with_written_length(given, config, root)
+    with suppress(ConfigError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The run's own warnings come when it is read.
+        theirs = _suites_run(host, Source(config, root, host.suite, accumulate_in(config) or 1), given)
+        if (written.epochs, written.max_steps) in ((None, None), (theirs.epochs, theirs.max_steps)):
+            return
+    problem = f"differs from {host.length}, which {host.suite}'s script follows, and so has no effect; remove it"
+    if written.has_length:
+        root.at("epochs" if written.epochs else "max_steps").warn(problem, "suite-differs")
 
 
 def _suites_run(host: _Host, config: Source, given: Timeline) -> Timeline:

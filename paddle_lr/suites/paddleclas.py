@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 from ..config import values
+from ..config.durations import REST
 from ..config.errors import ConfigError, Place
-from ..config.placed import Located, PlacedDict, assembled, place_of
+from ..config.placed import Located, PlacedDict, assembled, located_items, place_of
 from ..config.timeline import Timeline, required_iters
 from . import common
 from .common import EpochUnits
-from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, with_length
+from .source import Entries, Source, Translation, optional, plain_number, require_optimizer, tied, with_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "multi_precision")
 _ARGUMENTS = {
@@ -42,7 +43,7 @@ _PLATEAU_KEYS = ("factor", "patience", "threshold", "threshold_mode", "cooldown"
 def one_by_one(config: Mapping[str, Any]) -> list[PlacedDict]:
     """Return, for each optimizer in the list, a config that has that one alone."""
     root = place_of(config, Place())
-    entries = {key: Located(value, root.at(key)) for key, value in config.items()}
+    entries = located_items(config, root)
     place = root.at("Optimizer")
     configs = []
     for index, item in enumerate(config["Optimizer"]):
@@ -124,7 +125,11 @@ def _warmed(name: str, lr: Source, units: EpochUnits) -> Any:
     length = units.length(warmup)
     if name == "Linear" and units.by_epoch:
         length = round(warmup * required_iters(units.num_iters, place))
-        place.warn(f"with Linear and by_epoch, PaddleClas warms up for {length} epochs; remove by_epoch", "units")
+        place.warn(
+            f"with Linear and by_epoch, PaddleClas warms up for {length} epochs; remove by_epoch",
+            "units",
+            {lr.place.at("by_epoch").path: False},
+        )
     return {**common.warmed(lr, decay, Located(length, place), start, peak), **verbose}
 
 
@@ -144,10 +149,14 @@ def _decay(name: str, lr: Source, units: EpochUnits, span: Fraction) -> tuple[An
     peak = lr.located("learning_rate")
     decay: Any = peak
     if name == "Cosine":
-        decay = {**common.decay_of("CosineAnnealingDecay", lr), "T_max": units.length(span), **lr.given("eta_min")}
+        decay = {
+            **common.decay_of("CosineAnnealingDecay", lr),
+            "T_max": tied(units.length(span), REST),
+            **lr.given("eta_min"),
+        }
     elif name == "Linear":
         shape = {"end_lr": lr.located("end_lr", 0.0), **lr.given("power", "cycle")}
-        decay = {**common.decay_of("PolynomialDecay", lr), "decay_steps": units.length(span), **shape}
+        decay = {**common.decay_of("PolynomialDecay", lr), "decay_steps": tied(units.length(span), REST), **shape}
     elif name == "Step":
         decay = common.step(lr, units)
     elif name == "MultiStepDecay":
@@ -202,7 +211,7 @@ def _all_updates(lr: Source, units: EpochUnits) -> Any:
     """Return the run's updates as ticks, even where a tick is an epoch."""
     if units.by_epoch:
         return plain_number(units.epochs * required_iters(units.num_iters, lr.place.at("by_epoch")))
-    return units.length(units.epochs)
+    return tied(units.length(units.epochs))
 
 
 def _optimizer(source: Source, listed_name: Located | None) -> PlacedDict:

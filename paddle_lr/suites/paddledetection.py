@@ -11,7 +11,7 @@ from ..config.placed import Located, PlacedDict, assembled
 from ..config.timeline import Timeline, required_iters
 from . import common
 from .common import EpochUnits
-from .source import Entries, Source, Translation, in_epochs, product, with_length
+from .source import Entries, Source, Translation, in_epochs, product, tied, with_length
 
 _SCHEDULERS = [{"name": "PiecewiseDecay"}, {"name": "LinearWarmup"}]
 _OPTIMIZER = {"type": "Momentum", "momentum": 0.9}
@@ -55,7 +55,7 @@ def _ramp(warmup: Source, units: EpochUnits) -> Entries:
         return _burn_in(warmup, units)
     if name == "ExpWarmup" and not any(key in warmup for key in ("steps", "epochs", "power")):
         problem = "lasts for 1000 steps, but in release 2.4 of PaddleDetection for 5; write `steps` to settle it"
-        warmup.place.warn(problem, "old-release")
+        warmup.place.warn(problem, "old-release", {warmup.place.at("steps").path: 1000})
     is_linear = name == "LinearWarmup"
     steps = warmup.get("steps", values.whole(0), 500 if is_linear else 1000)
     epochs = None
@@ -64,7 +64,7 @@ def _ramp(warmup: Source, units: EpochUnits) -> Entries:
     else:
         warmup.ignore("epochs", "because epochs_first is false")
     if epochs is None:
-        length = Located(f"{max(1, steps)} steps", warmup.place.at("steps"))
+        length = Located(f"{max(1, warmup.updates_in(steps))} steps", warmup.place.at("steps"))
     else:
         length = Located(in_epochs(epochs) if epochs else "1 step", warmup.place.at("epochs"))
         warmup.ignore("steps", "beside epochs")
@@ -76,7 +76,7 @@ def _ramp(warmup: Source, units: EpochUnits) -> Entries:
 
 def _burn_in(warmup: Source, units: EpochUnits) -> Entries:
     """Translate the `BurninWarmup` of releases 2.3 and 2.4. It ends with the first epoch at the latest."""
-    steps = warmup.get("steps", values.whole(1), 1000)
+    steps = warmup.updates_in(warmup.get("steps", values.whole(1), 1000))
     place = warmup.place.at("steps")
     warmup.close(ignores_others=False)
     return {"warmup_steps": Located(f"{min(steps, required_iters(units.num_iters, place))} steps", place), "power": 4}
@@ -99,8 +99,9 @@ def _piecewise(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> 
     if len(factors) < count:
         raise gamma.place.error(f"needs a factor for each of the {count} milestones")
     if len(factors) > count:
-        gamma.place.warn(f"is {factors}, so Paddle skips some factors and takes the last; give {count}", "extra-values")
+        problem = f"is {factors}, so Paddle skips some factors and takes the last; give {count}"
         factors = [*factors[: max(0, count - 1)], factors[-1]]
+        gamma.place.warn(problem, "extra-values", {gamma.place.path: factors})
     rates = Located([base, *(product(base, factor) for factor in factors)][-count - 1 :], gamma.place)
     levels = common.piecewise(milestones, rates)
     if not ramp:
@@ -110,7 +111,9 @@ def _piecewise(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> 
 
 
 def _cosine(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
-    total = Located(in_epochs(decay.get("max_epochs", values.positive, 1000)), decay.place.at("max_epochs"))
+    epochs = decay.get("max_epochs", values.positive, 1000)
+    length = tied(in_epochs(epochs)) if epochs == units.epochs else in_epochs(epochs)
+    total = Located(length, decay.place.at("max_epochs"))
     floor = Located(product(base, decay.get("min_lr_ratio", values.rate, 0.0)), decay.place.at("min_lr_ratio"))
     plateau = decay.get("last_plateau_epochs", values.non_negative, 0)
     if not ramp and not plateau:
@@ -124,7 +127,11 @@ def _cosine(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Ent
 def _yolo(decay: Source, base: float, ramp: Entries, units: EpochUnits) -> Entries:
     if not ramp:
         raise decay.place.at("use_warmup").error("PaddleYOLO cannot run YOLOv5LRDecay without a warm-up; add one")
-    ends = {"max_epochs": decay.located("max_epochs", 300), **decay.given("min_lr_ratio")}
+    epochs, place = decay.located("max_epochs", 300)
+    ends = {
+        "max_epochs": Located(tied(epochs) if epochs == units.epochs else epochs, place),
+        **decay.given("min_lr_ratio"),
+    }
     return {"name": "YOLOv5LRDecay", "learning_rate": base, **ends, **ramp}
 
 
@@ -224,6 +231,7 @@ def _group(group: Source, base: float) -> PlacedDict:
             f"Paddle takes this as a factor of base_lr, so the learning rate is {factor * base:g}; "
             f"for a learning rate of {factor:g}, write {factor / base:g}",
             "units",
+            {group.place.at("learning_rate").path: product(factor, 1 / base)},
         )
     entries = common.group(patterns, factor, group.get("weight_decay", values.rate, None))
     if unread := group.unread():

@@ -12,7 +12,7 @@ from ..config.placed import Located, PlacedDict, assembled
 from ..config.timeline import Timeline
 from . import common
 from .common import EpochUnits
-from .source import Entries, Source, Translation, in_epochs, product, require_optimizer, with_length
+from .source import Entries, Source, Translation, in_epochs, product, require_optimizer, tied, with_length
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
 _ARGUMENTS = {
@@ -40,7 +40,7 @@ def translate(config: Source, given: Timeline) -> Translation:
 
 def _schedule(lr: Source, units: EpochUnits) -> Any:
     name = lr.choice("name", _SCHEDULES, "schedule", "Const")
-    whole_run = in_epochs(units.epochs)
+    whole_run = tied(in_epochs(units.epochs))
     units.check_injected(lr)
     start = None if name == "DecayLearningRate" else lr.located("last_epoch", -1)
     if name == "DecayLearningRate":
@@ -53,7 +53,7 @@ def _schedule(lr: Source, units: EpochUnits) -> Any:
         }
         first_rate = lr.located("start_lr", 1e-5)
         peak = lr.located("learning_rate")
-        schedule = common.warmed(lr, decay, lr.located("warmup_steps", 5000), first_rate, peak)
+        schedule = common.warmed(lr, decay, lr.in_updates("warmup_steps", 5000), first_rate, peak)
     else:
         warmup = lr.get("warmup_epoch", values.non_negative, 0)
         schedule, peak = _decay(name, lr, units, warms_up=bool(warmup))
@@ -65,7 +65,7 @@ def _schedule(lr: Source, units: EpochUnits) -> Any:
 
 def _decay(name: str, lr: Source, units: EpochUnits, warms_up: bool) -> tuple[Any, Any]:
     """Return what follows the warm-up, and the rate that the warm-up climbs to."""
-    whole_run = in_epochs(units.epochs)
+    whole_run = tied(in_epochs(units.epochs))
     if name == "Piecewise":
         return common.levels(lr, units)
     if name == "OneCycle":

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 from ..config import values
+from ..config.durations import REST
 from ..config.loading import INHERITED
 from ..config.placed import Located, PlacedDict, assembled
 from ..config.timeline import Timeline
 from . import common
-from .source import Entries, Source, Translation, product, require_optimizer
+from .source import Entries, Source, Translation, product, require_optimizer, tied
 
 _ADAM = ("beta1", "beta2", "epsilon", "lazy_mode")
 _ARGUMENTS = {
@@ -24,7 +25,21 @@ _ARGUMENTS = {
     "AdamWDL_CAE": ("beta1", "beta2", "lazy_mode"),
 }
 _END_KEYS = {"polynomialdecay": "end_lr", "onecyclelr": "end_learning_rate"}
+# The arguments of Paddle's classes that count steps.
+_LENGTHS = {
+    "polynomialdecay": ("decay_steps",),
+    "piecewisedecay": ("boundaries",),
+    "stepdecay": ("step_size",),
+    "multistepdecay": ("milestones",),
+    "cosineannealingdecay": ("T_max",),
+    "cosineannealingwarmrestarts": ("T_0",),
+    "onecyclelr": ("total_steps",),
+    "linearlr": ("total_steps",),
+    "reduceonplateau": ("patience", "cooldown"),
+}
+_DECAY_LENGTHS = ("decay_steps", "T_max", "total_steps")
 _PADDLES_END_RATE = 1e-4
+_PADDLES_POLYNOMIAL = {"power": 1.0, "end_lr": _PADDLES_END_RATE}
 _OLD_POLYNOMIAL = {"power": 0.9, "end_lr": 0.0}
 
 
@@ -38,8 +53,10 @@ def translate(config: Source, given: Timeline) -> Translation:
 
 
 def run_of(config: Source, given: Timeline) -> Timeline:
-    """Return the run. PaddleSeg has no epochs: its `iters` is our `max_steps`."""
-    return given if given.has_length else replace(given, max_steps=config.get("iters", values.whole(1)))
+    """Return the run. PaddleSeg has no epochs: its `iters`, which are batches, give our `max_steps`."""
+    if given.has_length:
+        return given
+    return replace(given, max_steps=config.updates_in(config.get("iters", values.whole(1))))
 
 
 def _is_up_to_2_7(optimizer: Any) -> bool | None:
@@ -54,13 +71,19 @@ def _schedule(lr: Source, iters: int, is_old: bool | None) -> PlacedDict:
     lr.given(INHERITED)
     name = lr.located("type")
     warmup = lr.get("warmup_iters", values.whole(0), None)
+    warmup = warmup and lr.updates_in(warmup)
     start = lr.given("last_epoch")
     if warmup is None and "warmup_start_lr" in lr:
         raise lr.place.at("warmup_start_lr").error("needs warmup_iters beside it")
     first_rate = None if warmup is None else lr.located("warmup_start_lr")
     schedule = {"name": name, **lr.passed_on(["name", "iter_step"])}
+    if lr.accumulate > 1:
+        schedule |= _per_update(lr, str(name.value).lower())
+    for key in _DECAY_LENGTHS:
+        if key in schedule and schedule[key].value == iters:
+            schedule[key] = Located(tied(iters), schedule[key].place)
     if str(name.value).lower() == "polynomialdecay":
-        schedule.setdefault("decay_steps", max(1, iters - (warmup or 0)))
+        schedule.setdefault("decay_steps", tied(max(1, iters - (warmup or 0)), REST))
         old = {key: value for key, value in _OLD_POLYNOMIAL.items() if key not in schedule}
         if is_old:
             schedule |= old
@@ -69,6 +92,7 @@ def _schedule(lr: Source, iters: int, is_old: bool | None) -> PlacedDict:
                 f"up to release 2.7, PaddleSeg took {' and '.join(f'`{key}: {old[key]:g}`' for key in old)} here, and "
                 f"now it takes Paddle's default, as we do; write {' and '.join(old)} to settle it",
                 "old-release",
+                {lr.place.at(key).path: _PADDLES_POLYNOMIAL[key] for key in old},
             )
     if end_key := _END_KEYS.get(str(name.value).lower()):
         schedule.setdefault(end_key, _PADDLES_END_RATE)  # PaddleSeg takes it even if it is above the start.
@@ -78,6 +102,17 @@ def _schedule(lr: Source, iters: int, is_old: bool | None) -> PlacedDict:
         length = Located(warmup, lr.place.at("warmup_iters"))
         schedule = common.warmed(lr, schedule, length, first_rate, lr.located("learning_rate"))
     return common.outermost(lr, {**schedule, **start})
+
+
+def _per_update(lr: Source, name: str) -> Entries:
+    """Return the arguments that count batches, for a scheduler that steps once for `accumulate` of them."""
+    if name == "exponentialdecay":
+        return {"gamma": lr.get("gamma", values.positive) ** lr.accumulate}
+    if name in ("naturalexpdecay", "inversetimedecay"):
+        return {"gamma": product(lr.get("gamma", values.rate), lr.accumulate)}
+    if name not in _LENGTHS:
+        raise lr.refusal("type", "we cannot make it count updates for `accumulate`; write a learning_rate in OPTIMIZER")
+    return {key: lr.in_updates(key) for key in _LENGTHS[name] if key in lr}
 
 
 def _optimizer(config: Source, is_old: bool | None) -> PlacedDict:
@@ -119,6 +154,7 @@ def _old_momentum(source: Source, is_old: bool | None) -> Entries:
             "up to release 2.7, PaddleSeg gave `sgd` a momentum of 0.9, and now it gives none, as we do; write "
             "`momentum` to settle it",
             "old-release",
+            {source.place.at("momentum").path: 0.9},
         )
     return {"momentum": 0.9} if is_old else {}
 

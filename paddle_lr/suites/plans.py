@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place, nearest
 from ..config.loading import INCLUDE_KEYS
-from ..config.placed import SECTION, Located, assembled, place_of
-from ..config.section import Section
+from ..config.placed import SECTION, Located, assembled, located_items, place_of
+from ..config.section import PEAK, Section, accumulate_in
 from ..config.timeline import Timeline
 from ..config.top_level import warn_of_false_indents
 from . import paddleclas, paddledetection, paddleocr, paddleseg, trainer_arguments
 from .dialects import TRAINER, misspelt_sections, suite_of
-from .hosted import hosted_run
+from .hosted import hosted_run, warn_of_other_length
+from .overlay import has_schedule, laid_over, overlay_entries
 from .source import Source
 from .unsupported import refuse_unsupported
 
@@ -28,7 +29,10 @@ _TRANSLATORS = {
 
 
 class Plan(NamedTuple):
-    """If a suite's optimizer is beyond us, `refusal` says why, and the section has its `learning_rate` alone."""
+    """`suite` is the one whose keys were translated.
+
+    If its optimizer is beyond us, `refusal` says why, and the section has only what a schedule needs.
+    """
 
     section: Section
     timeline: Timeline
@@ -37,8 +41,9 @@ class Plan(NamedTuple):
 
     def without_optimizer(self, refusal: ConfigError) -> Plan:
         place = self.section.place
-        section = Section.read(assembled(place, {"learning_rate": self.section.learning_rate}), place)
-        return self._replace(section=section, refusal=refusal)
+        entries = located_items(self.section.written, place)
+        schedule = {key: entries[key] for key in ("learning_rate", PEAK, "scale_lr") if key in entries}
+        return self._replace(section=Section.read(assembled(place, schedule), place), refusal=refusal)
 
 
 def one_by_one(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -57,22 +62,37 @@ def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
     if suite is None:
         _require_section(config, root)
         warn_of_false_indents(config, root)
-        section = Section.read(config[SECTION], place_of(config[SECTION], root.at(SECTION)))
-        return Plan(section, hosted_run(config, root, given))
-    source = Source(config, root, suite)
+        return _written_plan(config, root, given)
+    source = Source(config, root, suite, accumulate_in(config) or 1)
+    overlay = overlay_entries(config)
     refusal = None
-    translation = _TRANSLATORS[suite](source, given)
+    try:
+        translation = _TRANSLATORS[suite](source, given)
+    except ConfigError as error:
+        if not has_schedule(overlay):
+            raise
+        return _written_plan(config, root, given)._replace(suite=suite, refusal=error)
     try:
         optimizer = translation.optimizer()
     except ConfigError as error:
         optimizer = assembled(root, {})
         refusal = error
-    for key in set(misspelt_sections(config)).intersection(source.unread()):
+    for key in set(misspelt_sections(config)).intersection(source.unread()) - {SECTION}:
         root.at(key).warn(f"has no effect, so {suite}'s own keys apply (did you mean {SECTION!r}?)", "misspelt-key")
-    entries = {key: Located(value, optimizer.place.at(key)) for key, value in optimizer.items()}
+    if SECTION in config:
+        warn_of_false_indents(config, root)
+        warn_of_other_length(config, root, given)
+    entries = located_items(optimizer, root)
     groups = {"groups": entries.pop("groups")} if "groups" in entries else {}
-    written = assembled(optimizer.place, {**entries, "learning_rate": translation.learning_rate, **groups})
+    rate = translation.learning_rate
+    entries["learning_rate"] = rate if isinstance(rate, Located) else Located(rate, optimizer.place)
+    written = assembled(optimizer.place, laid_over(entries | groups, overlay, suite))
     return Plan(Section.read(written, written.place), translation.timeline, suite, refusal)
+
+
+def _written_plan(config: Mapping[str, Any], root: Place, given: Timeline) -> Plan:
+    section = Section.read(config[SECTION], place_of(config[SECTION], root.at(SECTION)))
+    return Plan(section, hosted_run(config, root, given))
 
 
 def _require_section(config: Mapping[str, Any], root: Place) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -27,9 +28,13 @@ class Translation(NamedTuple):
 
 
 class Source:
-    """Remembers which keys were asked for, so that none of the others goes unreported."""
+    """Remembers which keys were asked for, so that none of the others goes unreported.
 
-    def __init__(self, mapping: Any, place: Place, suite: str) -> None:
+    `accumulate` is the section's, by which a length in batches is divided.
+    """
+
+    def __init__(self, mapping: Any, place: Place, suite: str, accumulate: int = 1) -> None:
+        self.accumulate = accumulate
         self.place = place_of(mapping, place)
         self.suite = suite
         self._mapping = values.mapping(mapping, place)
@@ -60,10 +65,25 @@ class Source:
         return {key: located for key, located in entries.items() if key in self}
 
     def child(self, key: str, default: Any = _REQUIRED) -> Source:
-        return Source(*self.located(key, default), self.suite)
+        return Source(*self.located(key, default), self.suite, self.accumulate)
 
     def children(self, key: str, default: Any = _REQUIRED) -> list[Source]:
-        return self.get(key, values.list_of(lambda item, place: Source(_as_written(item), place, self.suite)), default)
+        def source_of(item: Any, place: Place) -> Source:
+            return Source(as_written(item), place, self.suite, self.accumulate)
+
+        return self.get(key, values.list_of(source_of), default)
+
+    def updates_in(self, batches: float) -> int:
+        return math.ceil(batches / self.accumulate)
+
+    def in_updates(self, key: str, default: Any = _REQUIRED) -> Located:
+        """Return a length or a list of boundaries, which the suite writes in batches, in updates."""
+        written = self.located(key, default)
+        if self.accumulate == 1 or written.value is None:
+            return written
+        if isinstance(written.value, (list, tuple)):
+            return Located(list(map(self.updates_in, values.list_of(values.non_negative)(*written))), written.place)
+        return Located(self.updates_in(values.non_negative(*written)), written.place)
 
     def choice(self, key: str, names: Iterable[str], kind: str, default: Any = _REQUIRED) -> str:
         return values.one_of(names, *self.located(key, default), kind=f"{self.suite} {kind}")
@@ -96,7 +116,7 @@ class Source:
         )
 
 
-def _as_written(item: Any) -> Any:
+def as_written(item: Any) -> Any:
     """Return the mapping from which PaddleDetection made an object, without the defaults that it filled in."""
     if isinstance(item, Mapping) or not hasattr(item, "__dict__"):
         return item
@@ -117,6 +137,31 @@ def require_optimizer(source: Source, name_key: str) -> None:
 def with_length(source: Source, key: str, given: Timeline) -> Timeline:
     """Return the run. The caller's length outranks the file's epochs."""
     return given if given.has_length else replace(given, epochs=values.exact(source.get(key, values.positive)))
+
+
+class _Tied:
+    share: str
+
+
+class _TiedText(_Tied, str):
+    pass
+
+
+class _TiedNumber(_Tied, int):
+    pass
+
+
+def tied(length: Any, share: str = "100%") -> Any:
+    """Mark a length that follows from the run's. `convert` prints its `share` of the run, which stays true."""
+    if isinstance(length, float):
+        return length
+    marked = _TiedText(length) if isinstance(length, str) else _TiedNumber(length)
+    marked.share = share
+    return marked
+
+
+def untied(value: Any) -> Any:
+    return value.share if isinstance(value, _Tied) else value
 
 
 def in_epochs(amount: float | Fraction) -> str:

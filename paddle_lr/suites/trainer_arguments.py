@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config import values
 from ..config.errors import nearest
-from ..config.placed import Implied, Located, PlacedDict, assembled
+from ..config.placed import SECTION, Implied, Located, PlacedDict, assembled
 from ..config.timeline import Timeline
 from . import common, hugging_face
 from .source import Entries, Source, Translation, product
@@ -34,7 +34,7 @@ _OPTIMIZING = re.compile(
 )
 _RUNNING = re.compile(r"(^|_)(offload|shard|fused?|load|save|overlap|unbalanced|timer|benchmark)(_|$)")
 # PaddleNLP has none of these.
-_FORMERS_MARKS = (
+FORMERS_MARKS = (
     *("stage", "fine_tuning", "train_dataset_type", "convert_from_hf", "load_from_hf", "save_to_hf"),
     *("load_checkpoint_format", "save_checkpoint_format", "recompute_method", "recompute_num_layers"),
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sharding_parallel_size"),
@@ -107,7 +107,7 @@ def _warn_of_unread(config: Source) -> None:
                 "is not translated, so this is a plain AdamW; write an OPTIMIZER section for another optimizer",
                 "suite-differs",
             )
-        elif key in DEFAULTS or key == hugging_face.OPTIONS:
+        elif key in DEFAULTS or key in (SECTION, hugging_face.OPTIONS):
             continue
         elif hint := nearest(key, absent, cutoff=0.9):
             config.place.at(key).warn(f"the Trainer has no such argument{hint}", "misspelt-key")
@@ -167,7 +167,7 @@ def _one_decay(arguments: _Arguments, kind: str, options: Source, timeline: Time
         rate = arguments["ppt_learning_rate"]
         shape = {key: DEFAULTS[key] for key in shape}
         length = None
-    is_formers = any(key in arguments.source for key in _FORMERS_MARKS)
+    is_formers = any(key in arguments.source for key in FORMERS_MARKS)
     if "min_lr" in shape and not (is_formers or arguments.trains_prompt_only):
         problem = "only PaddleFormers has this argument; remove it to decay to 0, as PaddleNLP does"
         arguments["min_lr"].place.warn(problem, "old-release")
@@ -211,7 +211,8 @@ def _optimizer(arguments: _Arguments) -> PlacedDict:
     entries: Entries = {"name": "AdamW", **adam, "weight_decay": arguments["weight_decay"], "grad_clip": None}
     if arguments.get("max_grad_norm", values.number) > 0:
         entries |= common.clip("ClipGradByGlobalNorm", arguments["max_grad_norm"])
-    if arguments["weight_decay"].value or arguments["ppt_weight_decay"].value:
+    may_get_decay = values.setting(arguments.source.located(SECTION, None).value or {}, "weight_decay")
+    if arguments["weight_decay"].value or arguments["ppt_weight_decay"].value or may_get_decay:
         entries["no_weight_decay_name"] = Implied("bias norm")
     if arguments.trains_prompt_only:
         arguments.ignore([key for key in _PROMPT if key != "ppt_learning_rate"], "with freeze_plm")

@@ -38,6 +38,12 @@ def _is_paddle3d(keys: _Keys) -> bool:
 
 
 _OLD_PADDLECLAS = Form("PaddleClas before 2.2", lambda keys: keys.has("OPTIMIZER.function", "LEARNING_RATE"))
+_PADDLEX = Form(
+    "PaddleX",
+    lambda keys: keys.has("Global.model", "Global.mode"),
+    "its optimizer is in the suite's config that PaddleX makes of it. To check that, write "
+    "`paddle-lr run --dry-run` in place of `python` in your training command",
+)
 _FORMS = (
     Form("PaddleOCR before 2.0", lambda keys: keys.has("Optimizer.function")),
     Form(
@@ -56,22 +62,19 @@ _FORMS = (
     Form("Paddle3D", _is_paddle3d),
     Form("PaddleSpeech", lambda keys: any(map(keys.has, _SPEECH_KEYS))),
     Form("PaddleRec", lambda keys: keys.has("runner", "hyper_parameters")),
-    Form(
-        "PaddleX",
-        lambda keys: keys.has("Global.model", "Global.mode"),
-        "it holds no optimizer. Give the suite's config that PaddleX makes of it",
-    ),
+    _PADDLEX,
 )
 
 
 def unsupported_form(config: Mapping[str, Any]) -> Form | None:
-    """Return the unsupported form that fits, if any. A file with our section is ours, whatever else it has."""
+    """Return the unsupported form that fits, if any. A file with our section is otherwise ours."""
     keys = _Keys(config)
-    forms = (_OLD_PADDLECLAS,) if SECTION in config else _FORMS
+    forms = (_OLD_PADDLECLAS, _PADDLEX) if SECTION in config else _FORMS
     return next((form for form in forms if form.fits(keys)), None)
 
 
 def refuse_unsupported(config: Mapping[str, Any], root: Place) -> None:
     if form := unsupported_form(config):
-        problem = f"this is a file of {form.name}, which is not supported; {form.remedy}"
+        verdict = "cannot be read alone" if form is _PADDLEX else "is not supported"
+        problem = f"this is a file of {form.name}, which {verdict}; {form.remedy}"
         raise root.error(problem, kind=NotSupported)

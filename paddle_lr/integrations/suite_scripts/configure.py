@@ -15,20 +15,24 @@ _HOOKS = {
     "ppcls.engine.engine": ("paddleclas", "take_over"),
     "ppdet.optimizer": ("paddledetection", "take_over"),
     "ppdet.utils.checkpoint": ("paddledetection", "follow_resume"),
+    "paddleseg.core.train": ("paddleseg", "follow_training"),
     "paddleseg.cvlibs.builder": ("paddleseg", "take_over"),
     "paddleseg.utils.utils": ("paddleseg", "follow_resume"),
     "ppocr.optimizer": ("paddleocr", "take_over"),
     "ppocr.utils.save_load": ("paddleocr", "follow_resume"),
+    "ppocr.utils.ema": ("paddleocr", "follow_average"),
     "paddlevideo.tasks.train": ("paddlevideo", "take_over"),
+    "paddlex.utils.config": ("paddlex", "read_section"),
+    "paddlex.repo_apis.base.runner": ("paddlex", "pass_on"),
 }
 
 
 def configure_suite() -> None:
     """Make a suite's training script build its optimizer and scheduler with paddle_lr. It takes no arguments.
 
-    It is for PaddleClas, PaddleDetection, PaddleYOLO, PaddleSeg, PaddleOCR and PaddleVideo. Call it anywhere before the
-    script builds its optimizer. If the script then updates weights with another one, that is a `RuntimeError`.
-    `paddle-lr run SCRIPT` does the same for a script that you do not want to change.
+    It is for PaddleClas, PaddleDetection, PaddleYOLO, PaddleSeg, PaddleOCR, PaddleVideo and PaddleX. Call it anywhere
+    before the script builds its optimizer. If the script then updates weights with another one, that is a
+    `RuntimeError`. `paddle-lr run SCRIPT` does the same without a change to the script.
 
     Example:
         >>> import paddle_lr

@@ -9,16 +9,20 @@ from typing import Any
 
 import paddle
 
-from ...config.placed import SECTION
+from ...config.errors import ConfigError
 from ...config.values import setting
 from ...optim.settings.names import Model
 from ...paddle_internals.layers import direct_parameters
 from ...schedules.adapters import has_plateau
 from ...schedules.scheduler import Scheduler
+from ...suites.dialects import suite_of
 from ...suites.plans import one_by_one
 from ..monitoring import follow_metric
 from .guard import Takeovers
-from .takeover import Takeover, config_around, following, run_of
+from .patching import config_around
+from .range_test import ENDLESS, save_nothing
+from .script_config import with_overrides
+from .takeover import Host, Takeover, following, run_of
 
 
 class ReduceOnPlateau:
@@ -36,25 +40,29 @@ class ReduceOnPlateau:
 
 
 def take_over(takeovers: Takeovers, engine: Any) -> None:
-    engine.build_optimizer = partial(_build, takeovers, engine.logger)
+    engine.build_optimizer = partial(_build, takeovers, engine)
     engine.init_model = following(takeovers, engine.init_model, lambda state: (state or {}).get("epoch", 0))
 
 
 def _build(
-    takeovers: Takeovers, log: Any, part: Any, epochs: int, step_each_epoch: int, model_list: Sequence[Any]
+    takeovers: Takeovers, engine: Any, part: Any, epochs: int, step_each_epoch: int, model_list: Sequence[Any]
 ) -> tuple[Any, Any]:
-    config = config_around("Optimizer", part)
+    live_config = config_around("Optimizer", part)
+    config = with_overrides(live_config, takeovers.overrides)
+    accumulate = setting(config, "Global.update_freq") or 1
     batch_size = setting(config, "DataLoader.Train.sampler.batch_size")
-    if batch_size:
-        batch_size *= setting(config, "Global.update_freq") or 1
+    run = run_of(step_each_epoch, epochs)
+    ema_key = "`EMA: {decay: 0.9999}`"
+    host = Host(run, batch_size and batch_size * accumulate, engine.logger, ema_key, (accumulate, "Global.update_freq"))
     gets_metrics = bool(setting(config, "Global.eval_during_train"))
     optimizers = []
     schedulers = []
     listeners = []
     single_configs = one_by_one(config)
-    for single_config in single_configs:
-        run = run_of(step_each_epoch, epochs)
-        takeover = Takeover(takeovers, single_config, run, batch_size, log, "`EMA: {decay: 0.9999}`")
+    if takeovers.is_range_test and len(single_configs) > 1:
+        raise ConfigError("has several optimizers, and the range test finds the rate of only one", "Optimizer")
+    for index, single_config in enumerate(single_configs):
+        takeover = Takeover(takeovers, config, host, index)
         model = _in_scope(_scope_of(single_config), *model_list)
         schedulers.append(takeover.scheduler)
         if has_plateau(takeover.scheduler):
@@ -63,11 +71,19 @@ def _build(
                 follow_metric(takeover.scheduler, "accuracy")
         is_last = single_config is single_configs[-1]
         optimizers.append(takeover.build(model, gets_metrics=gets_metrics, is_last=is_last))
+    if takeovers.is_range_test:
+        _prepare_range_test(live_config, engine)
     return optimizers, schedulers + listeners
 
 
+def _prepare_range_test(config: Any, engine: Any) -> None:
+    config["Global"].update(epochs=ENDLESS, eval_during_train=False, uniform_output_enabled=False)
+    if hasattr(engine, "save_load"):
+        engine.save_load.save_model = save_nothing
+
+
 def _scope_of(config: Mapping[str, Any]) -> str:
-    settings = {} if SECTION in config else config["Optimizer"]
+    settings = config["Optimizer"] if suite_of(config) else {}
     if isinstance(settings, list):
         (settings,) = settings[0].values()
     return settings.get("scope", "all")

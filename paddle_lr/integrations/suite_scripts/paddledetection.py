@@ -6,10 +6,17 @@ import sys
 from typing import Any
 
 from ...config.values import setting
-from ...paddle_internals.optimizers import hold_momentum
+from ...paddle_internals.optimizers import snapshot_momentum
 from ...suites.paddledetection import YOLO_ARCHITECTURES
+from .accumulation import once_an_update
 from .guard import Takeovers
-from .takeover import Takeover, following, replace_everywhere, run_of
+from .patching import replace_everywhere
+from .range_test import ENDLESS
+from .script_config import with_overrides
+from .takeover import Host, Takeover, following, run_of
+
+# Their losses are multiplied by the batch size.
+_SUMMING = ("YOLOv5", "YOLOv7", "YOLOv8")
 
 
 def take_over(takeovers: Takeovers, optimizers: Any) -> None:
@@ -18,20 +25,28 @@ def take_over(takeovers: Takeovers, optimizers: Any) -> None:
     by_scheduler: dict[Any, Takeover] = {}
 
     def build_scheduler(_: Any, step_per_epoch: int) -> Any:
-        batch_size = setting(config, "TrainReader.batch_size")
         run = run_of(step_per_epoch, config["epoch"])
-        takeover = Takeover(takeovers, config, run, batch_size, log, "`use_ema: true`")
+        batch_size = setting(config, "TrainReader.batch_size")
+        host = Host(run, batch_size, log, "`use_ema: true`", sums_batches=config.get("architecture") in _SUMMING)
+        takeover = Takeover(takeovers, with_overrides(config, takeovers.overrides), host)
         by_scheduler[takeover.scheduler] = takeover
         return takeover.scheduler
 
     def build_optimizer(_: Any, learning_rate: Any, model: Any) -> Any:
-        optimizer = by_scheduler[learning_rate].build(model)
+        takeover = by_scheduler[learning_rate]
+        optimizer = takeover.build(model)
         if config.get("architecture") in YOLO_ARCHITECTURES:
-            hold_momentum(optimizer)
+            takeover.before_update = snapshot_momentum(optimizer)
+        if takeovers.is_range_test:
+            config.update(epoch=ENDLESS, snapshot_epoch=ENDLESS, save_dir=takeovers.scratch, use_vdl=False)
         return optimizer
 
     optimizers.LearningRate.__call__ = build_scheduler
     optimizers.OptimizerBuilder.__call__ = build_optimizer
+    for name in ("ModelEMA", "SimpleModelEMA"):
+        average = getattr(sys.modules.get("ppdet.optimizer.ema"), name, None)
+        if average:
+            average.update = once_an_update(takeovers, average.update)
 
 
 def follow_resume(takeovers: Takeovers, checkpoints: Any) -> None:

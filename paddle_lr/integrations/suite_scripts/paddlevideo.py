@@ -11,7 +11,10 @@ from ...config.placed import SECTION
 from ...config.values import setting
 from ...schedules.scheduler import Scheduler
 from .guard import Takeovers
-from .takeover import Takeover, config_around, following, run_of
+from .patching import config_around
+from .range_test import ENDLESS, save_nothing
+from .script_config import with_overrides
+from .takeover import Host, Takeover, following, run_of
 
 
 class _Batches:
@@ -43,6 +46,8 @@ class _AfterEachBatch(dict[str, Any]):
 def take_over(takeovers: Takeovers, training: Any) -> None:
     training.build_lr = _Batches
     training.build_optimizer = partial(_build, takeovers, training.get_logger)
+    if takeovers.is_range_test:
+        training.save = save_nothing
 
 
 def _build(
@@ -54,14 +59,16 @@ def _build(
     use_amp: bool = False,
     amp_level: Any = None,
 ) -> Any:
-    config = config_around(SECTION, section)
-    rate = section["learning_rate"]
+    live_config = config_around(SECTION, section)
+    config = with_overrides(live_config, takeovers.overrides)
+    rate = config[SECTION]["learning_rate"]
     accumulate = setting(config, "GRADIENT_ACCUMULATION.num_iters") or 1
     counts_batches = accumulate > 1 and _is_the_suites_own(rate)
     batches.window = 1 if counts_batches else accumulate
     run = run_of(batches.per_epoch // batches.window, config["epochs"])
     batch_size = (setting(config, "DATASET.batch_size") or 8) * accumulate
-    takeover = Takeover(takeovers, config, run, batch_size, get_logger("paddlevideo"), None)
+    host = Host(run, batch_size, get_logger("paddlevideo"), None, (accumulate, "GRADIENT_ACCUMULATION"))
+    takeover = Takeover(takeovers, config, host)
     batches.scheduler = takeover.scheduler
     if counts_batches:
         takeover.scheduler.loop_watch = None
@@ -70,6 +77,8 @@ def _build(
             "to count updates, use a schedule such as WarmupCosine"
         )
     optimizer = takeover.build(model, master_weights=needs_master_weights(use_amp, amp_level))
+    if takeovers.is_range_test:
+        live_config.update(epochs=ENDLESS, val_interval=ENDLESS)
     constant = {"name": "ConstScheduleWithWarmup", "learning_rate": rate, "warmup": 0}
     section["learning_rate"] = _AfterEachBatch(rate if isinstance(rate, Mapping) else constant)
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
+import json
 import math
+import os
 import re
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial, wraps
+from typing import Any, NamedTuple
 
 import paddle
 
 from ...builders.optimizer import optimizer_of
-from ...builders.section import checked_plan, reviewed_schedule_of, whole_section
-from ...config.errors import ConfigError, Finding
-from ...config.section import EMA
+from ...builders.review import peaks_in_run, review_schedules
+from ...builders.section import checked_plan, schedule_of, whole_section
+from ...builders.small_batch import Recipe, recipe_in, warn_of_small_batch
+from ...config.errors import ConfigError, ConfigWarning, Finding
+from ...config.placed import SECTION
+from ...config.section import EMA, accumulate_in
 from ...config.timeline import Timeline
 from ...optim.averaged_weights import averaged_tensors
 from ...optim.settings.description import describe
@@ -27,45 +30,112 @@ from ...optim.settings.table import has_ema
 from ...optim.state import SCHEDULER, by_parameter
 from ...optim.updater import stage_state
 from ...paddle_internals.accumulators import parameters_of
-from ...paddle_internals.optimizers import after_each_update, before_first_update, replaced
+from ...paddle_internals.optimizers import Gradients, around_updates, replaced
+from ...schedules import analysis
 from ...schedules.adapters import has_plateau
+from ...schedules.scheduler import Scheduler
+from ...suites.overrides import Override
+from ...suites.plans import Plan, one_by_one
+from .accumulation import Windows
 from .dead_runs import stop_if_dead
-from .guard import EndOfDryRun, Takeovers
+from .fixes import Fixer
+from .guard import EndOfScript, Takeovers
+from .paddlex import RECIPE_VARIABLE
+from .range_test import ScriptRangeTest
+from .script_config import config_file, with_overrides
 
 _KEY_OF_AN_AVERAGE = re.compile(r"_(ema|z)_[0-9]+$")
+
+
+class Host(NamedTuple):
+    """What an adapter knows of its script.
+
+    Attributes:
+        run: The script's timeline, in its own steps.
+        batch_size: The samples that one rank puts into such a step.
+        log: A logger.
+        ema_key: The suite's own way to ask for an average of the weights, if it has one.
+        accumulation: If the suite accumulates by itself, the batches in a step and the key that says so.
+        sums_batches: Whether the loss grows with the batch size, so that `accumulate` must not average.
+        skipped_batches: The batches that the script counts in an epoch, and leaves out.
+    """
+
+    run: Timeline
+    batch_size: int | None
+    log: Any
+    ema_key: str | None
+    accumulation: tuple[int, str] | None = None
+    sums_batches: bool = False
+    skipped_batches: int = 0
 
 
 class Takeover:
     """Build an optimizer and its scheduler in a suite's place. The takeover then joins `takeovers`.
 
-    `run` is the script's timeline, and `batch_size` the samples that one rank puts into an update. `log` is a logger.
-    `ema_key` is the suite's own way to ask for an average of the weights, if it has one.
+    `config` has the command's overrides. If it lists several optimizers, `index` chooses one.
+
+    Attributes:
+        before_update: Is called before each update.
     """
 
     optimizer: Any
 
-    def __init__(
-        self,
-        takeovers: Takeovers,
-        config: Mapping[str, Any],
-        run: Timeline,
-        batch_size: int | None,
-        log: Any,
-        ema_key: str | None,
-    ) -> None:
+    def __init__(self, takeovers: Takeovers, config: Mapping[str, Any], host: Host, index: int = 0) -> None:
         self._takeovers = takeovers
-        self._log = log
-        self._run = run
-        self._ema_key = ema_key
+        self._host = host
+        self._config = config
+        self._index = index
+        self._log = host.log
         self._has_saved_average = False
+        self._must_check_average = False
         self._saved_scheduler: Mapping[str, Any] | None = None
-        self._global_batch_size = batch_size and batch_size * paddle.distributed.get_world_size()
+        self._is_planned = False
+        self.before_update: Callable[[], None] = lambda: None
+        size = 1 if host.accumulation else accumulate_in(config) or 1
+        self.windows = None if size == 1 else _windows_of(host, size)
+        self._run = _in_updates(self.windows, host.run) if self.windows else host.run
+        self._global_batch_size = host.batch_size and host.batch_size * size * paddle.distributed.get_world_size()
+        self._recipe = _recipe()
         with self.logged():
-            self.plan = checked_plan(config, Timeline(run.num_iters))._replace(timeline=run)
+            self.plan, self.scheduler = self._reviewed(config)
             self.section = whole_section(self.plan)
-            self.scheduler = reviewed_schedule_of(self.plan, self._global_batch_size)
+            if host.accumulation:
+                self.section.require_accumulate(*host.accumulation)
+            self._is_planned = True
         if self.scheduler.loop_watch:
             self.scheduler.loop_watch.report = self.warn
+        self.range_test = ScriptRangeTest(self.scheduler) if takeovers.is_range_test else None
+        if self.range_test:
+            self.scheduler = self.range_test.scheduler
+
+    def _reviewed(self, config: Mapping[str, Any]) -> tuple[Plan, Scheduler]:
+        plan = checked_plan(one_by_one(config)[self._index], Timeline(self._run.num_iters))
+        plan = plan._replace(timeline=self._run)
+        scheduler = schedule_of(plan, self._global_batch_size)
+        if not self._takeovers.is_range_test:  # It follows no schedule.
+            review_schedules(plan, scheduler)
+            if self._recipe and self._global_batch_size:
+                warn_of_small_batch(self._recipe, plan, scheduler, self._global_batch_size)
+        return plan, scheduler
+
+    @property
+    def batch_factor(self) -> float:
+        """What `scale_lr` multiplies the rates by."""
+        return self.section.scale_lr.factor(self._global_batch_size) if self.section.scale_lr else 1.0
+
+    @cached_property
+    def _fixer(self) -> Fixer:
+        def review(options: Sequence[Override]) -> None:
+            whole_section(self._reviewed(with_overrides(self._config, options))[0])
+
+        is_alone = len(one_by_one(self._config)) == 1
+        peak = analysis.peak(self.scheduler.curve) / self.batch_factor if is_alone else None
+        return Fixer(self._config, self._run, review, peak)
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether the last batch ended in an update."""
+        return self.windows is None or self.windows.has_updated
 
     def build(
         self, model: Model, *, master_weights: bool = False, gets_metrics: bool = False, is_last: bool = True
@@ -74,25 +144,54 @@ class Takeover:
         with self.logged():
             self.optimizer = optimizer_of(self.section, self.scheduler, model, master_weights)
         self._takeovers.built.append(self)
-        after_each_update(self.optimizer, stop_if_dead)
-        if averaged_tensors(self.optimizer):  # Only by then is it known whether the script resumes.
-            before_first_update(self.optimizer, self._refuse_average)
+        around_updates(self.optimizer, self._on_step)
+        if self.windows and not self.range_test:
+            self.windows.gate(self.scheduler)
+        self._must_check_average = bool(averaged_tensors(self.optimizer))
         if has_plateau(self.scheduler) and not gets_metrics:
             self.warn(
                 "ReduceOnPlateau gets no metric in this run, so it never lowers the learning rate; "
                 "choose another schedule"
             )
-        length = f"{math.ceil(self._run.updates or 0)} updates"
+        self._announce()
+        if self._takeovers.is_dry_run and self._must_check_average:
+            self._refuse_average()
+        if self._takeovers.is_dry_run and is_last:
+            raise EndOfScript
+        return self.optimizer
+
+    def _announce(self) -> None:
+        if self.range_test:
+            self._log.info(f"paddle_lr: the range test makes up to {self.range_test.sweep.steps} updates")
+            return
+        length = f"{self._run.whole_updates} updates"
         if self._run.num_iters:
             length += f", {self._run.num_iters} an epoch"
         if self._global_batch_size:
             length += f", with a global batch of {self._global_batch_size}"
-        self._log.info(f"paddle_lr: built the optimizer for {length}. The first update:\n{describe(self.optimizer)}")
-        if self._takeovers.is_dry_run and averaged_tensors(self.optimizer):
+        if self.windows:
+            length += f" ({self.windows.size} batches in each update)"
+        table = describe(self.optimizer).with_peaks(peaks_in_run(self.plan, self.scheduler))
+        self._log.info(f"paddle_lr: built the optimizer for {length}. The first update:\n{table}")
+
+    def _on_step(self, apply: Callable[[Gradients], Any], gradients: Gradients) -> None:
+        if self.windows:
+            self.windows.add(self.optimizer, gradients, partial(self._update, apply))
+        else:
+            self._update(apply, gradients)
+
+    def _update(self, apply: Callable[[Gradients], Any], gradients: Gradients) -> None:
+        if self._must_check_average:  # Only now is it known whether the script resumes.
             self._refuse_average()
-        if self._takeovers.is_dry_run and is_last:
-            raise EndOfDryRun
-        return self.optimizer
+            self._must_check_average = False
+        self.before_update()
+        if self.range_test:
+            self.range_test.before_update()
+            apply(gradients)
+            self.range_test.after_update()
+        else:
+            apply(gradients)
+            stop_if_dead(self.optimizer)
 
     def _refuse_average(self) -> None:
         """Refuse a new average. The script evaluates and exports the weights that train, out of our reach."""
@@ -102,24 +201,28 @@ class Takeover:
             self.warn(f"{problem}. This run continues, because its checkpoint has an average")
             return
         remedy = "remove `ema`" if is_ema else "choose another optimizer than ScheduleFreeAdamW"
-        instead = f"For an average, use the suite's own {self._ema_key}" if self._ema_key else "The suite keeps none"
+        ema_key = self._host.ema_key
+        instead = f"For an average, use the suite's own {ema_key}" if ema_key else "The suite keeps none"
         raise self.section.place.at(EMA if is_ema else "name").error(f"{problem}; {remedy}. {instead}")
 
     def warn(self, message: object) -> None:
         code = f" [{message.code}]" if isinstance(message, Finding) else ""
-        self._log.warning(f"paddle_lr: {message}{code}")
+        options = self._fixer.options_for(message) if isinstance(message, ConfigWarning) and self._is_planned else ""
+        fix = f". To fix it, add after `paddle-lr run`: {options}" if options else ""
+        self._log.warning(f"paddle_lr: {message}{code}{fix}")
 
     @contextmanager
     def logged(self) -> Iterator[None]:
         """Send warnings to the suite's log, as most suites turn Python's warnings off."""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            try:
+        caught: list[warnings.WarningMessage] = []
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
                 yield
-            finally:
-                distinct = {str(warning.message): warning.message for warning in caught}
-                for message in distinct.values():
-                    self.warn(message)
+        finally:
+            distinct = {str(warning.message): warning.message for warning in caught}
+            for message in distinct.values():
+                self.warn(message)
 
     @contextmanager
     def keeping_position(self) -> Iterator[None]:
@@ -130,7 +233,7 @@ class Takeover:
         restore = self.optimizer.set_state_dict
 
         def restore_tensors(state: Mapping[str, Any]) -> None:
-            if self.plan.suite is None:  # With its own keys, the suite built the same optimizer.
+            if SECTION in self._config:  # With its own keys, the suite built the same optimizer.
                 self._check_state(state)
             restore({**state, SCHEDULER: self.scheduler.state_dict()})
             self._saved_scheduler = state.get(SCHEDULER, {})
@@ -154,17 +257,20 @@ class Takeover:
             ) from None
 
     def resume_after(self, done: int) -> None:
-        """Move the scheduler past `done` epochs, or updates if the script has no epochs.
+        """Move the scheduler past `done` epochs, or batches if the script has no epochs.
 
         Only plateaus come from the saved state.
         """
         scheduler = self.scheduler
         saved = self._saved_scheduler
         self._saved_scheduler = None
-        if saved is None and not done:
+        if self.range_test or (saved is None and not done):
             return
         saved = saved or {}
         step = done * (self._run.num_iters or 1)
+        if self.windows:
+            self.windows.batches = done * (self.windows.period if self._run.num_iters else 1)
+            step = self.windows.step
         clock = {key: value for key, value in scheduler.state_dict().items() if key in ("iter_step", "num_iters")}
         state = {**saved.get("LinearWarmup_LR", saved), **clock, "last_epoch": scheduler.first_step + step}
         with self.logged():
@@ -180,10 +286,28 @@ class Takeover:
             )
 
 
+def _windows_of(host: Host, size: int) -> Windows:
+    period = host.run.num_iters - host.skipped_batches if host.run.num_iters else host.run.whole_updates
+    return Windows(size, max(1, period), host.sums_batches)
+
+
+def _in_updates(windows: Windows, run: Timeline) -> Timeline:
+    updates = math.ceil(windows.period / windows.size)
+    return replace(run, num_iters=updates) if run.num_iters else replace(run, max_steps=updates)
+
+
+def _recipe() -> Recipe | None:
+    from_paddlex = os.environ.get(RECIPE_VARIABLE)
+    if from_paddlex:
+        return Recipe(*json.loads(from_paddlex))
+    file = config_file()
+    return recipe_in(file) if file else None
+
+
 def following(takeovers: Takeovers, load: Callable[..., Any], done_by: Callable[[Any], int]) -> Callable[..., Any]:
     """Wrap a suite's function that resumes. `done_by` reads from its result how far the run has come."""
 
-    @functools.wraps(load)
+    @wraps(load)
     def load_and_follow(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for takeover in takeovers.built:
@@ -200,27 +324,3 @@ def run_of(num_iters: int, epochs: Any) -> Timeline:
     if num_iters < 1:
         raise ConfigError("an epoch has no update: the training data is smaller than one batch. Lower the batch size")
     return Timeline.given(num_iters, epochs)
-
-
-def replace_everywhere(module: ModuleType, name: str, new: Any) -> None:
-    """Replace an attribute of `module`, also in the modules that imported it by name, such as the script."""
-    old = getattr(module, name)
-    for other in [module, *sys.modules.values()]:
-        if type(other) is ModuleType and vars(other).get(name) is old:
-            setattr(other, name, new)
-
-
-def config_around(key: str, part: Any) -> Any:
-    """Return the config that has `part` under `key`.
-
-    A suite gives its builder only that part. The whole is a variable of a caller, or an attribute of its `self`.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_back:
-        frame = frame.f_back
-        variables = frame.f_locals
-        attributes = getattr(variables.get("self"), "__dict__", {})
-        for value in (*variables.values(), *attributes.values()):
-            if isinstance(value, dict) and value.get(key) is part:
-                return value
-    raise RuntimeError(f"paddle_lr cannot find the config that {key} belongs to; pass config[{key!r}], not a copy")

@@ -81,7 +81,7 @@ def _clip_sets(states: Sequence[ParameterState], table: Table, clip: Any) -> lis
     """Number the sets of gradients that share a norm, from 1 on. A gradient that is not clipped gets 0."""
     keys: Sequence[Any] = states
     if type(clip) in _BY_GLOBAL_NORM:
-        keys = [table.settings_of(state.whole).group if table.clip_groups else None for state in states]
+        keys = [table.settings_of(state.whole).clip_group if table.clip_groups else None for state in states]
     elif type(clip) not in _BY_OWN_NORM:
         return []
     numbers: dict[Any, int] = {}

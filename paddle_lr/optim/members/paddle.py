@@ -55,6 +55,7 @@ class PaddleMember(Member):
         may_be_split = is_paddles_lamb and paddle.distributed.get_world_size() > 1
         self.lamb_splits = Splits(table.parameters) if may_be_split else None
         self._decays_name = option_of(optimizer, _DECAYS_NAME)
+        self._has_rescale_in_a_row = any(_RESCALE in settings.arguments for settings in table.settings)
         self._has_distributed_tensors = any(parameter.is_dist() for parameter in table.parameters)
 
     def select(self, gradients: Gradients, clip: Any) -> Gradients:
@@ -122,8 +123,7 @@ class PaddleMember(Member):
         return [(tensor, self._rescaled(tensor, gradient)) for tensor, gradient in gradients]
 
     def _has_rescale(self) -> bool:
-        is_in_a_row = any(_RESCALE in settings.arguments for settings in self.table.settings)
-        return is_in_a_row or option_of(self.optimizer, _RESCALE) != 1
+        return self._has_rescale_in_a_row or option_of(self.optimizer, _RESCALE) != 1
 
     def _rescaled(self, tensor: paddle.Tensor, gradient: Any) -> Any:
         if gradient is None or not tensor.place.is_cpu_place() or optimizers.momentum_rescales_on_cpu():
@@ -178,16 +178,28 @@ class PaddleMember(Member):
         return self.plain_class.state_dict(self.optimizer)
 
     def load_lazily(self, flat_state: Mapping[str, Any]) -> bool:
-        """Paddle's own method cannot take a compact state, one without masters, or masters that are arrays."""
+        """Paddle's own method cannot take a compact state, an incomplete one, or masters that are arrays."""
         masters = flat_state.get(state.MASTERS) or {}
         if state.is_compact(flat_state) or not all(map(paddle.is_tensor, masters.values())):
             return False
         lacks_masters = optimizers.keeps_masters(self.optimizer) and not masters
         if lacks_masters and any(is_half(tensor) and not tensor.stop_gradient for tensor in self.state_tensors()):
             return False
+        if self._lacks_parameters(flat_state):
+            return False
         self.plain_class.set_state_dict(self.optimizer, dict(flat_state))
         self.masters.forget_edits()
         return True
+
+    def _lacks_parameters(self, flat_state: Mapping[str, Any]) -> bool:
+        """Say whether the state is of only some of the parameters that train, as when others were frozen."""
+        tensors = list(self.state_tensors())
+        try:
+            saved = state.by_tensor(flat_state, tensors)
+        except ValueError:  # A user's class may have keys of its own.
+            return False
+        missing = [tensor for tensor in tensors if tensor not in saved and not tensor.stop_gradient]
+        return bool(saved) and any(not self.table.settings_of(tensor).is_frozen for tensor in missing)
 
     def stage(self, saved: TensorState) -> Commit:
         fill = state.stage_accumulators(self.optimizer, self.plain_class, saved, self.table.name_of)

@@ -212,7 +212,7 @@ class PaddleHooks(UpdaterOwner):
             return super()._append_optimize_op(block, param_and_grad)
         parameter = param_and_grad[0]
         state = self.row_state_of(parameter)
-        if state.settings.is_frozen:
+        if state.settings.is_frozen_now:
             return None
         if state.settings.is_exempt and getattr(parameter, "regularizer", None) is not None:
             with replaced(parameter, {"regularizer": None}):  # Momentum's op would read it.

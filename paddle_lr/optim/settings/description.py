@@ -14,7 +14,7 @@ from ...config.errors import printable
 from ...config.settings import DEFAULT
 from ...paddle_internals import fleet
 from ...paddle_internals.optimizers import coefficient_of, copy_rate, innermost, rate_attribute_of, scheduler_of
-from ...schedules.section_scheduler import SectionScheduler, readings_of
+from ...schedules.section_scheduler import SectionScheduler, StagedScheduler, readings_of, thaws_of
 from ..members.base import Member
 from ..members.row_view import section_regularizer
 from ..traits import traits_of
@@ -42,7 +42,8 @@ class ParameterSettings:
 class _Entry(NamedTuple):
     """What is printed about one parameter.
 
-    `factor` tells rows apart that have one rate for now, as all do at the start of a warm-up.
+    `factor` tells rows apart that have one rate for now, as all do at the start of a warm-up. `rate_group` is the
+    group whose curve the parameter follows, if it ever trains.
     """
 
     name: str
@@ -50,6 +51,7 @@ class _Entry(NamedTuple):
     factor: float
     remark: str
     elements: int
+    rate_group: str = ""
 
 
 class Description(Mapping[str, ParameterSettings]):
@@ -68,17 +70,23 @@ class Description(Mapping[str, ParameterSettings]):
         return len(self._entries)
 
     def __repr__(self) -> str:
+        return self.with_peaks({})
+
+    def with_peaks(self, peaks: Mapping[str, float]) -> str:
+        """Return the table, with a column for the highest rate of each line. `peaks` has those of the groups."""
         entries = list(self._entries.values())
-        clusters = _clustered(entries, lambda entry: (*_kind(entry), entry.factor, entry.settings.learning_rate))
+        clusters = _clustered(
+            entries, lambda entry: (*_kind(entry), entry.factor, entry.settings.learning_rate, entry.rate_group)
+        )
         if len(clusters) > _MOST_LINES:
             clusters = _clustered(entries, _kind)
         if len(clusters) > _MOST_LINES:
-            lines = [_line(cluster) for cluster in clusters[: _MOST_LINES - 1]]
+            lines = [_line(cluster, peaks) for cluster in clusters[: _MOST_LINES - 1]]
             left_out = clusters[_MOST_LINES - 1 :]
             left_out_entries = [entry for cluster in left_out for entry in cluster]
             lines.append({"group": f"({len(left_out):,} more lines)", **_counts(left_out_entries)})
         else:
-            lines = [_line(cluster) for cluster in clusters]
+            lines = [_line(cluster, peaks) for cluster in clusters]
         lines.append({"group": "total", **_counts(entries)})
         return _printed(lines)
 
@@ -136,7 +144,9 @@ def group_lrs(optimizer: Any) -> dict[str, float]:
     inner = innermost(optimizer)
     scheduler = scheduler_of(inner)
     if isinstance(scheduler, SectionScheduler):
-        return dict(readings_of(scheduler, scheduler.timing).rates)
+        rates = readings_of(scheduler, scheduler.timing).rates
+        waiting = scheduler.waiting if isinstance(scheduler, StagedScheduler) else ()
+        return {group: 0.0 if group in waiting else rate for group, rate in rates.items()}
     return {DEFAULT: float(inner.get_lr())}
 
 
@@ -153,12 +163,16 @@ def _entry(row: Row, member: Member) -> _Entry:
     factor = settings.layer_factor
     if isinstance(multiplier, (int, float)):
         factor *= multiplier
+    if settings.thaw and settings.thaw.is_pending:
+        step = thaws_of(scheduler_of(member.optimizer))[settings.thaw.group]
+        still = ParameterSettings(settings.group, applied.rule_name, 0.0, 0.0, {})
+        return _Entry(name, still, factor, f"frozen until step {step:,}", elements, settings.rate_group)
     remarks = [f"{key} {_number(value)}" for key, value in applied.arguments.items()]
     remarks += ["L1"] if isinstance(applied.decay, L1Strength) else _decay_remarks(member.optimizer, row)
     described = ParameterSettings(
         settings.group, applied.rule_name, applied.rate, float(applied.decay), applied.arguments
     )
-    return _Entry(name, described, factor, ", ".join(remarks), elements)
+    return _Entry(name, described, factor, ", ".join(remarks), elements, settings.rate_group)
 
 
 def _number(value: float) -> str:
@@ -193,13 +207,15 @@ def _clustered(entries: Iterable[_Entry], key_of: Callable[[_Entry], Hashable]) 
     return [cluster for clusters in groups.values() for cluster in clusters.values()]
 
 
-def _line(entries: Sequence[_Entry]) -> dict[str, str]:
-    name, settings, _, remark, _ = entries[0]
+def _line(entries: Sequence[_Entry], peaks: Mapping[str, float]) -> dict[str, str]:
+    name, settings, _, remark, *_ = entries[0]
+    highest = [peaks[entry.rate_group] * entry.factor for entry in entries if entry.rate_group in peaks]
     factors = _range([entry.factor for entry in entries])
     return {
         "group": _short(settings.group),
         "optimizer": _short(settings.optimizer),
         "learning rate": _range([entry.settings.learning_rate for entry in entries]),
+        "peak": _range(highest) if highest else "",
         "factor": "" if factors == "1" else factors,
         "weight decay": f"{settings.weight_decay:.4g}",
         "also": remark,

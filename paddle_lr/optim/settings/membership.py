@@ -6,29 +6,49 @@ import difflib
 import fnmatch
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
+from typing import NamedTuple
 
 from ...config.errors import shown
 from ...config.groups import Group
 from .names import ModelIndex
 
 
-def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
-    """Map each parameter's name to the first group that matches it. A parameter that none matches is left out."""
+class Membership(NamedTuple):
+    """Both map the names of parameters to groups, and leave out those without one.
+
+    `owners` has the first group that matches, and `bases` the first of those without `inherit`.
+    """
+
+    owners: Mapping[str, Group]
+    bases: Mapping[str, Group]
+
+    def deciding(self, writes: Callable[[Group], object]) -> dict[str, Group]:
+        """Map each name to the group that decides on one setting. `writes` says whether a group has it."""
+        return {name: group if writes(group) else self.bases.get(name, group) for name, group in self.owners.items()}
+
+    @property
+    def freezers(self) -> dict[str, Group]:
+        return self.deciding(lambda group: group.starts_frozen or group.must_train)
+
+
+def membership_of(groups: Iterable[Group], model: ModelIndex) -> Membership:
     names = _Names(list(model.parameters))
     owners: dict[str, Group] = {}
+    bases: dict[str, Group] = {}
     taken_by_type: set[str] = set()
     for group in groups:
         by_type = set(_matched_by_type(group, model))
         matches = {*_matched_by_name(group, names), *by_type}
-        lost = {name for name in matches if name in owners}
-        thawed = [name for name in sorted(lost) if not (owners[name].is_frozen or owners[name].must_train)]
+        taken = {name for name in matches if name in owners}
+        lost = taken if group.inherits else {name for name in matches if name in bases}
+        thawed = [name for name in sorted(lost) if not (owners[name].starts_frozen or owners[name].must_train)]
         by_accident = [name for name in thawed if name in taken_by_type]
         doubtful = [name for name in thawed if name in by_type]
-        if group.is_frozen and by_accident:
+        if group.starts_frozen and by_accident:
             raise group.place.error(_not_frozen(by_accident, owners))
-        if group.is_frozen and doubtful:
+        if group.starts_frozen and doubtful:
             group.place.warn(_not_frozen(doubtful, owners), "other")
         elif matches and lost == matches:
             group.place.warn(
@@ -36,9 +56,11 @@ def owners_of(groups: Iterable[Group], model: ModelIndex) -> dict[str, Group]:
                 "Put it earlier, or remove it",
                 "other",
             )
-        owners.update(dict.fromkeys(matches - lost, group))
-        taken_by_type |= by_type - lost
-    return owners
+        owners.update(dict.fromkeys(matches - taken, group))
+        if not group.inherits:
+            bases.update(dict.fromkeys(matches - lost, group))
+        taken_by_type |= by_type - taken
+    return Membership(owners, bases)
 
 
 def _not_frozen(names: list[str], owners: dict[str, Group]) -> str:

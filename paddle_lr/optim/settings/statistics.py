@@ -15,7 +15,11 @@ _HELD_BY_DEFAULT = "_has_statistics_held_by_default"
 
 def settle_statistics(model: ModelIndex, owners: Mapping[str, Group]) -> None:
     """Hold the running statistics of the frozen groups. This changes the model, so it comes last."""
-    choices = {norm.path: group.freeze_statistics for norm, group in _frozen_norms(model, owners)}
+    choices = {
+        norm.path: groups[0].freeze_statistics
+        for norm, groups in frozen_norms(model, owners)
+        if all(group.is_frozen for group in groups)
+    }
     for path, layer, names in model.layers:
         choice = choices.get(path, False)
         if choice is False:  # An earlier section may have held what now trains.
@@ -33,7 +37,7 @@ def refuse_held_statistics(table: Table) -> None:
     Call this at the first update. Two sections for one model may take turns, or be the stages of a run.
     """
     for name, parameter, settings in table.rows:
-        if getattr(parameter, _HELD_BY_DEFAULT, False) and not (settings.is_frozen or parameter.stop_gradient):
+        if getattr(parameter, _HELD_BY_DEFAULT, False) and not (settings.is_frozen_now or parameter.stop_gradient):
             raise ValueError(
                 f"this optimizer trains {printable(name)}, but a section that was built later freezes that BatchNorm "
                 "and holds its statistics. If the two optimizers take turns, write `freeze_statistics: false` in the "
@@ -41,15 +45,15 @@ def refuse_held_statistics(table: Table) -> None:
             )
 
 
-def _frozen_norms(model: ModelIndex, owners: Mapping[str, Group]) -> Iterator[tuple[Sublayer, Group]]:
-    """Yield each frozen BatchNorm with its group, which has either its statistics, or its weight and bias."""
+def frozen_norms(model: ModelIndex, owners: Mapping[str, Group]) -> Iterator[tuple[Sublayer, list[Group]]]:
+    """Yield each BatchNorm that starts frozen, with the groups of its statistics, or else of its weight and bias."""
     for sublayer in model.layers:
         mean = running_mean_of(sublayer.layer)
         if mean is None:
             continue
         for tensors in ([mean], [sublayer.layer.weight, sublayer.layer.bias]):
             identities = set(map(id, tensors))
-            groups = [owners.get(name) for name in sublayer.parameters if id(model.parameters[name]) in identities]
-            if groups and groups[0] and all(group and group.is_frozen for group in groups):
-                yield sublayer, groups[0]
+            names = [name for name in sublayer.parameters if id(model.parameters[name]) in identities]
+            if names and all(name in owners and owners[name].starts_frozen for name in names):
+                yield sublayer, [owners[name] for name in names]
                 break

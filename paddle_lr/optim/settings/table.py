@@ -22,13 +22,21 @@ if TYPE_CHECKING:
 _NO_CURVES = Readings(0, None, {}, {})
 
 
+@dataclass(eq=False)
+class Thaw:
+    """The end of a group's `frozen: DURATION`. `Thawing` keeps `is_pending` in line with the scheduler."""
+
+    group: str
+    is_pending: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Settings:
     """What a parameter gets. Rows that get the same settings share one of these.
 
     `decay` and `arguments` are what the row gets in place of its optimizer's own. `owner` is the group that chose the
     optimizer, or `default` for the section. A group that is written in Python may have a `clip`, and its multiplier of
-    the rate is the `layer_factor`.
+    the rate is the `layer_factor`. A group with `inherit` keeps the clip of `base_group`, and perhaps its rate.
     """
 
     group: str
@@ -40,6 +48,21 @@ class Settings:
     decay: Decay | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     clip: Any = None
+    thaw: Thaw | None = None
+    base_group: str | None = None
+    has_base_rate: bool = False
+
+    @property
+    def is_frozen_now(self) -> bool:
+        return self.is_frozen or (self.thaw is not None and self.thaw.is_pending)
+
+    @property
+    def clip_group(self) -> str:
+        return self.base_group or self.group
+
+    @property
+    def rate_group(self) -> str:
+        return self.clip_group if self.has_base_rate else self.group
 
 
 class Values(NamedTuple):
@@ -74,6 +97,7 @@ class Table:
         self.parameters = tuple(row.parameter for row in self.rows)
         self.settings = tuple(dict.fromkeys(row.settings for row in self.rows))
         self.has_frozen = any(settings.is_frozen for settings in self.settings)
+        self.thaws = {settings.thaw for settings in self.settings if settings.thaw}
         self.has_exemptions = any(settings.is_exempt for settings in self.settings)
         self.has_l1 = any(settings.decay and settings.decay.is_l1 for settings in self.settings)
         self.has_arguments = any(settings.arguments for settings in self.settings)
@@ -139,7 +163,7 @@ class Table:
     def values(self, settings: Settings, optimizer: Any) -> Values:
         """Return the values of these settings for the next update of `optimizer`."""
         readings = self.readings(optimizer)
-        rate = float(optimizer.get_lr()) if self.timing is None else readings.rates[settings.group]
+        rate = float(optimizer.get_lr()) if self.timing is None else readings.rates[settings.rate_group]
         decay = None
         if settings.is_exempt:
             decay = 0.0
@@ -157,10 +181,15 @@ class Table:
         return setting_curves(scheduler)[beta1.name].at(scheduler.last_epoch + 1)
 
     def unfrozen(self, pairs: Gradients) -> Gradients:
-        """Return the same list if none of it is frozen."""
-        if not self.has_frozen or self._unfrozen_ids.issuperset(map(id, map(itemgetter(0), pairs))):
+        """Return the same list if none of it is frozen now."""
+        ids = map(id, map(itemgetter(0), pairs))
+        if not self.has_pending_thaw and (not self.has_frozen or self._unfrozen_ids.issuperset(ids)):
             return pairs
-        return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen]
+        return [pair for pair in pairs if not self.settings_of(pair[0]).is_frozen_now]
+
+    @property
+    def has_pending_thaw(self) -> bool:
+        return any(thaw.is_pending for thaw in self.thaws)
 
     def _row_named(self, generated_name: str) -> Row | None:
         name = parameter_name(generated_name)
@@ -213,9 +242,18 @@ def name_in(optimizer: Any, parameter: paddle.Tensor) -> str:
 
 
 def trained_by(optimizer: Any) -> list[paddle.Tensor]:
-    """Return the optimizer's parameters, without those that are frozen or have `stop_gradient`."""
+    """Return the optimizer's parameters, without those that are frozen for good or have `stop_gradient`."""
     table = table_of(optimizer)
     parameters = trainable(all_parameters(optimizer))
     if table and table.has_frozen:
         return [parameter for parameter in parameters if not table.settings_of(parameter).is_frozen]
+    return parameters
+
+
+def updated_by(optimizer: Any) -> list[paddle.Tensor]:
+    """Return those of `trained_by` that the next update moves."""
+    table = table_of(optimizer)
+    parameters = trained_by(optimizer)
+    if table and table.has_pending_thaw:
+        return [parameter for parameter in parameters if not table.settings_of(parameter).is_frozen_now]
     return parameters

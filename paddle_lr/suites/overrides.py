@@ -1,20 +1,24 @@
-"""`-o KEY=VALUE`."""
+"""`-o KEY=VALUE`, and `-o ~KEY`, which removes a key."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Optional
 
 from ..config.errors import Place, nearest, shown
 from ..config.loading import can_merge, merged
-from ..config.placed import PlacedDict, place_of
+from ..config.placed import SECTION, PlacedDict, place_of
 from ..config.reader import read_value
-from ..suites.dialects import RUN_KEYS, SECTIONS, suite_of
-from ..suites.hosted import replaced_keys
+from ..config.section import PEAK
+from .dialects import RUN_KEYS, SECTIONS, suite_of
+from .hosted import replaced_keys
+
+# A dotted path, and the value as YAML. None removes the key.
+Override = tuple[str, Optional[str]]
 
 
-def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> dict[Any, Any]:
+def overridden(config: dict[Any, Any], overrides: Sequence[Override]) -> dict[Any, Any]:
     for path, text in overrides:
         suite = suite_of(config)
         words = path.split(".")
@@ -29,24 +33,31 @@ def overridden(config: dict[Any, Any], overrides: Sequence[tuple[str, str]]) -> 
             is_new = isinstance(container, dict) and key not in container
             place = place.at(key)
             # A new key in an optimizer's section is checked with the rest of it.
-            if is_new and (words[0] not in SECTIONS or depth == 1) and path not in RUN_KEYS[suite]:
+            may_be_new = words[0] in SECTIONS and (depth > 1 or (key == SECTION and suite is not None))
+            if is_new and (text is None or not (may_be_new or path in RUN_KEYS[suite])):
                 siblings = [".".join([*words[: depth - 1], str(sibling)]) for sibling in container]
                 hint = nearest(path, [*RUN_KEYS[suite], *siblings], cutoff=0.6)
                 raise place.error(f"-o {shown(path)} would have no effect, as the file has no such key{hint}")
-            if depth == len(words):
+            if depth < len(words):
+                if is_new or container[key] is None:
+                    container[key] = {}
+                container = container[key]
+            elif text is None:
+                del container[key]
+            else:
                 _assign(container, key, text, Place(place.path, "<command line>"), suite)
-            elif is_new or container[key] is None:
-                container[key] = {}
-            container = container[key]
     return config
 
 
 def _assign(container: Any, key: Any, text: str, place: Place, suite: str | None) -> None:
     # PaddleClas and PaddleSeg read their options as Python does.
     value: Any = None if suite in ("PaddleClas", "PaddleSeg") and text.strip() == "None" else read_value(text, place)
+    is_schedule = place.path == (SECTION, "learning_rate") and isinstance(container.get(key), Mapping)
+    if is_schedule and not isinstance(value, Mapping):
+        key = PEAK
     if isinstance(container, PlacedDict):
         container.place = replace(container.place, children={**container.place.children, key: place})
-        if suite == "PaddleDetection" and can_merge(container.get(key), value):
+        if suite == "PaddleDetection" and place.path[0] != SECTION and can_merge(container.get(key), value):
             value = merged(container[key], value)
     container[key] = value
 

@@ -1,0 +1,103 @@
+"""PaddleX writes a config for one of the suites, and starts that suite's script in a child process."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...config.errors import ConfigError, shown
+from ...config.placed import SECTION
+from ...config.values import setting
+from ...suites.overlay import is_overlay
+from ...suites.overrides import Override
+from .guard import EndOfScript, Takeovers
+from .patching import replace_everywhere
+
+# The child gets the cards, the batch size and the learning rate of PaddleX's shipped file in this variable.
+RECIPE_VARIABLE = "PADDLE_LR_RECIPE"
+# Paddle's launcher takes a file, and no module.
+_OUR_COMMAND = Path(__file__).parents[2] / "__main__.py"
+_UNSERVED = {"PaddleTS_api": "PaddleTS (time series)", "Paddle3D_api": "Paddle3D"}
+
+
+def read_section(takeovers: Takeovers, configs: Any) -> None:
+    get_config = configs.get_config
+
+    @functools.wraps(get_config)
+    def get_config_and_section(fname: str, *args: Any, **kwargs: Any) -> Any:
+        config = get_config(fname, *args, **kwargs)
+        mode = setting(config, "Global.mode")
+        if takeovers.command and mode != "train":
+            raise ConfigError(
+                f"is {shown(mode)}, so PaddleX would not train; add `-o Global.mode=train` after the script",
+                "Global.mode",
+                fname,
+            )
+        if takeovers.scratch:  # PaddleX would overwrite the config and the log of an earlier run.
+            config["Global"]["output"] = takeovers.scratch
+        takeovers.overrides = [*_as_overrides(config, fname), *takeovers.overrides]
+        if Path(fname).resolve().parts[-5:-2] == ("paddlex", "configs", "modules"):
+            os.environ[RECIPE_VARIABLE] = _recipe(configs.parse_config(fname))
+        return config
+
+    replace_everywhere(configs, "get_config", get_config_and_section)
+
+
+def _as_overrides(config: Mapping[str, Any], file: str) -> list[Override]:
+    section = config.get(SECTION)
+    if section is None:
+        return []
+    if is_overlay(section):  # Key by key, as PaddleVideo's config has a section of its own.
+        return [(f"{SECTION}.{key}", json.dumps(value)) for key, value in section.items()]
+    if setting(config, "Train.learning_rate") is not None:
+        problem = f"has no effect, as the {SECTION} section has a `name`, and so its own learning_rate"
+        warnings.warn(ConfigError(problem, "Train.learning_rate", file).as_warning(), stacklevel=1)
+    return [(SECTION, json.dumps(section))]
+
+
+def _recipe(config: Mapping[str, Any]) -> str:
+    cards = str(setting(config, "Global.device")).count(",") + 1
+    recipe = [cards, setting(config, "Train.batch_size"), setting(config, "Train.learning_rate")]
+    return json.dumps(recipe) if all(recipe) else ""
+
+
+def pass_on(takeovers: Takeovers, runners: Any) -> None:
+    run_cmd = runners.BaseRunner.run_cmd
+
+    @functools.wraps(run_cmd)
+    def run_with_our_command(runner: Any, cmd: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        position = _position_of_training_script(cmd)
+        if position is None:
+            return run_cmd(runner, cmd, *args, **kwargs)
+        _refuse_unserved(runner)
+        ours = [str(_OUR_COMMAND), *(takeovers.command or ["run"])]
+        for path, text in takeovers.overrides:
+            ours += ["-o", f"~{path}" if text is None else f"{path}={text}"]
+        takeovers.has_child = True
+        result = run_cmd(runner, [*cmd[:position], *ours, *cmd[position:]], *args, **kwargs)
+        if takeovers.scratch:
+            raise EndOfScript
+        return result
+
+    runners.BaseRunner.run_cmd = run_with_our_command
+
+
+def _position_of_training_script(cmd: Sequence[Any]) -> int | None:
+    words = list(map(str, cmd))
+    script = "main.py" if "--validate" in words else "tools/train.py"  # The first is PaddleVideo's.
+    return words.index(script) if script in words else None
+
+
+def _refuse_unserved(runner: Any) -> None:
+    packages = {package for cls in type(runner).__mro__ for package in cls.__module__.split(".")}
+    suite = next((suite for package, suite in _UNSERVED.items() if package in packages), None)
+    if suite:
+        raise ConfigError(
+            f"PaddleX trains this model with {suite}, whose optimizer paddle_lr cannot build; "
+            "start it with plain `python`"
+        )
