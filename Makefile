@@ -56,7 +56,8 @@ test-nlp3: .venv/nlp3/ready
 	.venv/nlp3/bin/pytest -q -m nlp tests/integrations
 
 test-suites: .venv/suites/ready
-	.venv/suites/bin/pytest -q tests/suite_scripts/test_real_trainers.py tests/manual/test_pages.py::test_the_guide_for_paddledetection
+	.venv/suites/bin/pytest -q tests/suite_scripts/test_real_trainers.py tests/suite_scripts/test_paddlex.py \
+		tests/manual/test_pages.py::test_the_guide_for_paddledetection
 
 # Opt-in: it downloads over 1 GB. With a GPU it runs our optimizers there; without one it checks what it can.
 test-gpu-build: .venv/gpu/ready
@@ -111,7 +112,7 @@ $(UV):
 	$(UV) venv --quiet --clear --python ">=3.10,<3.12" .venv/suites
 	$(UV) pip install --quiet --python .venv/suites/bin/python --editable ".[cpu]" paddlepaddle==3.3.1 hypothesis pytest \
 		"numpy<2" "setuptools<80" "opencv-python-headless<4.11" av decord filelock pandas pycocotools scikit-image \
-		scikit-learn shapely terminaltables typeguard visualdl
+		scikit-learn shapely terminaltables typeguard visualdl paddlex==3.8.0
 	$(UV) pip install --quiet --python .venv/suites/bin/python --no-deps paddledet==2.6.0 paddleseg==2.8.0 ppvideo==2.3.1
 	touch $@
 

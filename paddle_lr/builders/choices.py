@@ -116,6 +116,10 @@ def choices_of(section: Section) -> dict[str, Choice]:
 
 def group_arguments(group: Group, choice: Choice) -> dict[str, float | Scheduled]:
     """Return the group's own values for the arguments of the section's optimizer."""
+    if group.frozen_for and choice.arguments.get("use_multi_tensor"):
+        raise group.frozen_for.place.error(
+            "with use_multi_tensor, the parameters of the first update stay the only ones; write `fused` in its place"
+        )
     checked = {}
     for key, value in group.arguments.items():
         place = group.place.at(key)

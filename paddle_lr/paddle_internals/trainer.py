@@ -1,6 +1,6 @@
-"""The trainers of PaddleNLP and PaddleFormers, and `paddle.Model`, have few public hooks.
+"""The trainers of PaddleNLP, PaddleFormers and PaddleDetection, and `paddle.Model`, have few public hooks.
 
-Each hook here is an attribute of one trainer, which hides the method of its class.
+A hook here is usually an attribute of one trainer, which hides the method of its class.
 """
 
 from __future__ import annotations
@@ -49,6 +49,17 @@ def around_exporting(trainer: Any, context: Callable[[], Context]) -> None:
     for name in ("save_model", "export_model"):
         if hasattr(trainer, name):
             _around(trainer, name, lambda *_, **__: context())
+
+
+def before_callbacks(trainer_class: Any, call: Callable[[Any], None]) -> None:
+    """Give each trainer of PaddleDetection to `call`, before it makes its callbacks."""
+    init_callbacks = trainer_class._init_callbacks
+
+    def call_and_init(trainer: Any) -> None:
+        call(trainer)
+        init_callbacks(trainer)
+
+    trainer_class._init_callbacks = call_and_init
 
 
 def loads_flex(trainer: Any) -> bool:

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -143,7 +144,8 @@ def test_plots(command, write, tmp_path):
 def test_convert_needs_no_epoch_length_and_keeps_the_optimizer(command, write, suite):
     original = load_config(write(WHOLE_FILES[suite]))
     converted = load_config(write(command("convert", "config.yaml").out))
-    assert converted["OPTIMIZER"] == plan_of(original, Timeline(7)).section.written
+    translated = plan_of(original, Timeline(7)).section.written
+    assert converted["OPTIMIZER"] | {"learning_rate": None} == translated | {"learning_rate": None}
     assert converted["max_steps" if suite == "PaddleSeg" else "epochs"]
 
 
@@ -284,3 +286,29 @@ def test_a_file_whose_batches_are_unknown_does_not_stop_the_check_of_others(comm
     write(json.dumps({**config, "TrainReader": {"batch_size": 4}}), "b.yaml")
     code, out, _ = command("check", ".", "--samples", 8)
     assert code == 1 and out.startswith("a.yaml:1: error") and "2 files checked: 1 error" in out
+
+
+DETECTION_COSINE = "epoch: 10\nLearningRate: {schedulers: [!CosineDecay {max_epochs: 10}, !LinearWarmup {steps: 4}]}\n"
+OCR_COSINE = "Global: {epoch_num: 10}\nOptimizer: {name: Adam, lr: {name: Cosine, learning_rate: 0.1}}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        WHOLE_FILES["PaddleClas"],
+        WHOLE_FILES["PaddleClas"].replace("name: Cosine", "name: Linear").replace("warmup_epoch: 2", "by_epoch: true"),
+        WHOLE_FILES["PaddleSeg"],
+        DETECTION_COSINE,
+        OCR_COSINE,
+    ],
+)
+def test_a_converted_decay_follows_the_length_of_the_suites_run(command, write, text):
+    def rates(content):
+        return command("show", write(content), "--format", "csv", *TEN).out.splitlines()
+
+    write(text)
+    converted = command("convert", "config.yaml").out
+    assert rates(converted) == rates(text)
+    longer = re.sub(r"(epochs?|epoch_num|iters): 10(0?)\b", r"\1: 30\2", text)
+    assert len(rates(longer)) == 301
+    assert rates(longer + converted) == rates(longer)

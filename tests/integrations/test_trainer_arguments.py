@@ -1,6 +1,7 @@
 """A section beside the real trainer's own arguments, subclasses and callbacks."""
 
 import dataclasses
+from functools import partial
 
 import paddle
 import pytest
@@ -9,6 +10,7 @@ from paddle_lr import configure_trainer
 
 from .trainers import (
     ADAMW,
+    FORMATS,
     IS_FORMERS,
     SECTIONS,
     STOCK,
@@ -122,3 +124,38 @@ def test_a_callback_that_replaces_the_scheduler_is_refused(tmp_path):
     callbacks = before_each_step(lambda optimizer, _: optimizer.set_lr_scheduler(paddle.optimizer.lr.StepDecay(1.0, 1)))
     with pytest.raises(RuntimeError, match="was replaced during training"):
         trained(llama, arguments(tmp_path), ADAMW, callbacks=callbacks)
+
+
+def test_a_section_without_a_name_adds_to_the_arguments(tmp_path):
+    args = partial(arguments, tmp_path, save_strategy="no")
+    stock = trained(llama, args(**STOCK))
+    assert_same(trained(llama, args(**STOCK), {"fused": True}), stock, atol=1e-6)
+    others = {key: value for key, value in STOCK.items() if key not in ("learning_rate", "weight_decay")}
+    assert_same(trained(llama, args(**others), {"learning_rate": 0.02, "weight_decay": 0.1}), stock, atol=1e-6)
+    with pytest.warns(UserWarning, match=r"of the trainer: learning_rate=0.02\. Remove"):
+        new_trainer(llama, args(**STOCK), {"learning_rate": 0.01})
+
+
+def test_accumulate_must_be_the_trainers(tmp_path):
+    with pytest.raises(ValueError, match="gradient_accumulation_steps makes it 1"):
+        new_trainer(llama, arguments(tmp_path), {"accumulate": 2})
+
+
+def test_the_log_has_the_rate_of_each_group(tmp_path):
+    trainer = new_trainer(llama, arguments(tmp_path, save_strategy="no", logging_steps=1), SECTIONS["AdamW"])
+    trainer.train()
+    line = trainer.state.log_history[1]
+    assert [line[f"learning_rate{group}"] for group in ("", "/default", "/queries", "/keys")] == pytest.approx(
+        [0.02, 0.02, 0.06, 0]
+    )
+
+
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+@pytest.mark.parametrize("make_model", [llama, halves])
+def test_a_resume_across_a_thaw_is_exact_and_tells_of_a_changed_section(tmp_path, checkpoint_format, make_model):
+    args = partial(arguments, tmp_path, checkpoint_format, **STOCK)
+    section = {"groups": {"keys": {"params": "*k_proj*", "frozen": "4 steps"}}}
+    whole = trained(make_model, args(), section)
+    assert_same(trained(make_model, args(), section, tmp_path / "checkpoint-3"), whole)
+    with pytest.warns(UserWarning, match=r"another OPTIMIZER section(.|\n)*epsilon: 1e-08 -> 0.001"):
+        trained(make_model, args(), section | {"epsilon": 1e-3}, tmp_path / "checkpoint-3")

@@ -319,3 +319,9 @@ def test_a_pass_over_the_loader_before_the_loop_is_no_mistake():
     run = Run(config({"epochs": 4}), model, loader, progress=False)
     list(loader)
     assert finished(run, model) == finished(*started(config({"epochs": 4})))
+
+
+def test_the_sections_accumulate_is_the_argument():
+    assert finished(*started(config(accumulate=3))) == finished(*started(accumulate=3)) != finished(*started())
+    with pytest.raises(ValueError, match="is 3, but Run's argument `accumulate` makes it 2"):
+        started(config(accumulate=3), accumulate=2)

@@ -1,6 +1,8 @@
 """Runs of 16 updates in 4 epochs."""
 
 import json
+import logging
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+
+from paddle_lr.config.timeline import Timeline
+from paddle_lr.integrations.suite_scripts.guard import Takeovers
+from paddle_lr.integrations.suite_scripts.takeover import Host, Takeover
 
 SCRIPTS = Path(__file__).with_name("scripts")
 OURS = ("-m", "paddle_lr", "run")
@@ -45,3 +51,16 @@ def trained(folder, suite, config, *arguments, done=0, prefix=OURS):
     result = started(folder, *prefix, SCRIPTS / f"train_{suite}.py", "config.yml", done, *arguments)
     assert result.returncode == 0, result.stdout
     return Result(np.array(json.loads((folder / "weights0.json").read_text())), result.stdout)
+
+
+def taken_over(section, model, batches, epochs=1):
+    """The optimizer and the scheduler that a script in this process would get."""
+    host = Host(Timeline.given(batches, epochs), 1, logging.getLogger("suite"), None)
+    takeover = Takeover(Takeovers(), {"OPTIMIZER": section}, host)
+    return takeover.build(model), takeover.scheduler
+
+
+def options_in(log, code):
+    """The options that the log offers for the finding with this code."""
+    line = next(line for line in log.splitlines() if f"[{code}]" in line)
+    return shlex.split(line.partition("add after `paddle-lr run`: ")[2])

@@ -2,18 +2,14 @@ import paddle
 import pytest
 from paddle import nn
 
-from paddle_lr import from_config
-from paddle_lr.integrations.suite_scripts.dead_runs import stop_if_dead
-from paddle_lr.paddle_internals.optimizers import after_each_update
-
 from ..support import enabled_scaler
+from .running import taken_over
 
 
 def train(section, factors, *, scaler=None, dtype="float32"):
     model = nn.Linear(1, 1)
     model.to(dtype=dtype)
-    optimizer, scheduler = from_config({"OPTIMIZER": {"learning_rate": 0.1, **section}}, model)
-    after_each_update(optimizer, stop_if_dead)
+    optimizer, scheduler = taken_over({"learning_rate": 0.1, **section}, model, len(factors))
     scaler = scaler or paddle.amp.GradScaler(enable=False)
     for factor in factors:
         loss = scaler.scale(model.weight.astype("float32").sum() + factor * model.bias.astype("float32").sum())

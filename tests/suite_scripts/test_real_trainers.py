@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import paddle
 import pytest
 
 from ..support import launch_two_ranks
@@ -112,3 +113,83 @@ def test_from_config_takes_the_suites_config_objects(tmp_path):
     for name, read in (("det.yml", load_config), ("seg.yml", lambda path: Config(path, checker=ConfigChecker([])))):
         ours, theirs = (schedule_from_config(source, 4) for source in (tmp_path / name, read(str(tmp_path / name))))
         assert list(map(theirs.lr_at, range(16))) == pytest.approx(list(map(ours.lr_at, range(16))))
+
+
+def in_batches(suite, batch_size):
+    """A file whose lengths in batches fit this batch size."""
+    count = 4 // batch_size
+    if suite == "seg":
+        warmup = {"warmup_iters": 3 * count, "warmup_start_lr": 0.001}
+        return {**SEG, "iters": 16 * count, "lr_scheduler": {**SEG["lr_scheduler"], **warmup}}
+    schedulers = [{"name": "CosineDecay", "max_epochs": 4}, {"name": "LinearWarmup", "steps": 3 * count}]
+    return {**DETECTION, "LearningRate": {"base_lr": 0.02, "schedulers": schedulers}}
+
+
+@pytest.mark.parametrize(
+    ("suite", "keys", "average"),
+    [
+        ("detection", {}, "out/config/model_final.pdparams"),
+        ("detection", {"architecture": "YOLOv5"}, "out/config/model_final.pdparams"),
+        ("seg", {}, "out/iter_{}/ema_model.pdparams"),
+    ],
+)
+def test_accumulate_gives_the_weights_and_the_average_of_a_larger_batch(tmp_path, monkeypatch, suite, keys, average):
+    def averaged(batches):
+        return [float(value) for value in paddle.load(str(tmp_path / average.format(batches))).values()]
+
+    monkeypatch.setenv("BATCH_SIZE", "4")
+    large = trained(tmp_path, suite, in_batches(suite, 4) | keys, "--use_ema")
+    expected_average = averaged(16)
+    monkeypatch.setenv("BATCH_SIZE", "1")
+    config = in_batches(suite, 1) | keys | {"OPTIMIZER": {"accumulate": 4}}
+    whole = trained(tmp_path, suite, config, "--use_ema")
+    assert len(whole.moves) == 16 and whole.weights == pytest.approx(large.weights, abs=1e-5)
+    assert averaged(64) == pytest.approx(expected_average, abs=1e-5)
+    resumed = trained(tmp_path, suite, config, done=8 if suite == "seg" else 2)
+    assert np.array_equal(resumed.weights, whole.weights[8:]) and "checkpoint was saved at" not in resumed.log
+
+
+def test_paddleseg_ends_a_window_before_a_save(tmp_path):
+    section = {"name": "SGD", "accumulate": 3, "learning_rate": {"name": "WarmupLinear", "learning_rate": 0.06}}
+    whole, resumed = (trained(tmp_path, "seg", {**SEG, "OPTIMIZER": section}, done=done) for done in (0, 2))
+    assert whole.moves[:, 0] == about([0.06, 0.05, 0.04, 0.04, 0.03, 0.02, 0.01])
+    assert np.array_equal(resumed.weights, whole.weights[3:])
+
+
+def test_two_ranks_accumulate_to_the_same_weights(tmp_path):
+    section = {**SECTION, "accumulate": 2}
+    (tmp_path / "config.yml").write_text(json.dumps({**SEG, "iters": 32, "OPTIMIZER": section}))
+    launch_two_ranks(
+        tmp_path, Path(sys.executable).with_name("paddle-lr"), "run", SCRIPTS / "train_seg.py", "config.yml", 0
+    )
+    for rank in range(2):
+        assert -np.diff(json.loads((tmp_path / f"weights{rank}.json").read_text()), axis=0) == about(RATES)
+
+
+@pytest.mark.parametrize("suite", ["detection", "seg"])
+def test_a_resume_across_a_thaw_is_exact(tmp_path, suite):
+    config = {**FILES[suite], "OPTIMIZER": {"groups": {"late": {"params": "body.*", "frozen": "75%"}}}}
+    whole, resumed = (trained(tmp_path, suite, config, done=done) for done in (0, 2))
+    assert (whole.moves[:, 0] > 0).tolist() == [False] * 12 + [True] * 4
+    assert np.array_equal(resumed.weights, whole.weights[8:])
+
+
+def test_a_resume_with_another_group_frozen_trains_on_with_fresh_state(tmp_path):
+    def frozen(part):
+        groups = {"still": {"params": f"{part}.*", "frozen": True}}
+        return {
+            **DETECTION,
+            "OPTIMIZER": {"name": "Momentum", "momentum": 0.5, "learning_rate": 0.01, "groups": groups},
+        }
+
+    trained(tmp_path, "detection", frozen("body"))
+    assert trained(tmp_path, "detection", frozen("head"), done=2).moves[:2] == about([[0.01, 0], [0.015, 0]])
+
+
+@pytest.mark.parametrize("suite", FILES)
+def test_find_outlasts_a_short_run_and_saves_nothing(tmp_path, monkeypatch, suite):
+    monkeypatch.setenv("BATCH_SIZE", "4")
+    result = trained(tmp_path, suite, FILES[suite], prefix=("-m", "paddle_lr", "find"))
+    assert len(result.moves) > 16 and "-o OPTIMIZER.learning_rate=0.0" in result.log
+    files = {path.name for path in tmp_path.rglob("*") if path.is_file()}
+    assert files - {".log.txt"} == {"config.yml", "weights0.json"}

@@ -147,7 +147,7 @@ NAMED = {"optimizer": {"name": "Adam"}, "lr_scheduler": {"name": "Cosine"}, "epo
     ],
 )
 def test_other_forms_are_named(name, config):
-    with pytest.raises(ConfigError, match=f"{name}.* not supported") as caught:
+    with pytest.raises(ConfigError, match=f"{name}.* (not supported|--dry-run)") as caught:
         schedule_from_config(config, 10, epochs=1)
     assert caught.value.code == "not-supported"
 
@@ -168,10 +168,10 @@ def test_a_section_replaces_the_suites_keys_and_takes_its_length(keys, replaced,
     assert f"replaces Paddle{replaced}" in capsys.readouterr().out
 
 
-def test_a_length_beside_the_section_comes_first():
+def test_the_suites_length_wins_over_one_beside_the_section():
     with pytest.warns(ConfigWarning, match="epochs: differs from epoch,"):
         assert (
-            schedule_from_config({"epochs": 2, "epoch": 1, "architecture": "A", "OPTIMIZER": LINE}, 10).lr_at(5) == 0.75
+            schedule_from_config({"epochs": 2, "epoch": 1, "architecture": "A", "OPTIMIZER": LINE}, 10).lr_at(5) == 0.5
         )
     with pytest.raises(ConfigError, match="needs the length"):
         schedule_from_config({"epoch": 1, "OPTIMIZER": LINE}, 10)

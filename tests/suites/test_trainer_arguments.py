@@ -77,7 +77,8 @@ def test_a_section_beside_arguments_takes_their_length():
 
 
 def test_a_section_beside_arguments_is_what_counts():
-    assert schedule_from_config({**ARGUMENTS, "warmup_ratio": 0.1, "OPTIMIZER": {"learning_rate": 0.25}})() == 0.25
+    section = {"name": "SGD", "learning_rate": 0.25}
+    assert schedule_from_config({**ARGUMENTS, "warmup_ratio": 0.1, "OPTIMIZER": section})() == 0.25
 
 
 def test_a_file_of_no_known_kind_is_called_that():

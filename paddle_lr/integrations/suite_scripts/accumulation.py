@@ -37,7 +37,7 @@ class Windows:
         self.has_updated = False
         self.period = period
         self._is_summed = is_summed
-        self._stepped_at = -1
+        self._stepped_at = 0
         self._metrics: list[Any] = []
         self._start_window()
 

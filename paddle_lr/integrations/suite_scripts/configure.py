@@ -14,6 +14,7 @@ from .guard import Takeovers, arm
 _HOOKS = {
     "ppcls.engine.engine": ("paddleclas", "take_over"),
     "ppdet.optimizer": ("paddledetection", "take_over"),
+    "ppdet.engine.trainer": ("paddledetection", "follow_trainer"),
     "ppdet.utils.checkpoint": ("paddledetection", "follow_resume"),
     "paddleseg.core.train": ("paddleseg", "follow_training"),
     "paddleseg.cvlibs.builder": ("paddleseg", "take_over"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...config.values import setting
 from ...paddle_internals.optimizers import snapshot_momentum
+from ...paddle_internals.trainer import before_callbacks
 from ...suites.paddledetection import YOLO_ARCHITECTURES
 from .accumulation import once_an_update
 from .guard import Takeovers
@@ -37,8 +38,6 @@ def take_over(takeovers: Takeovers, optimizers: Any) -> None:
         optimizer = takeover.build(model)
         if config.get("architecture") in YOLO_ARCHITECTURES:
             takeover.before_update = snapshot_momentum(optimizer)
-        if takeovers.is_range_test:
-            config.update(epoch=ENDLESS, snapshot_epoch=ENDLESS, save_dir=takeovers.scratch, use_vdl=False)
         return optimizer
 
     optimizers.LearningRate.__call__ = build_scheduler
@@ -51,3 +50,14 @@ def take_over(takeovers: Takeovers, optimizers: Any) -> None:
 
 def follow_resume(takeovers: Takeovers, checkpoints: Any) -> None:
     replace_everywhere(checkpoints, "load_weight", following(takeovers, checkpoints.load_weight, int))
+
+
+def follow_trainer(takeovers: Takeovers, trainers: Any) -> None:
+    """A trainer has its own copy of the config. It makes the callbacks that save after it has built its optimizer."""
+
+    def prepare_range_test(trainer: Any) -> None:
+        trainer.cfg.update(epoch=ENDLESS, snapshot_epoch=ENDLESS, save_dir=takeovers.scratch, use_vdl=False)
+        trainer.end_epoch = ENDLESS
+
+    if takeovers.is_range_test:
+        before_callbacks(trainers.Trainer, prepare_range_test)

@@ -22,6 +22,7 @@ from .patching import replace_everywhere
 RECIPE_VARIABLE = "PADDLE_LR_RECIPE"
 # Paddle's launcher takes a file, and no module.
 _OUR_COMMAND = Path(__file__).parents[2] / "__main__.py"
+_OUR_ERROR = "paddle-lr: error: "
 _UNSERVED = {"PaddleTS_api": "PaddleTS (time series)", "Paddle3D_api": "Paddle3D"}
 
 
@@ -79,7 +80,12 @@ def pass_on(takeovers: Takeovers, runners: Any) -> None:
         for path, text in takeovers.overrides:
             ours += ["-o", f"~{path}" if text is None else f"{path}={text}"]
         takeovers.has_child = True
-        result = run_cmd(runner, [*cmd[:position], *ours, *cmd[position:]], *args, **kwargs)
+        try:
+            result = run_cmd(runner, [*cmd[:position], *ours, *cmd[position:]], *args, **kwargs)
+        except runners.CalledProcessError as error:
+            if _OUR_ERROR in str(error.stderr):  # PaddleX's traceback would bury it.
+                raise SystemExit(error.returncode) from None
+            raise
         if takeovers.scratch:
             raise EndOfScript
         return result

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from ppdet.core.workspace import load_config, register
 from ppdet.engine import Trainer
-from probe import Probe
+from probe import BATCH_SIZE, BATCHES, Probe
 
 
 class Images:
@@ -27,11 +27,11 @@ class Net(Probe):
         return {"loss": self.loss()}
 
 
-# PaddleYOLO's trainer does this to the optimizer before each batch.
+# PaddleYOLO's trainer does this to the optimizer before each batch. Its loss grows with the batch.
 class YOLOv5(Net):
     def forward(self, data):
         trainer.optimizer._momentum = trainer.optimizer._default_dict["momentum"] = 0.5
-        return super().forward(data)
+        return {"loss": super().forward(data)["loss"] * (BATCH_SIZE or 1)}
 
 
 register(YOLOv5)
@@ -40,7 +40,7 @@ config.update(worker_num=0, metric="none", save_dir="out", snapshot_epoch=2, log
 config.update(TestReader={"sample_transforms": []}, EvalDataset=None, TrainDataset=Images)
 config.setdefault("architecture", "Net")
 config["TrainReader"].update(batch_size=1)
-sys.modules["ppdet.data.reader"].TrainReader.__call__ = lambda *_: Batches({"x": np.zeros(1)} for _ in range(4))
+sys.modules["ppdet.data.reader"].TrainReader.__call__ = lambda *_: Batches({"x": np.zeros(1)} for _ in range(BATCHES))
 if paddle.distributed.get_world_size() > 1:
     paddle.distributed.init_parallel_env()
 trainer = Trainer(config)

@@ -7,7 +7,7 @@ import paddle
 from paddleseg.core import train
 from paddleseg.cvlibs import Config, SegBuilder
 from paddleseg.cvlibs.config_checker import ConfigChecker
-from probe import Probe
+from probe import BATCH_SIZE, Probe
 
 
 class Net(Probe):
@@ -25,7 +25,7 @@ class Images(paddle.io.Dataset):
 
 def rising(logits, labels):
     """Its value rises as the weights fall, and its gradient stays 1."""
-    return (logits - 2 * logits.detach()).reshape([1])
+    return (logits if BATCH_SIZE else logits - 2 * logits.detach()).reshape([1])
 
 
 config, done = Config(sys.argv[1], batch_size=1, checker=ConfigChecker([])), 4 * int(sys.argv[2])
@@ -40,6 +40,7 @@ train(
     builder.optimizer,
     "out",
     batch_size=1,
+    use_ema="--use_ema" in sys.argv,
     losses={"types": [rising], "coef": [1]},
     **options,
 )

@@ -4,7 +4,7 @@ import logging
 import warnings
 
 import paddle
-from probe import Probe
+from probe import BATCHES, Probe
 
 warnings.filterwarnings("ignore")
 logger = logging.getLogger("ppcls")
@@ -36,7 +36,7 @@ class Engine:
     def __init__(self, config):
         self.config, self.model, self.loss = config, Probe(), CenterLoss() if "Loss" in config else paddle.nn.Layer()
         self.optimizer, self.lr_sch = build_optimizer(
-            config["Optimizer"], config["Global"]["epochs"], 4, [self.model, self.loss]
+            config["Optimizer"], config["Global"]["epochs"], BATCHES, [self.model, self.loss]
         )
 
     def train(self):
@@ -44,7 +44,7 @@ class Engine:
         done = (init_model(settings, self.model, self.optimizer) or {"epoch": 0})["epoch"]
         by_epoch = [scheduler for scheduler in self.lr_sch if getattr(scheduler, "by_epoch", False)]
         for epoch in range(done + 1, settings["epochs"] + 1):
-            for _ in range(4):
+            for _ in range(BATCHES):
                 (self.model.loss() + sum(tensor.sum() for tensor in self.loss.parameters())).backward()
                 for optimizer in self.optimizer:
                     optimizer.step()

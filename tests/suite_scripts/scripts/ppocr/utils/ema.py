@@ -1,0 +1,5 @@
+class ModelEMA:
+    step = 0
+
+    def update(self, model):
+        self.step += 1
