@@ -40,13 +40,14 @@ nav:
   - Tutorial: tutorial.md
   - 教程（简体中文）: tutorial.zh-CN.md
   - Guides:
+      - guides/suites.md
+      - 从八卡到单卡（简体中文）: guides/suites.zh-CN.md
       - guides/schedule.md
       - guides/fine-tune.md
       - guides/optimizer.md
       - guides/average.md
       - guides/resume.md
       - guides/trainer.md
-      - guides/suites.md
       - guides/own-loop.md
       - guides/devices.md
       - guides/shard.md

@@ -47,7 +47,7 @@ def _report(output: Path | None, takeovers: Takeovers) -> int:
     if result.suggestion is None:
         raise ConfigError(
             "the loss did not fall by more than its noise, so there is no suggestion; "
-            f"try a larger batch, as with -o {SECTION}.accumulate=4"
+            "try a larger batch, or accumulate several"
         )
     rate = result.suggestion / takeover.batch_factor
     print(f"The loss has made half of its fall at the learning rate {result.suggestion:.2g}. Nothing was saved.")

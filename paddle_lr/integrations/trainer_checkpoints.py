@@ -14,7 +14,6 @@ import paddle
 
 from ..config.errors import shown
 from ..distributed.ranks import from_every_rank
-from ..optim.members.rule_optimizer import RuleOptimizer
 from ..optim.settings.names import named_parameters
 from ..optim.settings.table import has_ema, table_of, trained_by
 from ..optim.state import MASTER, MASTERS, NAME_TABLE, SCHEDULER, NamedState, by_parameter, plain_values
@@ -174,8 +173,6 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
     named = named_parameters(trainer.model)
     generated_names = _saved_names(trainer.args, checkpoint)
     if generated_names is None:
-        if not isinstance(optimizer, (RuleOptimizer, CombinedOptimizer)) and not has_ema(optimizer):
-            return nullcontext()
         generated_names = {name: parameter.name for name, parameter in named.items()}
 
     def restore(state_dict: Mapping[str, Any]) -> None:

@@ -29,7 +29,7 @@ def compare_on_resume(trainer: Any, difference: Callable[[Mapping[str, Any]], st
 
     def compare(checkpoint: str | None) -> Context:
         path = Path(checkpoint or "", _FILE)
-        if checkpoint and path.is_file():
+        if checkpoint and path.is_file() and not trainer.args.ignore_load_lr_and_optim:
             changes = difference(json.loads(path.read_text(encoding="utf-8")))
             if changes:
                 warnings.warn(

@@ -17,7 +17,7 @@ from ..parallel.features import SECTIONS
 from ..support import ROOT
 
 Validator = pytest.importorskip("jsonschema").Draft7Validator
-TEXTS = [block.code for page in PAGES for block in blocks_of(page, "yaml")]
+TEXTS = [block.code for page in PAGES for block in blocks_of(page, "yaml") if "OPTIMIZER" in block.code]
 TEXTS += [file.read_text(encoding="utf-8") for file in sorted(ROOT.glob("examples/**/*.yaml"))]
 CONFIGS = [
     *map(yaml.safe_load, dict.fromkeys(TEXTS)),

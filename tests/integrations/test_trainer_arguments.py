@@ -10,7 +10,6 @@ from paddle_lr import configure_trainer
 
 from .trainers import (
     ADAMW,
-    FORMATS,
     IS_FORMERS,
     SECTIONS,
     STOCK,
@@ -129,7 +128,7 @@ def test_a_callback_that_replaces_the_scheduler_is_refused(tmp_path):
 def test_a_section_without_a_name_adds_to_the_arguments(tmp_path):
     args = partial(arguments, tmp_path, save_strategy="no")
     stock = trained(llama, args(**STOCK))
-    assert_same(trained(llama, args(**STOCK), {"fused": True}), stock, atol=1e-6)
+    assert_same(trained(llama, args(**STOCK), {"multi_precision": True}), stock, atol=1e-6)
     others = {key: value for key, value in STOCK.items() if key not in ("learning_rate", "weight_decay")}
     assert_same(trained(llama, args(**others), {"learning_rate": 0.02, "weight_decay": 0.1}), stock, atol=1e-6)
     with pytest.warns(UserWarning, match=r"of the trainer: learning_rate=0.02\. Remove"):
@@ -142,20 +141,15 @@ def test_accumulate_must_be_the_trainers(tmp_path):
 
 
 def test_the_log_has_the_rate_of_each_group(tmp_path):
-    trainer = new_trainer(llama, arguments(tmp_path, save_strategy="no", logging_steps=1), SECTIONS["AdamW"])
-    trainer.train()
-    line = trainer.state.log_history[1]
+    lines = []
+
+    class Listener(library("trainer").TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            lines.append(logs)
+
+    args = arguments(tmp_path, save_strategy="no", logging_steps=1)
+    new_trainer(llama, args, SECTIONS["AdamW"], callbacks=[Listener()]).train()
+    line = lines[1]
     assert [line[f"learning_rate{group}"] for group in ("", "/default", "/queries", "/keys")] == pytest.approx(
         [0.02, 0.02, 0.06, 0]
     )
-
-
-@pytest.mark.parametrize("checkpoint_format", FORMATS)
-@pytest.mark.parametrize("make_model", [llama, halves])
-def test_a_resume_across_a_thaw_is_exact_and_tells_of_a_changed_section(tmp_path, checkpoint_format, make_model):
-    args = partial(arguments, tmp_path, checkpoint_format, **STOCK)
-    section = {"groups": {"keys": {"params": "*k_proj*", "frozen": "4 steps"}}}
-    whole = trained(make_model, args(), section)
-    assert_same(trained(make_model, args(), section, tmp_path / "checkpoint-3"), whole)
-    with pytest.warns(UserWarning, match=r"another OPTIMIZER section(.|\n)*epsilon: 1e-08 -> 0.001"):
-        trained(make_model, args(), section | {"epsilon": 1e-3}, tmp_path / "checkpoint-3")

@@ -1,5 +1,7 @@
 """A resumed trainer ends with the weights of an unbroken one, in each of its formats."""
 
+from functools import partial
+
 import paddle
 import pytest
 
@@ -81,7 +83,7 @@ def test_a_section_continues_the_stock_trainers_checkpoint(tmp_path, checkpoint_
 )
 def test_a_flex_checkpoint_of_another_optimizer_is_refused(tmp_path, saved, resumed, message):
     trained(llama, arguments(tmp_path, "flex_checkpoint", max_steps=3), ADAMW | {"name": saved})
-    with pytest.raises(ValueError, match=message):
+    with pytest.warns(UserWarning, match=f"name: {saved} -> {resumed}"), pytest.raises(ValueError, match=message):
         trained(llama, arguments(tmp_path, "flex_checkpoint"), ADAMW | {"name": resumed}, tmp_path / "checkpoint-3")
 
 
@@ -95,3 +97,21 @@ def test_a_new_run_may_take_only_the_weights(tmp_path, checkpoint_format):
     args = arguments(tmp_path, checkpoint_format, save_strategy="no", ignore_load_lr_and_optim=True)
     expected = trained(from_first, args, SECTIONS["LARS"])
     assert_same(trained(llama, args, SECTIONS["LARS"], tmp_path / "checkpoint-3"), expected)
+
+
+@pytest.mark.parametrize("make_model", [llama, halves])
+def test_a_resume_across_a_thaw(tmp_path, checkpoint_format, make_model):
+    section = {"groups": {"keys": {"params": "*k_proj*", "frozen": "4 steps"}}}
+    check_resume(tmp_path, make_model, section, checkpoint_format, **STOCK)
+
+
+@pytest.mark.parametrize("make_model", [llama, halves])
+def test_a_group_that_was_frozen_trains_on_and_the_change_is_told(tmp_path, checkpoint_format, make_model):
+    def section(frozen):
+        return {"groups": {"keys": {"params": "*k_proj*", "frozen": frozen}}}
+
+    args = partial(arguments, tmp_path, checkpoint_format, **STOCK)
+    staged = trained(make_model, args(save_strategy="no"), section("3 steps"))
+    trained(make_model, args(), section(True))
+    with pytest.warns(UserWarning, match="(?s)another OPTIMIZER section.*groups.keys.frozen: True -> False"):
+        assert_same(trained(make_model, args(), section(False), tmp_path / "checkpoint-3"), staged)

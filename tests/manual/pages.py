@@ -74,7 +74,7 @@ def _run(line):
     if words[0] == "make":  # One of them runs these tests.
         assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text(encoding="utf-8")
         return ""
-    if words[0] == "paddle-lr" and words[1] not in ("run", "schema"):
+    if words[0] == "paddle-lr" and words[1] not in ("run", "find", "schema"):
         with contextlib.redirect_stdout(_Terminal()) as stream:
             code = main(words[1:])
         assert code == (": error: " in stream.getvalue()), stream.getvalue()
@@ -87,6 +87,8 @@ def _run(line):
 
 def is_shown(shown, printed):
     """Decimals may differ a little, as they do between processors."""
+    if all(line.startswith("...") for line in shown.splitlines()) and shown.count("\n") > 1:
+        return all(is_shown(line, printed) for line in shown.splitlines(keepends=True))
     start, shown = ("", shown[3:]) if shown.startswith("...") else ("(?m)^", shown)
     escaped = (re.escape(re.sub(_NUMBER, "\0", line.rstrip())) for line in shown.splitlines())
     lines = [r"(?:.*\n)*?" if line == r"\.\.\." else line.replace("\0", f"({_NUMBER})") + r" *\n" for line in escaped]

@@ -1,24 +1,37 @@
 import importlib.util
 import json
+import logging
 import re
 import runpy
 import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
 
 import paddle_lr
 from paddle_lr import custom_lr, from_config
+from paddle_lr.config.timeline import Timeline
+from paddle_lr.integrations.suite_scripts.guard import Takeovers
+from paddle_lr.integrations.suite_scripts.takeover import Host, Takeover
 
 from ..suite_scripts.running import SCRIPTS
-from ..suite_scripts.test_real_trainers import DETECTION
 from ..support import ROOT, start_isolated
 from .pages import FRAGMENT, PAGES, blocks_of, is_shown, outputs_of
 
 SUITES = ROOT / "docs/guides/suites.md"
 TRANSLATIONS = [page for page in PAGES if page.name.endswith(".zh-CN.md")]
+# The numbers of PicoDet's shipped config.
+PICODET = {
+    "epoch": 300,
+    "TrainReader": {"batch_size": 64},
+    "LearningRate": {
+        "base_lr": 0.32,
+        "schedulers": [{"name": "CosineDecay", "max_epochs": 300}, {"name": "LinearWarmup", "steps": 300}],
+    },
+}
 # The real trainer of paddledet, with the options of PaddleDetection's script.
 TRAIN_DETECTION = f"""
 import runpy, sys
@@ -54,14 +67,22 @@ def test_a_page_runs_as_pasted_and_prints_what_it_shows(page, tmp_path, monkeypa
 @pytest.mark.skipif(not importlib.util.find_spec("ppdet"), reason="run `make test-suites`")
 def test_the_guide_for_paddledetection(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files = {"tools/train.py": TRAIN_DETECTION, "configs/picodet/picodet_s_320_coco_lcnet.yml": json.dumps(DETECTION)}
+    files = {"tools/train.py": TRAIN_DETECTION, "configs/picodet/picodet_s_320_coco_lcnet.yml": json.dumps(PICODET)}
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True)
         Path(name).write_text(text)
-    assert list(outputs_of(SUITES)) == []
+    Path("ppdet").mkdir()
+    monkeypatch.setenv("BATCH_SIZE", "4")
+    for shown, printed in outputs_of(SUITES):
+        assert is_shown(shown, printed), printed
     weights = json.loads(Path("weights0.json").read_text())
-    assert len(weights) == 9  # It has resumed halfway.
-    assert weights[0][1] - weights[1][1] == pytest.approx(2 * (weights[0][0] - weights[1][0]), rel=0.01)
+    assert (np.diff(weights, axis=0) != 0).tolist() == [[False, True]] * 5 + [[True, True]] * 2
+
+
+def test_the_readmes_finding_is_what_a_script_logs(caplog):
+    host = Host(Timeline.given(16, 3), 2, logging.getLogger("suite"), None)
+    Takeover(Takeovers(), {**PICODET, "epoch": 3}, host)
+    assert " ".join(blocks_of(ROOT / "README.md", "text")[1].code.split()) in caplog.text
 
 
 def test_another_output_is_noticed():
