@@ -20,6 +20,7 @@ setup(
         "fasteners>=0.18",
         "lazy_loader>=0.4",
         "numpy",
+        "orjson>=3.6",
         "prettytable>=3",
         "PyYAML>=5.1",
         "tqdm",

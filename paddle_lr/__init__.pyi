@@ -12,7 +12,6 @@ from .checkpoint.loading import load_checkpoint as load_checkpoint
 from .checkpoint.saving import save_checkpoint as save_checkpoint
 from .config.errors import ConfigError as ConfigError
 from .config.errors import ConfigWarning as ConfigWarning
-from .config.loading import load_config as load_config
 from .data.gathering import gather_predictions as gather_predictions
 from .data.loader import create_dataloader as create_dataloader
 from .data.prompts import convert_example as convert_example
@@ -40,5 +39,6 @@ from .run.output_folder import check_args as check_args
 from .run.run import Run as Run
 from .run.seeding import set_seed as set_seed
 from .schedules.scheduler import Scheduler as Scheduler
+from .suites.loading import load_config as load_config
 
 __version__: str

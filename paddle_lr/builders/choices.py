@@ -72,6 +72,14 @@ class Choice:
             )
 
 
+def takes_betas(written: Mapping[str, Any]) -> bool:
+    """Say whether the optimizer that this mapping names has its own argument `betas`, as a user's class may."""
+    try:
+        return "betas" in schema_of(OPTIMIZERS.named_in(written, Place())).parameters
+    except ConfigError:  # A wrong name is reported where the class is needed.
+        return False
+
+
 def check_section_keys(section: Section) -> None:
     """Check the keys of a section and its groups. One that is read only for its schedule need not name an optimizer."""
     traits = Traits()

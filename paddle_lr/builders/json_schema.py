@@ -13,8 +13,8 @@ from ..config.arguments import schema_of
 from ..config.docstrings import argument_notes, summary_of
 from ..config.durations import REST, UNITS
 from ..config.errors import Place
-from ..config.section import ACCUMULATE, CLIPS, EMA, PEAK
-from ..config.settings import DECAY, DECAY_KINDS, SCHEDULABLE_ARGUMENTS
+from ..config.section import ACCUMULATE, CLIPS, EMA
+from ..config.settings import DECAY, DECAY_KINDS, PEAK, SCHEDULABLE_ARGUMENTS
 from ..optim.traits import FUSED, PADDLES, traits_of
 from ..schedules.phases import SHAPES
 from .choices import MASTERS_KEY
@@ -111,7 +111,9 @@ def _section_keys(group_arguments: Iterable[str]) -> Json:
         DECAY: _noted("A number, `{phases: [...]}`, or `{name: L1, value: ...}`.", _or_null(_WEIGHT_DECAY)),
         "no_weight_decay_name": _noted("No weight decay for names that have one of these parts.", _or_null(_TEXTS)),
         "one_dim_param_no_weight_decay": _noted("No weight decay for biases and norms.", _FLAG),
-        "grad_clip": _noted("Clip the gradients.", _or_null(clip)),
+        "grad_clip": _noted(
+            "Clip the gradients. A number limits their global norm.", _or_null(_mapping_or(clip, _NUMBER))
+        ),
         EMA: _noted("Keep a moving average of the weights.", _or_null(ema)),
         "scale_lr": _noted("Let the learning rates follow the batch size.", _or_null(scaling)),
         "groups": _noted("Other settings for parts of the model. The first group that matches wins.", _or_null(groups)),
@@ -128,6 +130,7 @@ def _group(arguments: Iterable[str]) -> Json:
             "regex": _noted("Regular expressions to find in the names of parameters.", _TEXTS),
             "types": _noted("Class names of layers, such as `LayerNorm`.", _TEXTS),
             "learning_rate": _noted("A number, a schedule, or `{ref: GROUP, scale: ...}`.", _or_null(rate)),
+            PEAK: _noted("Scale the group's schedule, so that this is its highest value.", _or_null(_NUMBER)),
             DECAY: _noted("In place of the section's.", _or_null(_WEIGHT_DECAY)),
             "layer_decay": _noted("A lower learning rate for earlier layers.", _or_null(_mapping_or(layers, _NUMBER))),
             "optimizer": _noted("Another optimizer for this group.", _or_null(_GROUP_OPTIMIZER)),
@@ -207,6 +210,9 @@ def _by_name(cases: Mapping[str, Json], required: bool = True) -> Json:
 
 
 def _keys(properties: Json, required: Collection[str] = (), cls: type | None = None) -> Json:
+    if {"beta1", "beta2"} <= properties.keys():
+        betas = {"type": "array", "items": _SETTING, "minItems": 2, "maxItems": 2}
+        properties = {"betas": _noted("Short for beta1 and beta2.", betas), **properties}
     is_open = cls is not None and schema_of(cls).is_open
     return {"type": "object", "properties": properties, "required": [*required], "additionalProperties": is_open}
 

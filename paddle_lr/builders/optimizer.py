@@ -13,8 +13,9 @@ from paddle.optimizer.lr import LRScheduler
 from ..config import values
 from ..config.errors import Place, constructing
 from ..config.placed import SECTION, place_of
-from ..config.section import ACCUMULATE, PEAK, Section
-from ..config.settings import DEFAULT, Decay, Scheduled
+from ..config.section import ACCUMULATE, Section
+from ..config.settings import DEFAULT, PEAK, Decay, Scheduled
+from ..config.shorthands import spelled_out
 from ..config.top_level import keys_beside, warn_of_false_indents
 from ..distributed import ranks
 from ..optim import sparse
@@ -39,7 +40,7 @@ from ..schedules import analysis
 from ..schedules.adapters import is_constant
 from ..schedules.section_scheduler import SectionScheduler, is_for, setting_curves
 from . import decay
-from .choices import MASTERS_KEY, Choice, choices_of, warn_of_misplaced_keys
+from .choices import MASTERS_KEY, Choice, choices_of, takes_betas, warn_of_misplaced_keys
 from .table import settings_by_group, table_for
 
 
@@ -66,6 +67,7 @@ def build_optimizer(
         >>> isinstance(optimizer, paddle.optimizer.Momentum), optimizer.get_lr()
         (True, 0.1)
     """
+    cfg = spelled_out(cfg, Place((SECTION,)), takes_betas)
     section = Section.read(cfg, place_of(cfg, Place((SECTION,))))
     # The section comes without its file here, but knows the keys of that file.
     if section.place.path == (SECTION,):

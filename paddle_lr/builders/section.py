@@ -22,7 +22,7 @@ from ..schedules.scheduler import Scheduler
 from ..suites.dialects import TRAINER
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
-from .choices import check_section_keys, warn_of_misplaced_keys
+from .choices import check_section_keys, takes_betas, warn_of_misplaced_keys
 from .optimizer import optimizer_of, refuse_accumulation
 from .review import review_schedules
 from .section_schedule import section_schedule
@@ -102,7 +102,7 @@ def loaded(config: Config) -> Mapping[str, Any]:
 
 
 def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:
-    plan = plan_of(config, given)
+    plan = plan_of(config, given, takes_betas)
     try:
         check_section_keys(plan.section)
     except ConfigError as error:

@@ -8,8 +8,8 @@ from ..config import durations, values
 from ..config.errors import Place
 from ..config.groups import Ref, in_dependency_order
 from ..config.placed import Located, assembled, place_of
-from ..config.section import PEAK, Section
-from ..config.settings import DECAY, DEFAULT, Scheduled
+from ..config.section import Section
+from ..config.settings import DECAY, DEFAULT, PEAK, Scheduled
 from ..config.timeline import Timeline
 from ..schedules import analysis, curves
 from ..schedules.adapters import PerUpdate, check_start, has_plateau
@@ -30,7 +30,7 @@ def section_schedule(section: Section, timeline: Timeline, global_batch_size: in
 
 
 def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline, factor: float) -> Scheduler:
-    rates = {DEFAULT: curves.scaled(default.curve, factor * _peak_factor(default.curve, section))}
+    rates = {DEFAULT: _with_peak(curves.scaled(default.curve, factor), section.peak, factor, section.place)}
     plateaus = {}
     for group in in_dependency_order(section.groups):
         rate = group.learning_rate
@@ -45,6 +45,8 @@ def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline,
             check_start(scheduler, default.first_step, rate.place)
             rates[group.name] = curves.scaled(scheduler.curve, factor)
             plateaus[group.name] = scheduler.plateaus
+        if not group.is_frozen:
+            rates[group.name] = _with_peak(rates[group.name], group.peak, factor, group.place)
     # A saved state lists the plateaus in this order, which rearranging the groups does not change.
     listeners = list(default.plateaus)
     for name in sorted(plateaus):
@@ -60,13 +62,14 @@ def _with_other_curves(default: Scheduler, section: Section, timeline: Timeline,
     return StagedScheduler(thaws, *arguments) if thaws else SectionScheduler(*arguments)
 
 
-def _peak_factor(curve: curves.Curve, section: Section) -> float:
-    if section.peak is None:
-        return 1.0
+def _with_peak(curve: curves.Curve, peak: float | None, factor: float, place: Place) -> curves.Curve:
+    """Scale the curve to `peak` times the `factor` of `scale_lr`."""
+    if peak is None:
+        return curve
     highest = analysis.peak(curve)
     if not highest:
-        raise section.place.at(PEAK).error("the schedule is always 0, so it has no peak to set; write another one")
-    return section.peak / highest
+        raise place.at(PEAK).error("the schedule is always 0, so it has no peak to set; write another one")
+    return curves.scaled(curve, factor * peak / highest)
 
 
 def _frozen_updates(duration: Located, timeline: Timeline) -> int:

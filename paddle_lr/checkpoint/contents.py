@@ -79,6 +79,7 @@ class Contents:
     def __init__(self, files: Files) -> None:
         self.path = files.manifest
         self.checksum = files.checksum
+        self.version = files.version
         self._shared = files.state["shared"]
         self._ranks = files.state["ranks"]
         self._arrays: dict[tuple[int | None, str], dict[str, Stored]] = defaultdict(dict)

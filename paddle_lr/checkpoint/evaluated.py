@@ -45,7 +45,10 @@ class AveragedNames(Component):
 
 
 def evaluated_model(components: Mapping[str, Saved], averaged: bool) -> Saved:
-    """Return the component `model`, with each array in the most exact form that the checkpoint has."""
+    """Return the component `model`, with each array in the most exact form that the checkpoint has.
+
+    Its state gains `is_averaged`.
+    """
     model = components["model"]
     run = components.get("run")
     is_averaged = averaged and not (run and "best" in run.state)  # That has the very weights that were scored.
@@ -55,7 +58,8 @@ def evaluated_model(components: Mapping[str, Saved], averaged: bool) -> Saved:
             better |= _from_optimizer(model, components[name], is_averaged)
     if is_averaged and all(isinstance(array, _Master) for array in better.values()):
         better |= _from_separate_ema(model, components)
-    return model._replace(arrays={**model.arrays, **better})
+    state = {**model.state, "is_averaged": not all(isinstance(array, _Master) for array in better.values())}
+    return model._replace(state=state, arrays={**model.arrays, **better})
 
 
 def _from_optimizer(model: Saved, optimizer: Saved, is_averaged: bool) -> dict[str, Any]:

@@ -64,13 +64,13 @@ def load_checkpoint(
         True
     """
     averaged = values.flag(averaged, Place(("averaged",)))
-    contents = on_all_ranks(lambda: _undamaged(folder.newest_in(Path(path).expanduser())), is_first=True)
+    contents = on_all_ranks(lambda: undamaged(folder.newest_in(Path(path).expanduser())), is_first=True)
     load_components(contents, Parts(model, optimizer, loader, scaler, state), averaged)
     extra = contents.get("extra")
     return extra and extra.state
 
 
-def _undamaged(path: Path) -> Contents:
+def undamaged(path: Path) -> Contents:
     try:
         return read_contents(path)
     except folder.DamagedError as error:

@@ -14,26 +14,33 @@ import numpy as np
 import xxhash
 
 _CODES = {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)}
-_CODES |= {"complex64": "C64", "bool": "BOOL"}
+_CODES |= {"complex64": "C64", "bool": "BOOL", "bfloat16": "BF16"}
 _DTYPES = {code: name for name, code in _CODES.items()}
 _STRIDE = 2**23
 
 
 class Entry(NamedTuple):
-    """A tensor to write. `fetch` returns the contiguous array, which for a device's tensor is a copy."""
+    """A tensor to write. `fetch` returns the contiguous array, which for a device's tensor is a copy.
+
+    NumPy holds `bfloat16` as `uint16`.
+    """
 
     dtype: str
     shape: list[int]
     fetch: Callable[[], np.ndarray]
 
     @property
+    def element_size(self) -> int:
+        return 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+
+    @property
     def bytes(self) -> int:
-        return np.dtype(self.dtype).itemsize * math.prod(self.shape)
+        return self.element_size * math.prod(self.shape)
 
 
 def write(file: Path, entries: Mapping[str, Entry]) -> dict[str, Any]:
     """Write the file, and return its size and checksum."""
-    keys = sorted(entries, key=lambda key: -np.dtype(entries[key].dtype).itemsize)  # So that each is aligned.
+    keys = sorted(entries, key=lambda key: -entries[key].element_size)  # So that each is aligned.
     header = {}
     end = 0
     for key in keys:

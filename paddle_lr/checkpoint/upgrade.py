@@ -54,7 +54,7 @@ def current_components(saved: Mapping[str, Saved], tensor_names: Set[str], is_st
     `tensor_names` are those of the model that loads, and `is_stage` says whether it is a stage of a pipeline.
     """
     components = dict(saved)
-    components["model"] = _with_defaults(components["model"], per_rank={})
+    components["model"] = _with_defaults(components["model"], per_rank={}, ties={})
     if "random" in components:
         components["random"] = _with_defaults(components["random"], degrees=[1, 1, 1])
     if "averaged_names" not in components:
@@ -63,6 +63,11 @@ def current_components(saved: Mapping[str, Saved], tensor_names: Set[str], is_st
     if not is_stage and tensor_names.isdisjoint(components["model"].state["tensors"]):
         return {name: _renamed(name, component) for name, component in components.items()}
     return components
+
+
+def without_model(saved: Mapping[str, Saved], version: int) -> dict[str, Saved]:
+    """Return the `current_components`, where no model tells which names are meant."""
+    return current_components(saved, set() if version == 1 else saved["model"].state["tensors"].keys(), is_stage=False)
 
 
 def _with_defaults(component: Saved, **defaults: Any) -> Saved:
@@ -119,7 +124,20 @@ def _without_prefixes(name: str) -> str:
     return name
 
 
-def earlier_sections(record: Mapping[str, Any], best_record: Mapping[str, Any] | None) -> list[Any]:
+def current_run_record(record: Mapping[str, Any], best_record: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a run's record with the keys that came with the log and `patience`."""
+    best = best_record and best_record.get("best")
+    defaults: dict[str, Any] = {
+        "loss": None,
+        "lines_at_step": 0,
+        "best_so_far": best or {},
+        "without_better": 0,
+        "norms": [],
+    }
+    return {**defaults, **record, "earlier_sections": _earlier_sections(record, best_record)}
+
+
+def _earlier_sections(record: Mapping[str, Any], best_record: Mapping[str, Any] | None) -> list[Any]:
     """Return the OPTIMIZER sections that a run had before that of `record`.
 
     Earlier releases did not record them, so the section of the run's best checkpoint counts as one.

@@ -27,7 +27,7 @@ from .changes import warn_of_changes
 from .protocol import Commit, Component, Saved
 
 # In the name of a later stage's copy of a parameter that is in a shared layer, but is not tied.
-_COPY = "@copy"
+COPY = "@copy"
 _WIDER = {"float16": ("float32", "float64"), "bfloat16": ("float32", "float64"), "float32": ("float64",)}
 
 
@@ -86,8 +86,11 @@ class Weights(Component):
                 if earlier_stages and is_tied:
                     tied.add(tensor)
                 elif earlier_stages:
-                    suffixes[tensor] = f"{_COPY}{earlier_stages}"
+                    suffixes[tensor] = f"{COPY}{earlier_stages}"
         self.tensors = {name + suffixes.get(tensor, ""): tensor for name, tensor in tensors.items()}
+        names = {id(tensor): name for name, tensor in self.tensors.items()}
+        others = {name: tensor for name, tensor in stored_tensors(model).items() if name not in tensors}
+        self._ties = {alias: names[id(tensor)] for alias, tensor in others.items()}
         # The first stage saves these. Under sharding, its ranks may cut them in other places.
         self.tied_copies = {name for name, tensor in tensors.items() if tensor in tied}
         if optimizers:
@@ -129,6 +132,7 @@ class Weights(Component):
         state = {
             "tensors": self._descriptions(),
             "stop_gradient": [name for name, tensor in self.tensors.items() if tensor.stop_gradient],
+            "ties": self._ties,
             "left_out": {name: self._checksum(name) for name in sorted(self._left_out)},
             "per_rank": {name: rank_layout() for name, shard in self._shards.items() if shard.part is None},
         }
@@ -183,14 +187,14 @@ class Weights(Component):
         """Return `values`, with the first stage's value for each copy that the saved run did not have."""
         completed = dict(values)
         for name in self.tensors:
-            original = name.partition(_COPY)[0]
+            original = name.partition(COPY)[0]
             if name not in saved.state["tensors"] and original in values:
                 completed[name] = values[original]
         return completed
 
     def expects(self, name: str) -> bool:
         """Return whether a saved tensor is for this rank. A stage leaves the other tensors to the other stages."""
-        return name in self.tensors or not (self.is_stage or _COPY in name)
+        return name in self.tensors or not (self.is_stage or COPY in name)
 
     def check_all_stages(self, saved: Saved) -> None:
         """Raise or warn if no stage takes a saved tensor. All ranks must call this."""
@@ -199,10 +203,10 @@ class Weights(Component):
             names_by_rank = ranks.from_every_rank(list(self.tensors) if leads_its_stage() else [])
             used = {name for names in names_by_rank for name in names}
         unused = sorted(saved.state["tensors"].keys() - used)
-        surplus = [name for name in unused if _COPY not in name]
+        surplus = [name for name in unused if COPY not in name]
         if self.is_stage and surplus:
             raise ValueError(f"it is for another model: it has a surplus {shown(surplus)}")
-        copies = [name.partition(_COPY)[0] for name in unused if _COPY in name]
+        copies = [name.partition(COPY)[0] for name in unused if COPY in name]
         if copies:
             warnings.warn(
                 f"the stages of the saved pipeline each had their own {shown(copies)}, and this model takes that of "

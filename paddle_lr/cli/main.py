@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
+from .. import __version__
 from ..config.codes import CODES
 from ..config.errors import ConfigError, printable, shown, unknown
 from .output import UsageError, report
@@ -40,12 +41,12 @@ _epochs.__name__ = "number of epochs"  # argparse names the function in its mess
 
 
 def _override(text: str) -> tuple[str, str | None]:
-    key, equals, value = text.partition("=")
-    if not equals and key.startswith("~") and all(key[1:].split(".")):
-        return key[1:], None
-    if not equals or not all(key.strip().split(".")):
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, such as Global.epochs=10; got {shown(text)}")
-    return key.strip(), value
+    from ..suites.overrides import parse_override
+
+    try:
+        return parse_override(text)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(error.problem) from None
 
 
 def _codes(text: str) -> list[str]:
@@ -81,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_overrides(add)
     description = "See and check learning-rate configs: OPTIMIZER sections, and the files of Paddle's suites."
     parser = _Parser(prog="paddle-lr", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, *parents: _Parser) -> Any:
@@ -104,14 +106,18 @@ def _parser() -> argparse.ArgumentParser:
         help="silence these; commas separate several",
     )
     add("--format", type=str.lower, choices=("text", "json"), default="text", help="by default, text")
-    add = command("show", "draw a schedule in the terminal, or list its learning rates", run, choice)
-    add("files", nargs=1, metavar="FILE")
+    add = command("show", "draw a schedule, or the logs of runs, in the terminal", run, choice)
+    add("files", nargs="+", metavar="FILE_OR_RUN", help="one config, or the output_dir of each run")
     add("--format", type=str.lower, choices=("chart", "csv", "json"), default="chart", help="by default, chart")
-    add = command("plot", "draw schedules as a picture", run, choice)
-    add("files", nargs="+", metavar="FILE")
+    add = command("plot", "draw schedules, or the logs of runs, as a picture", run, choice)
+    add("files", nargs="+", metavar="FILE_OR_RUN", help="configs, or the output_dir of each run")
     add("--output", required=True, metavar="FILE", help="a .png or .svg file")
     add = command("convert", "print a suite's file as an OPTIMIZER section", run, choice)
     add("files", nargs=1, metavar="FILE")
+    add = command("export", "write the weights of a run or a checkpoint, for inference")
+    add("source", metavar="RUN_OR_CHECKPOINT", help="a run's output_dir gives its newest checkpoint")
+    add("file", metavar="FILE", help="a .pdparams or .safetensors file")
+    add("--raw", action="store_true", help="the weights that train, and not their average")
     add = command("list", "list the schedulers, or explain one")
     add("name", nargs="?", metavar="NAME")
     command("schema", "print the JSON Schema of a config, with which an editor completes and checks keys")

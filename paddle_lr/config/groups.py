@@ -13,10 +13,10 @@ from . import durations, values
 from .arguments import check_keys, require_key
 from .errors import ConfigError, Place, nearest, shown
 from .placed import Located
-from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, read_arguments, read_decay
+from .settings import DECAY, DEFAULT, PEAK, Decay, OptimizerChoice, read_arguments, read_decay
 
 SELECTING_KEYS = ("params", "regex", "types")
-_TRAINING_KEYS = ("learning_rate", DECAY, "layer_decay", "optimizer")
+_TRAINING_KEYS = ("learning_rate", PEAK, DECAY, "layer_decay", "optimizer")
 GROUP_KEYS = (*SELECTING_KEYS, *_TRAINING_KEYS, "frozen", "freeze_statistics", "inherit")
 _REF_KEYS = ("ref", "scale", "delay")
 
@@ -55,6 +55,7 @@ class Group:
     patterns: tuple[re.Pattern[str], ...]
     types: tuple[str, ...]
     learning_rate: Located | Ref | None
+    peak: float | None
     decay: Decay | None
     layer_decay: LayerDecay | None
     optimizer: OptimizerChoice | None
@@ -122,6 +123,7 @@ def _read_group(name: Any, cfg: Any, place: Place) -> Group:
         patterns=tuple(values.list_of(values.regex)(patterns, place.at("regex"))),
         types=_texts(cfg, "types", place, "class names of layers, such as [LayerNorm, Embedding]"),
         learning_rate=_read_rate(cfg.get("learning_rate"), place.at("learning_rate")),
+        peak=None if cfg.get(PEAK) is None else values.rate(cfg[PEAK], place.at(PEAK)),
         decay=read_decay(cfg.get(DECAY), name, place.at(DECAY)),
         layer_decay=_read_layer_decay(cfg.get("layer_decay"), place.at("layer_decay")),
         optimizer=_read_optimizer(cfg.get("optimizer"), name, place.at("optimizer")),

@@ -1,4 +1,4 @@
-"""`load_config`: a file and those that it includes, as one mapping."""
+"""A file and those that it includes, as one mapping."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from . import values
 from .errors import Place, shown
 from .nodes import MAX_NODES
-from .placed import Located, PlacedDict, allow_dumping, assembled
+from .placed import Located, PlacedDict, assembled
 from .reader import read_file
 
 MAX_CHAIN = 16
@@ -20,30 +20,8 @@ _SEG = "_base_"
 INCLUDE_KEYS = (_DETECTION, _SEG)
 
 
-def load_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """Read a YAML or JSON file as a `dict`. It remembers its lines, so that later errors can name them.
-
-    The includes of PaddleDetection (`_BASE_`) and PaddleSeg (`_base_`) are followed. No code in the file runs.
-
-    Args:
-        path: The file.
-
-    Raises:
-        ConfigError: The file is not valid YAML or JSON, or it is too large.
-
-    Example:
-        >>> import pathlib, tempfile, paddle_lr
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     _ = pathlib.Path(folder, "config.yaml").write_text("OPTIMIZER: {learning_rate: 1e-3}")
-        ...     paddle_lr.load_config(f"{folder}/config.yaml")
-        {'OPTIMIZER': {'learning_rate': 0.001}}
-    """
-    allow_dumping()
-    return read_config(path)
-
-
 def read_config(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """Read a file as `load_config` does, for a mapping that no user gets."""
+    """Read a file, with the includes of PaddleDetection (`_BASE_`) and PaddleSeg (`_base_`)."""
     includer = _Includer()
     config = includer.read(os.fspath(path), ())
     if includer.files > 1:

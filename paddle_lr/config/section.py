@@ -13,11 +13,10 @@ from .arguments import check_keys
 from .errors import Place, shown
 from .groups import Group, Ref, read_groups
 from .placed import SECTION, Implied, Located, place_of
-from .settings import DECAY, DEFAULT, Decay, OptimizerChoice, Scheduled, is_scheduled, read_arguments, read_decay
+from .settings import DECAY, DEFAULT, PEAK, Decay, OptimizerChoice, Scheduled, is_scheduled, read_arguments, read_decay
 
 _BY_NAME = "no_weight_decay_name"
 _BY_RANK = "one_dim_param_no_weight_decay"
-PEAK = "peak_lr"
 ACCUMULATE = "accumulate"
 SECTION_KEYS = ("name", "learning_rate", PEAK, DECAY, "grad_clip", "groups", "scale_lr", ACCUMULATE, _BY_NAME, _BY_RANK)
 # It is the section's, unless the optimizer's constructor has an argument of this name.
@@ -129,10 +128,6 @@ class Section:
         place = self.place.at("grad_clip")
         if cfg is None:
             return None
-        if not isinstance(cfg, Mapping):
-            raise place.error(
-                f"expected a mapping such as {{name: ClipGradByGlobalNorm, value: 1.0}}, got {shown(cfg)}"
-            )
         check_keys(cfg, ("name", "value", "per_group"), ("name", "value"), place)
         name = values.one_of(CLIPS, cfg["name"], place.at("name"), "gradient clip")
         per_group = values.flag(cfg.get("per_group", False), place.at("per_group"))
@@ -177,7 +172,7 @@ class Section:
     def timing(self) -> Any:
         """A value that is equal for two sections whose schedulers can stand in for each other."""
         rates = {
-            name: [group.is_frozen, group.frozen_for and group.frozen_for.value, _as_written(group.learning_rate)]
+            name: [group.is_frozen, _as_written(group.frozen_for), _as_written(group.learning_rate), group.peak]
             for name, group in self.groups.items()
         }
         settings = {setting.name: setting.written for setting in self.scheduled}

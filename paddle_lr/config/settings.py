@@ -12,6 +12,7 @@ from .arguments import check_keys
 from .errors import Place
 
 DEFAULT = "default"
+PEAK = "peak_lr"
 DECAY = "weight_decay"
 DECAY_KINDS = ("L1", "L2", "L1Decay", "L2Decay")
 SCHEDULABLE_ARGUMENTS = ("momentum", "beta1")

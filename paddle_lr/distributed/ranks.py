@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -36,12 +34,6 @@ def summed_array(array: np.ndarray, group: Any = None) -> np.ndarray:
     totals = paddle.to_tensor(array)
     dist.all_reduce(totals, group=group)
     return totals.numpy()
-
-
-def mean(number: float) -> float:
-    """Return the mean over all ranks. It is not finite if one of theirs is not."""
-    everyone = from_every_rank(number)
-    return statistics.fmean(everyone) if all(map(math.isfinite, everyone)) else sum(everyone)
 
 
 def require_connection() -> None:

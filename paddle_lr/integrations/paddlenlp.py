@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
+from ..builders.choices import takes_betas
 from ..builders.optimizer import needs_master_weights, optimizer_of
 from ..builders.section import Config, checked_plan, loaded, reviewed_schedule_of, whole_section
 from ..config.errors import ConfigWarning, Place, shown, unknown
@@ -250,7 +251,7 @@ def _as_written(config: Mapping[str, Any], num_iters: int | None) -> Plan:
     """Return the plan that the config itself gives. Its warnings are left to the plan for the trainer's own run."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConfigWarning)
-        return plan_of(config, Timeline(num_iters))
+        return plan_of(config, Timeline(num_iters), takes_betas)
 
 
 def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:

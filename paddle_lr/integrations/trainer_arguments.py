@@ -8,7 +8,9 @@ from typing import Any
 
 from ..config.errors import Place
 from ..config.placed import SECTION, Located, assembled, located_items
-from ..config.section import PEAK, Section
+from ..config.section import Section
+from ..config.settings import PEAK
+from ..config.shorthands import spelled_out
 from ..suites.dialects import suite_of
 from ..suites.overlay import is_overlay
 from ..suites.trainer_arguments import DEFAULTS, FORMERS_MARKS, SCRIPTS_KEYS, UNTRANSLATED_SWITCHES
@@ -68,7 +70,11 @@ def replaced_arguments(trainer: Any, config: Mapping[str, Any], section: Section
     changed = {}
     defaults = {field.name: _default(field) for field in dataclasses.fields(args)}
     in_families = [name for name in defaults if name.startswith(_REPLACED_FAMILIES)]
-    names = _replaced_by_overlay(config[SECTION]) if _adds_to_arguments(config) else [*_REPLACED, *in_families]
+    names = (
+        _replaced_by_overlay(spelled_out(config[SECTION], Place()))
+        if _adds_to_arguments(config)
+        else [*_REPLACED, *in_families]
+    )
     for name in names:
         if name in defaults:
             value = _plain(getattr(args, name))

@@ -250,3 +250,11 @@ def on_host(value: Any) -> np.ndarray:
 
 def checksum_of(tensor: paddle.Tensor) -> str:
     return xxhash.xxh3_128_hexdigest(on_host(tensor).reshape(-1).view(np.uint8).data)
+
+
+def elements_at(tensor: paddle.Tensor, positions: np.ndarray) -> paddle.Tensor:
+    """Return a copy of the elements at these flat positions."""
+    vector = flattened(tensor.detach())
+    if vector.element_size() == 2 and vector.place.is_cpu_place():  # There the op takes no 16 bits.
+        vector = cast(vector, "float32")
+    return _C_ops.index_select(vector, paddle.to_tensor(positions, place=vector.place), 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -114,10 +114,10 @@ class Accumulator:
             weighted = self._scaler.scale(weighted)
         weighted.backward()
 
-    def update(self) -> Outcome:
+    def update(self, is_spike: Callable[[float], bool] | None = None) -> Outcome:
         self._is_updating = True
         with paddle.no_grad(), outside_auto_cast():
-            outcome = update_weights(self._reducer, self._window, self._scaler, self.statistics)
+            outcome = update_weights(self._reducer, self._window, self._scaler, self.statistics, is_spike)
         self._reset()
         return outcome
 

@@ -23,6 +23,7 @@ from ..paddle_internals import generators
 from .folder_lock import FolderLock
 
 RECORD = "run"
+_KEPT = "kept"
 
 
 class History:
@@ -42,6 +43,7 @@ class History:
         # What a save may remove: the run's checkpoints, and what killed saves have left. The folder is listed once.
         self._saved_steps: list[int] = []
         self._unfinished: set[int] = set()
+        self._kept: set[int] = set()
 
     def as_given(self, checkpoint: Path) -> Path:
         """Name a checkpoint for a message, with the folder as the user wrote it."""
@@ -78,9 +80,11 @@ class History:
                 return None
         return ranks.from_every_rank(_record_in(self.root / "best"))[0]
 
-    def save(self, step: int, record: Mapping[str, Any], *, prunes: bool = True) -> Path:
-        """Save the checkpoint of `step`. The generators must have been settled."""
-        path = self._save(f"step-{step}", record, self._parts, is_settled=True)
+    def save(self, step: int, record: Mapping[str, Any], *, prunes: bool = True, is_kept: bool = False) -> Path:
+        """Save the checkpoint of `step`. The generators must have been settled. One that `is_kept` is never removed."""
+        if is_kept:
+            self._kept.add(step)
+        path = self._save(f"step-{step}", {**record, _KEPT: step in self._kept}, self._parts, is_settled=True)
         self._damaged.discard(step)
         self._unfinished.discard(step)
         position = bisect_left(self._saved_steps, step)
@@ -132,8 +136,10 @@ class History:
                 )
             if is_unfinished and not path.is_symlink():
                 self._unfinished.add(step)
-            elif self._keep and not path.is_symlink() and _record_in(path) is not None:
+            elif not path.is_symlink() and (record := _record_in(path)) is not None:
                 self._saved_steps.append(step)
+                if record.get(_KEPT):
+                    self._kept.add(step)
         return steps
 
     def _read(self, name: str) -> Contents | str:
@@ -164,7 +170,7 @@ class History:
         self._saved_steps = [step for step in existing if step >= oldest_kept]
         for step in existing:
             path = self.root / f"step-{step}"
-            if step < oldest_kept and not path.is_symlink() and _record_in(path) is not None:
+            if step < oldest_kept and step not in self._kept and not path.is_symlink() and _record_in(path) is not None:
                 folder.remove(path)
 
 

@@ -9,11 +9,17 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..paddle_internals import votes
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)  # The later one outranks the earlier.
+
+
+class Verdict(NamedTuple):
+    saves: bool
+    stops: bool
+    signal: signal.Signals | None
 
 
 class Interruptions:
@@ -33,11 +39,11 @@ class Interruptions:
                     stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
 
-    def on_any_rank(self) -> tuple[bool, signal.Signals | None]:
-        """Return whether any rank wants to stop, and for which signal, if for one. All ranks must call this."""
-        wishes = [True, self.is_stop_wanted, *(number in self._received for number in _SIGNALS)]
+    def on_any_rank(self, wants_save: bool = False) -> Verdict:
+        """Return the strongest wish of any rank. All ranks must call this."""
+        wishes = [True, wants_save, self.is_stop_wanted, *(number in self._received for number in _SIGNALS)]
         strongest = votes.highest(max(index for index, is_wanted in enumerate(wishes) if is_wanted))
-        return strongest > 0, (None, None, *_SIGNALS)[strongest]
+        return Verdict(strongest > 0, strongest > 1, (None, None, None, *_SIGNALS)[strongest])
 
     def settle(self) -> None:
         """Forget the signals so far, as the run has acted on them."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,28 +19,27 @@ from ..config import values
 from ..config.errors import Place, shown
 from ..data.base import Batch, Position
 from ..distributed import ranks
-from ..optim.average import EMA
 from ..optim.averaged_weights import averaged_weights, averages_any
-from ..optim.settings.description import describe, group_lrs
+from ..optim.settings.description import describe
 from ..optim.settings.names import Model, bare, layers_of
 from ..optim.settings.table import trained_by
 from ..optim.swapping import AveragesUsed, require_training_weights
 from ..paddle_internals import generators, votes
 from ..paddle_internals.layers import evaluation_mode, snapshot_modes
 from ..schedules.adapters import has_plateau
-from ..schedules.scheduler import Scheduler
 from ..suites.plans import Plan
-from . import reducers, section_record, setup
+from ..suites.writing import as_yaml
+from . import metrics, reducers, section_record, setup
 from .accumulation import Accumulator
 from .history import History
 from .interruptions import Interruptions
 from .leaving import Leaving
+from .log import Log
+from .periods import Period, SaveTimes
 from .progress import Pace, Progress
 from .reporting import Reporter
-from .resuming import Past, resume
-from .update import Outcome
-
-_MOST_SKIPS = 10
+from .resuming import Past, branch, resume
+from .skips import count_skips, is_spike
 
 
 class Run:
@@ -55,23 +54,28 @@ class Run:
         model: A layer, or a mapping or list of layers. On several ranks, wrap it in `paddle.DataParallel`, or with
             `fleet.distributed_model` for sharding and tensor parallelism. The run wraps the optimizer itself.
         loader: A loader from `create_dataloader`.
-        output_dir: Where checkpoints go, for one run at a time. Without it, nothing is saved.
+        output_dir: Where checkpoints, the log and the config go, for one run at a time. Without it, nothing is saved.
         accumulate: The batches in one update. By default, the section's `accumulate`, or 1.
-        save_every: A duration such as `"500 steps"`. By default, each epoch is saved.
+        save_every: A duration such as `"500 steps"` or `"10 minutes"`. By default, each epoch is saved.
         keep: How many of the newest checkpoints stay. None keeps all.
+        keep_every: A duration. Each multiple of it is saved, and never removed.
+        resume_from: A checkpoint of another run to start from, if `output_dir` has none. The section may differ.
         best: `"min"` or `"max"` also keeps `output_dir/best`, by the metric given to `observe`.
+        patience: With `best`, finish after this many observations in a row without a better one.
+        skip_spikes: Skip an update whose gradient norm is over 6 standard deviations above the mean of the last 128.
         allow_changes: Continue from a checkpoint of another `OPTIMIZER` section, or of a dataset of another size.
         scaler: A `paddle.amp.GradScaler`.
         state: Maps names to more objects to save, each with `state_dict` and `set_state_dict`.
         trainable_only: Leave the parameters that do not train out of checkpoints.
         writer: Anything with `add_scalar(tag, value, step)`, such as VisualDL's `LogWriter`.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar or, without a terminal, a line now and then.
 
     Attributes:
         step: The number of updates so far.
         epoch: The epoch of the current batch, from 0.
         updated: Whether the last `backward` changed the weights.
         epoch_ended: Whether the last `backward` ended an epoch, or the run.
+        loss: The mean loss of the last update, over its batches and all ranks.
         grad_norm: The norm of the last update's gradient, before clipping.
         optimizer: The optimizer of the config, within any wrappers that it needs.
         scheduler: Its scheduler.
@@ -99,7 +103,11 @@ class Run:
         accumulate: int | None = None,
         save_every: str | int | None = None,
         keep: int | None = 2,
+        keep_every: str | int | None = None,
+        resume_from: str | os.PathLike[str] | None = None,
         best: Literal["min", "max"] | None = None,
+        patience: int | None = None,
+        skip_spikes: bool = False,
         allow_changes: bool = False,
         scaler: paddle.amp.GradScaler | None = None,
         state: Mapping[str, Any] | None = None,
@@ -119,15 +127,20 @@ class Run:
         self._trainable_only = trainable_only
         self._awaits_metric = False
         self._is_iterating = False
-        self._has_warned: set[str] = set()
+        self._periods: dict[Any, Period] = {}
+        self._has_ended_window = False
+        self._was_last = False
+        saving = setup.Saving(output_dir, save_every, keep, keep_every, best, patience, resume_from)
 
         def prepare() -> tuple[Mapping[str, Any], setup.Built, Parts]:
             mapping = loaded(config)
             built = setup.build(mapping, model, loader, accumulate)
             size = built.accumulate
-            setup.check_saving(output_dir, save_every, keep, best, is_stream=built.num_iters is None)
-            self._best_mode = _checked_best_mode(best, built.scheduler)
-            self._pace = Pace(built.plan.timeline, built.num_iters, size, save_every)
+            saving.check(is_stream=built.num_iters is None)
+            self._skips_spikes = values.flag(skip_spikes, Place(("skip_spikes",)))
+            self._best_mode = setup.checked_best_mode(best, built.scheduler)
+            self._pace = Pace(built.plan.timeline, built.num_iters, size, patience)
+            self._save_times = SaveTimes(save_every, keep_every, built.plan.timeline)
             self._reporter = Reporter(writer, progress)
             optimizer = self._set_up_accumulation(model, built.optimizer, scaler, size)
             parts = Parts(model, optimizer, loader, scaler, state, trainable_only, allow_changes)
@@ -142,13 +155,15 @@ class Run:
         self._parameters = built.optimizer.updater.table.parameters
         # The averages that were used since the last `backward`. Only saves depend on them.
         self._averages_used = AveragesUsed(() if output_dir is None else self._parameters)
-        self._averager = _find_averager(self.optimizer, state or {})
+        self._averager = setup.find_averager(self.optimizer, state or {})
         self._section = section_record.record_of(built.plan)
         self._is_stream = built.num_iters is None
-        self._check_ranks_agree(parts, built.accumulate)
+        self._timeline = built.plan.timeline
+        setup.check_ranks_agree(parts, built, self._section, saving, skip_spikes=skip_spikes)
         self._history = None if output_dir is None else History(Path(output_dir), keep, parts)
         self._must_settle = not generators.shows_its_engine()
-        self._start_or_resume(parts, mapping, built.plan, allow_changes)
+        self._start_or_resume(parts, mapping, built.plan, resume_from)
+        self._start_log(built)
         self._announce_start()
 
     def _set_up_accumulation(self, model: Model, optimizer: Any, scaler: Any, size: int) -> Any:
@@ -160,39 +175,47 @@ class Run:
         self._accumulator = Accumulator(self._layers, reducer, scaler, size)
         return reducer.optimizer
 
-    def _check_ranks_agree(self, parts: Parts, accumulate: int) -> None:
-        settings = {f"the config's {key}": value for key, value in self._section["keys"].items()}
-        lengths = {
-            "the batches of an epoch": self._is_stream or len(self._loader),
-            "accumulate": accumulate,
-            "the length of the run": self._section["length"],
-        }
-        problem = parts.disagreement(**settings, **lengths)
-        if problem:
-            raise ValueError(problem)
-
-    def _start_or_resume(self, parts: Parts, config: Mapping[str, Any], plan: Plan, allow_changes: bool) -> None:
+    def _start_or_resume(self, parts: Parts, config: Mapping[str, Any], plan: Plan, resume_from: Any) -> None:
         """Load the newest checkpoint, if there is one, and move the loader to the next batch."""
         requested = self._loader.requested_position()
         self._past = Past()
-        if self._history:
-            with self._history.lock.starting():
-                self._past = resume(self._history, parts, config, plan, allow_changes)
+        with self._history.lock.starting() if self._history else nullcontext():
+            if self._history:
+                self._past = resume(self._history, parts, config, plan, parts.allows_other_data)
+            if resume_from is not None and not self._past.path:
+                self._past = branch(Path(resume_from).expanduser(), parts, config, plan, self._past)
         self._best = self._past.best_metric(self._best_mode)
         if self._past.path:
             self._continue_from(self._past.record)
         self._progress.scheduler_step = self.scheduler.last_epoch
         self._obey_set_epoch(requested)
 
+    def _start_log(self, built: setup.Built) -> None:
+        if self._history and self._reporter.is_first_rank:
+            log = Log(self._history.root)
+            # The lines that a branch has written before its first save start at its source's step.
+            log.rewind(0 if self._past.is_branched_from else self.step, self._progress.lines_at_step)
+            facts = {"num_iters": self._timeline.num_iters, "global_batch_size": built.global_batch_size}
+            log.describe({**facts, "best": self._best_mode}, as_yaml(built.plan))
+            self._reporter.keep_log(log)
+
     def _announce_start(self) -> None:
         lines = [str(describe(self.optimizer))]
-        if self._history is not None and self._past.path is not None:
-            path = self._history.as_given(self._past.path)
+        past = self._past
+        if past.path is not None:
+            path = self._history.as_given(past.path) if self._history and not past.is_branched_from else past.path
             if self._is_over:
                 lines.append(f"The run in {path} is already finished, after {self.step:,} updates.")
             else:
-                lines.append(f"Resuming from {path}, after {self.step:,} updates, in epoch {self.epoch}.")
+                verb = "Starting" if past.is_branched_from else "Resuming"
+                lines.append(f"{verb} from {path}, after {self.step:,} updates, in epoch {self.epoch}.")
+            if past.changes:
+                lines.append(f"The section differs from that of the checkpoint:{past.changes}")
         self._reporter.say("\n".join(lines))
+
+    @property
+    def loss(self) -> float | None:
+        return self._progress.loss
 
     @property
     def step(self) -> int:
@@ -226,7 +249,7 @@ class Run:
                 f"loss must be a tensor of one number, computed from the model with gradients; got {shown(loss)}"
             )
         if not any(layer.training for layer in self._layers):
-            self._warn_once("mode", "the model is in evaluation mode, so dropout is off; call model.train()")
+            self._reporter.warn_once("mode", "the model is in evaluation mode, so dropout is off; call model.train()")
         self._check_scheduler()
         self._averages_used.forget()
         self._accumulator.add(loss, count, ends_window=batch.is_last)
@@ -235,48 +258,88 @@ class Run:
         self._batch = None
         self.updated = False
         self.epoch_ended = False
-        if self._accumulator.is_complete:
-            rates = group_lrs(self.optimizer) if self._reporter.wants_rates else {}
-            outcome = self._accumulator.update()
-            if self._trainable_only:
-                mark_as_trained(trained_by(self.optimizer))
-            self.updated = outcome.is_applied
-            self.grad_norm = outcome.norm
-            if outcome.is_applied:
-                self._progress.step += 1
-            self._progress.position = batch.position
-            self._progress.scheduler_step = self.scheduler.last_epoch
-            self._loader.move_to(self._progress.position)
-            self.epoch_ended = batch.is_last or self._is_over
-            self._awaits_metric = self.epoch_ended and self._needs_metric
-            self._reporter.update(self.step, self._pace.updates_done(self._progress), outcome, rates)
-            self._count_skips(outcome)
-            if self._leaving:
-                self._leaving.after_update()
+        self._has_ended_window = self._accumulator.is_complete
+        if self._has_ended_window:
+            self._update(batch)
 
-    def observe(self, metric: float | paddle.Tensor) -> float:
-        """Report a validation metric, on every rank. It updates `ReduceOnPlateau` and `best`.
+    def _update(self, batch: Batch) -> None:
+        progress = self._progress
+        self._reporter.before_update(self.optimizer, self.step)
+        outcome = self._accumulator.update(partial(is_spike, progress.norms) if self._skips_spikes else None)
+        if self._trainable_only:
+            mark_as_trained(trained_by(self.optimizer))
+        self.updated = outcome.is_applied
+        self.grad_norm = outcome.norm
+        if outcome.is_applied:
+            progress.step += 1
+        if outcome.loss is not None:
+            progress.loss = outcome.loss
+        progress.position = batch.position
+        progress.scheduler_step = self.scheduler.last_epoch
+        self._loader.move_to(progress.position)
+        self._was_last = self._is_over
+        self.epoch_ended = batch.is_last or self._was_last
+        self._awaits_metric = self.epoch_ended and self._needs_metric
+        self._reporter.after_update(progress, self.epoch, self._pace.updates_done(progress), outcome)
+        warn_of_overflow = partial(self._reporter.warn_once, "overflow") if self._accumulator.has_scaler else None
+        count_skips(progress, outcome, warn_of_overflow)
+        if self._leaving:
+            self._leaving.after_update()
+
+    def every(self, duration: str | int) -> bool:
+        """Whether the last `backward` completed another such stretch, or the run. It is the same on all ranks.
 
         Args:
-            metric: This rank's value.
+            duration: Such as `"500 steps"`, `"2 epochs"` or `"10%"`, or a number of updates.
+
+        Example:
+            >>> import numpy, paddle, paddle_lr
+            >>> model = paddle.nn.Linear(1, 1)
+            >>> loader = paddle_lr.create_dataloader(numpy.ones((8, 1), "float32"))
+            >>> config = {"max_steps": 5, "OPTIMIZER": {"name": "SGD", "learning_rate": 0.1}}
+            >>> run = paddle_lr.Run(config, model, loader, accumulate=2, progress=False)
+            group ...
+            >>> for batch in run:
+            ...     run.backward(model(batch).square().mean())
+            ...     if run.every("2 steps"):
+            ...         print(run.step, end=" ")
+            2 4 5
+        """
+        if duration not in self._periods:
+            self._periods[duration] = Period.read(duration, Place(("every",)), self._timeline)
+        if not self._has_ended_window:
+            return False
+        return self._was_last or self._periods[duration].has_ended(self._progress, self.updated)
+
+    def observe(self, metric: Any, count: float | paddle.Tensor | None = None) -> Any:
+        """Report validation metrics, on every rank. The first drives `best`, `patience` and `ReduceOnPlateau`.
+
+        Args:
+            metric: This rank's number, or a mapping from names to numbers. All are logged.
+            count: What this rank's numbers are means over, such as its tokens. By default, the ranks weigh the same.
 
         Returns:
-            The mean over the ranks.
+            The mean over the ranks, or a `dict` of the means.
         """
-        mean = ranks.mean(float(metric.item() if hasattr(metric, "item") else metric))
+        means = metrics.means_over_ranks(metric, count)
+        first = next(iter(means.values()))
         self._progress.observations += 1
         self._awaits_metric = False
-        self.scheduler.observe(mean)
-        self._reporter.log(self.step, {"eval/metric": mean})
-        is_no_better = mean >= self._best if self._best_mode == "min" else mean <= self._best
-        if self._history and self._best_mode and not math.isnan(mean) and not is_no_better:
-            self._loader.move_to(self._progress.position)
-            trained = trained_by(self.optimizer)
-            used = [holder for holder in self._averages_used.holders if averages_any(holder, trained)]
-            with averaged_weights(used[-1]) if used else nullcontext():
-                self._history.save_best({**self._record(), "best": {self._best_mode: mean}}, model_only=bool(used))
-            self._best = mean
-        return mean
+        self.scheduler.observe(first)
+        self._reporter.observation(self._progress, self.epoch, means)
+        if self._history and self._best_mode:
+            metrics.count_patience(self._progress, first, self._best_mode)
+            if metrics.is_better(first, self._best, self._best_mode):
+                self._save_best(self._history, first)
+        return means if isinstance(metric, Mapping) else first
+
+    def _save_best(self, history: History, metric: float) -> None:
+        self._loader.move_to(self._progress.position)
+        trained = trained_by(self.optimizer)
+        used = [holder for holder in self._averages_used.holders if averages_any(holder, trained)]
+        with averaged_weights(used[-1]) if used else nullcontext(), self._reporter.stopwatch.set_to(is_running=False):
+            history.save_best({**self._record(), "best": {self._best_mode: metric}}, model_only=bool(used))
+        self._best = metric
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -285,6 +348,7 @@ class Run:
         Afterwards each sublayer has its own mode again, and the model its own weights.
         """
         with ExitStack() as stack:
+            stack.enter_context(self._reporter.stopwatch.set_to(is_running=False))
             stack.enter_context(averaged_weights(self._averager))
             for layer in self._layers:
                 stack.enter_context(evaluation_mode(layer))
@@ -321,8 +385,9 @@ class Run:
                 return
             stack.enter_context(self._interruptions.caught())
             stack.enter_context(self._accumulator.active())
-            stack.enter_context(self._reporter.bar(self._pace.updates_done(self._progress), self._pace.updates))
+            stack.enter_context(self._reporter.looping(self._pace.updates_done(self._progress), self._pace.updates))
             stack.callback(setattr, self, "_batch", None)
+            self._save_times.restart_clock()
             self._mode_snapshots = list(map(snapshot_modes, self._layers))
             if self._history:
                 self._leaving = Leaving(trained_by(self.optimizer), self._accumulator.statistics)
@@ -344,6 +409,7 @@ class Run:
                 if self._is_stream and votes.highest(batch.is_last):
                     batch = batch._replace(position=Position(self.epoch + 1))
                 self._batch = batch
+                self._has_ended_window = False
                 if self._is_in_evaluation_mode:
                     for restore_modes in self._mode_snapshots:
                         restore_modes()
@@ -351,7 +417,7 @@ class Run:
                 if self._batch is not None:
                     raise RuntimeError("each batch needs one run.backward(loss); to leave one out, pass count=0")
                 if batch.is_last and self.step == first_step and not self._progress.skips and self.grad_norm is None:
-                    self._warn_once(
+                    self._reporter.warn_once(
                         "idle",
                         f"epoch {self.epoch} made no update, because every count was 0; "
                         "check the count that you pass to backward",
@@ -375,25 +441,35 @@ class Run:
         self._check_scheduler()
         if self._must_settle:  # After every update, so that a save does not change what is drawn.
             generators.settle()
-        is_stopped, signal = self._interruptions.on_any_rank()
+        must_save, is_stopped, signal = self._interruptions.on_any_rank(self._save_times.is_time_up)
         is_ending = self._is_over or is_stopped
         message = "there is no output_dir, so nothing was saved"
-        if self._history and (is_ending or self._pace.is_save_due(self._progress, self.updated)):
+        if self._history and (is_ending or must_save or self._save_times.is_due(self._progress, self.updated)):
             message = f"run the same command again to continue from {self._save(self._history)}"
-            _, signal = self._interruptions.on_any_rank()
+            signal = self._interruptions.on_any_rank().signal
         if signal:
             self._interruptions.settle()
             self._reporter.say(f"Stopped by {signal.name} after {self.step:,} updates; {message}.")
             raise SystemExit(128 + signal)
+        if self._pace.is_out_of_patience(self._progress):
+            count = self._progress.without_better
+            self._reporter.say(f"Finished after {self.step:,} updates, as the last {count} metrics were no better.")
         if self._needs_metric and not self._progress.observations and self._is_over:
-            self._warn_once("metric", "`best` and ReduceOnPlateau got no metric; call run.observe(metric) in the loop")
+            self._reporter.warn_once(
+                "metric", "`best` and ReduceOnPlateau got no metric; call run.observe(metric) in the loop"
+            )
         if self._leaving and not is_ending:
             self._leaving.before_window(has_averaged=bool(self._averages_used.holders))
         return not is_ending
 
     def _save(self, history: History, *, prunes: bool = True) -> Path:
         self._loader.move_to(self._progress.position)
-        path = history.save(self.step, self._record(), prunes=prunes)
+        is_kept = self._save_times.is_kept(self._progress, self.updated)
+        with self._reporter.stopwatch.set_to(is_running=False):
+            if self._reporter.log:
+                self._reporter.log.sync()
+            path = history.save(self.step, self._record(), prunes=prunes, is_kept=is_kept)
+        self._save_times.restart_clock()
         self._progress.saved_step = self.step
         return history.as_given(path)
 
@@ -429,38 +505,6 @@ class Run:
                 "to load only weights, pass optimizer=None to load_checkpoint"
             )
 
-    def _count_skips(self, outcome: Outcome) -> None:
-        if outcome.is_applied:
-            self._progress.skips = 0
-            return
-        if outcome.norm is None:
-            return
-        if not outcome.may_be_overflow:
-            self._progress.skips += 1
-        problem = (
-            f"after update {self.step:,}, {outcome.culprit} has NaN or infinity, or is too large to square "
-            f"(the loss is {outcome.loss:g})"
-        )
-        if self._progress.skips >= _MOST_SKIPS:
-            raise FloatingPointError(
-                f"{problem}, {self._progress.skips} times in a row; lower the learning rate, or check the data"
-            )
-        if self._accumulator.has_scaler:
-            self._warn_once(
-                "overflow",
-                f"{problem}, so the update is skipped; with a scaler, that is normal now and then, and needs no action",
-            )
-        else:
-            warnings.warn(
-                f"{problem}, so the update is skipped; if this repeats, lower the learning rate, or check the data",
-                stacklevel=3,
-            )
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._has_warned:
-            self._has_warned.add(kind)
-            warnings.warn(message, stacklevel=3)
-
     def _record(self) -> dict[str, Any]:
         return {**self._progress.record(), "section": self._section, "earlier_sections": self._past.sections}
 
@@ -471,20 +515,3 @@ class Run:
         self.epoch = self._progress.position.epoch
         if self._is_over and not self._progress.position.samples:  # A finished run stays in its last epoch.
             self.epoch -= 1
-
-
-def _checked_best_mode(best: str | None, scheduler: Scheduler) -> str | None:
-    """Check the argument `best`, and make any `ReduceOnPlateau` follow its direction."""
-    best_mode = best and values.one_of(("min", "max"), best, Place(("best",)))
-    setup.follow_best(best_mode, scheduler)
-    return best_mode
-
-
-def _find_averager(optimizer: Any, state: Mapping[str, Any]) -> Any:
-    """Return the optimizer or `EMA` whose averages `evaluating` uses. If none has any, return the optimizer."""
-    emas = [value for value in state.values() if isinstance(value, EMA)]
-    trained = trained_by(optimizer)
-    for holder in (optimizer, *emas):
-        if averages_any(holder, trained):
-            return holder
-    return optimizer

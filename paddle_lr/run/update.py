@@ -6,6 +6,7 @@ The host waits for the device once, for all that it must know to decide on the u
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -40,10 +41,25 @@ class Outcome(NamedTuple):
     norm: float | None = None
     culprit: str = ""
     may_be_overflow: bool = False
+    is_spike: bool = False
+
+    @property
+    def reason_to_skip(self) -> str:
+        if self.norm is None:
+            return "no samples"
+        if self.is_spike:
+            return "spike"
+        return "overflow" if self.may_be_overflow else "not finite"
 
 
-def update_weights(reducer: Reducer, window: Window, scaler: Any, statistics: RunningStatistics) -> Outcome:
-    """Make one update, or skip it on all ranks."""
+def update_weights(
+    reducer: Reducer,
+    window: Window,
+    scaler: Any,
+    statistics: RunningStatistics,
+    is_spike: Callable[[float], bool] | None,
+) -> Outcome:
+    """Make one update, or skip it on all ranks. `is_spike` is asked about each finite norm."""
     optimizer = reducer.optimizer
     parameters = updated_by(optimizer)
     scaler = scaler if scalers.is_scaling(scaler) else None
@@ -63,6 +79,10 @@ def update_weights(reducer: Reducer, window: Window, scaler: Any, statistics: Ru
     norm = math.sqrt(sum(squares))
     if totals.is_norm_stale or norm == math.inf:
         norm = _measure_again(reducer, parameters)
+    # Before unscaling, so that the scaler never hears of this update.
+    if is_spike and scale and math.isfinite(norm / scale) and is_spike(norm / scale):
+        clear_gradients(optimizer)
+        return Outcome(False, loss, norm / scale, is_spike=True)
     if scaler:
         norm = _unscale(reducer, scaler, parameters, norm, scale)
     # Without a clip, the square of a larger gradient would leave infinity in the optimizer's state.

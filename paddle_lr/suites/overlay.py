@@ -8,7 +8,8 @@ from typing import Any
 from ..config.errors import Place
 from ..config.groups import SELECTING_KEYS
 from ..config.placed import SECTION, Located, PlacedDict, assembled, located_items, place_of
-from ..config.section import PEAK
+from ..config.settings import PEAK
+from ..config.shorthands import spelled_out
 from ..config.values import mapping
 
 Entries = dict[Any, Located]
@@ -19,7 +20,8 @@ def is_overlay(section: Any) -> bool:
 
 
 def overlay_entries(config: Mapping[str, Any]) -> Entries:
-    return located_items(config.get(SECTION, {}), place_of(config, Place()).at(SECTION))
+    place = place_of(config, Place()).at(SECTION)
+    return located_items(spelled_out(config.get(SECTION, {}), place), place)
 
 
 def has_schedule(entries: Entries) -> bool:

@@ -6,16 +6,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Optional
 
-from ..config.errors import Place, nearest, shown
+from ..config import values
+from ..config.errors import ConfigError, Place, nearest, shown
 from ..config.loading import can_merge, merged
 from ..config.placed import SECTION, PlacedDict, place_of
 from ..config.reader import read_value
-from ..config.section import PEAK
+from ..config.settings import DECAY, PEAK, is_scheduled
 from .dialects import RUN_KEYS, SECTIONS, suite_of
 from .hosted import replaced_keys
+from .source import product
 
 # A dotted path, and the value as YAML. None removes the key.
 Override = tuple[str, Optional[str]]
+
+
+def parse_override(text: str) -> Override:
+    key, equals, value = text.partition("=")
+    key = key.strip()
+    is_removal = not equals and key.startswith("~")
+    if not (equals or is_removal) or not all(key.removeprefix("~").split(".")):
+        raise ConfigError(f"expected KEY=VALUE, such as Global.epochs=10; got {shown(text)}")
+    return (key[1:], None) if is_removal else (key, value)
 
 
 def overridden(config: dict[Any, Any], overrides: Sequence[Override]) -> dict[Any, Any]:
@@ -52,14 +63,51 @@ def overridden(config: dict[Any, Any], overrides: Sequence[Override]) -> dict[An
 def _assign(container: Any, key: Any, text: str, place: Place, suite: str | None) -> None:
     # PaddleClas and PaddleSeg read their options as Python does.
     value: Any = None if suite in ("PaddleClas", "PaddleSeg") and text.strip() == "None" else read_value(text, place)
-    is_schedule = place.path == (SECTION, "learning_rate") and isinstance(container.get(key), Mapping)
-    if is_schedule and not isinstance(value, Mapping):
-        key = PEAK
+    old = container.get(key) if isinstance(container, dict) else None
+    if place.path[0] == SECTION and isinstance(old, Mapping) and _is_number(value):
+        key, value = _as_peak(key, old, value, place)
     if isinstance(container, PlacedDict):
         container.place = replace(container.place, children={**container.place.children, key: place})
         if suite == "PaddleDetection" and place.path[0] != SECTION and can_merge(container.get(key), value):
             value = merged(container[key], value)
     container[key] = value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def _as_peak(key: Any, old: Mapping[Any, Any], peak: float, place: Place) -> tuple[Any, Any]:
+    """Return the key and the value that give `old` this peak, if it is a schedule."""
+    is_of_section_or_group = len(place.path) == 2 or (len(place.path) == 4 and place.path[1] == "groups")
+    if key == "learning_rate" and is_of_section_or_group:
+        return PEAK, peak
+    if key in ("learning_rate", "schedule"):
+        raise place.error(
+            "is a schedule inside another, which a number would replace. To set the peak of the whole schedule, "
+            "give the number to the outermost learning_rate"
+        )
+    if is_scheduled(old):
+        return key, {**old, "phases": _scaled_phases(old["phases"], peak, place.at("phases"))}
+    if key == DECAY and "value" in old:  # It keeps its kind, such as L1.
+        inner = old["value"]
+        strength = _as_peak("value", inner, peak, place.at("value"))[1] if isinstance(inner, Mapping) else peak
+        return key, {**old, "value": strength}
+    if key == "grad_clip" and "value" in old:
+        return key, {**old, "value": peak}
+    return key, peak
+
+
+def _scaled_phases(written: Any, peak: float, place: Place) -> list[dict[str, Any]]:
+    phases = values.list_of(values.mapping)(written, place)
+    levels = [{key: values.rate(phase[key], place) for key in ("from", "to") if key in phase} for phase in phases]
+    highest = max((level for ends in levels for level in ends.values()), default=0)
+    if not highest or any("schedule" in phase for phase in phases):
+        raise place.error("has no `from` or `to` that a number could scale; give the whole mapping")
+    return [
+        {**phase, **{key: product(level, peak / highest) for key, level in ends.items()}}
+        for phase, ends in zip(phases, levels)
+    ]
 
 
 def _key_in(container: Any, word: str, place: Place, path: str) -> Any:

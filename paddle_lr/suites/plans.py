@@ -9,7 +9,9 @@ from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place, nearest
 from ..config.loading import INCLUDE_KEYS
 from ..config.placed import SECTION, Located, assembled, located_items, place_of
-from ..config.section import PEAK, Section, accumulate_in
+from ..config.section import Section, accumulate_in
+from ..config.settings import PEAK
+from ..config.shorthands import TakesBetas, spelled_out
 from ..config.timeline import Timeline
 from ..config.top_level import warn_of_false_indents
 from . import paddleclas, paddledetection, paddleocr, paddleseg, trainer_arguments
@@ -52,7 +54,7 @@ def one_by_one(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return list(paddleclas.one_by_one(config)) if is_list else [config]
 
 
-def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
+def plan_of(config: Mapping[str, Any], given: Timeline, takes_betas: TakesBetas = lambda _: False) -> Plan:
     """Read or translate `config`. `given` is what the caller says of the run, and it outranks the file."""
     root = place_of(config, Place())
     refuse_unsupported(config, root)
@@ -62,7 +64,7 @@ def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
     if suite is None:
         _require_section(config, root)
         warn_of_false_indents(config, root)
-        return _written_plan(config, root, given)
+        return _written_plan(config, root, given, takes_betas)
     source = Source(config, root, suite, accumulate_in(config) or 1)
     overlay = overlay_entries(config)
     refusal = None
@@ -71,7 +73,7 @@ def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
     except ConfigError as error:
         if not has_schedule(overlay):
             raise
-        return _written_plan(config, root, given)._replace(suite=suite, refusal=error)
+        return _written_plan(config, root, given, takes_betas)._replace(suite=suite, refusal=error)
     try:
         optimizer = translation.optimizer()
     except ConfigError as error:
@@ -90,8 +92,9 @@ def plan_of(config: Mapping[str, Any], given: Timeline) -> Plan:
     return Plan(Section.read(written, written.place), translation.timeline, suite, refusal)
 
 
-def _written_plan(config: Mapping[str, Any], root: Place, given: Timeline) -> Plan:
-    section = Section.read(config[SECTION], place_of(config[SECTION], root.at(SECTION)))
+def _written_plan(config: Mapping[str, Any], root: Place, given: Timeline, takes_betas: TakesBetas) -> Plan:
+    written = spelled_out(config[SECTION], root.at(SECTION), takes_betas)
+    section = Section.read(written, place_of(written, root.at(SECTION)))
     return Plan(section, hosted_run(config, root, given))
 
 

@@ -234,7 +234,8 @@ def _range(numbers: Sequence[float]) -> str:
 
 def _short(name: str) -> str:
     text = printable(name)
-    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
+    kept = (_LONGEST_NAME - 3) // 2  # The end tells a weight from a bias.
+    return text if len(text) <= _LONGEST_NAME else f"{text[:kept]}...{text[-kept - 1 :]}"
 
 
 def _printed(lines: Sequence[Mapping[str, str]]) -> str:
