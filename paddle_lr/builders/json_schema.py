@@ -135,7 +135,7 @@ def _group(arguments: Iterable[str]) -> Json:
             "layer_decay": _noted("A lower learning rate for earlier layers.", _or_null(_mapping_or(layers, _NUMBER))),
             "optimizer": _noted("Another optimizer for this group.", _or_null(_GROUP_OPTIMIZER)),
             "frozen": _noted("Do not update these parameters, ever or for a duration.", {"anyOf": [_FLAG, _DURATION]}),
-            "inherit": _noted("Take what is not written here from the next group that matches.", _FLAG),
+            "inherit": _noted("Take what is not written here from the first other group without this key.", _FLAG),
             "freeze_statistics": _noted("With `false`, their BatchNorm statistics still change.", _or_null(_FLAG)),
             **{key: _OF_GROUPS.get(key, _NUMBER) for key in arguments},
         }

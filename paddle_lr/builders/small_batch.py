@@ -14,6 +14,7 @@ from ..config.timeline import Timeline
 from ..schedules import analysis
 from ..schedules.scheduler import Scheduler
 from ..suites.batching import batching_of
+from ..suites.paddledetection import SUMMING_ARCHITECTURES
 from ..suites.paddleocr import batch_size_of
 from ..suites.plans import Plan
 from ..suites.shipped import cards_for, shipped_file
@@ -48,8 +49,10 @@ def _recipe_of(shipped: Path) -> Recipe | None:
     config.pop(SECTION, None)
     batching = batching_of(config)
     batch_size = batching.batch_size or batch_size_of(config)
-    cards = cards_for(shipped, config)
-    if not cards or not batch_size:
+    architecture = config.get("architecture")
+    # Where the loss grows with the cards or the batch, the step already shrinks with them.
+    cards = 1 if architecture == "YOLOv6" else cards_for(shipped, config)
+    if not cards or not batch_size or architecture in SUMMING_ARCHITECTURES:
         return None
     scheduler = schedule_of(checked_plan(config, Timeline(_ANY_NUM_ITERS)), None)
     return Recipe(cards, batch_size * batching.accumulate, analysis.peak(scheduler.curve))

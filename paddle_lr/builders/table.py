@@ -101,7 +101,7 @@ def _inherited(group: Group, settings: Settings, base: Settings) -> Settings:
     written = {key: value for key, value in settings.arguments.items() if key in group.arguments}
     return replace(
         settings,
-        has_base_rate=group.learning_rate is None and group.peak is None,
+        has_base_rate=group.inherits_rate,
         decay=settings.decay if group.decay else base.decay or settings.decay,
         arguments=settings.arguments if group.optimizer else {**base.arguments, **written},
     )

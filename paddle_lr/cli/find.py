@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from ..config.errors import ConfigError, printable
-from ..config.placed import SECTION
+from ..config.placed import SECTION, Located
+from ..config.settings import DEFAULT
+from ..integrations.suite_scripts.fixes import as_typed
 from ..integrations.suite_scripts.guard import Takeovers
 from .script import run_script
 
@@ -49,7 +51,16 @@ def _report(output: Path | None, takeovers: Takeovers) -> int:
             "the loss did not fall by more than its noise, so there is no suggestion; "
             "try a larger batch, or accumulate several"
         )
-    rate = result.suggestion / takeover.batch_factor
+    rates = takeover.range_test.peaks_at(result.suggestion)
+    keys = {DEFAULT: SECTION}
+    # The test has kept the proportions, also of the groups that do not follow the section's rate.
+    for name, group in takeover.section.groups.items():
+        if not group.is_frozen and (isinstance(group.learning_rate, Located) or group.peak is not None):
+            keys[name] = f"{SECTION}.groups.{name}"
+    options = as_typed(
+        [(f"{key}.learning_rate", f"{rates[name] / takeover.batch_factor:.2g}") for name, key in keys.items()]
+    )
     print(f"The loss has made half of its fall at the learning rate {result.suggestion:.2g}. Nothing was saved.")
-    print(f"To train with that peak, add after `paddle-lr run`: -o {SECTION}.learning_rate={rate:.2g}")
+    if options:
+        print(f"To train with that peak, add after `paddle-lr run`: {options}")
     return 0

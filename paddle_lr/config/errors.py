@@ -167,7 +167,7 @@ class Place:
         return kind(problem, self.key_path, self.file, line or self.line)
 
     def warn(self, problem: str, code: Code, fix: Mapping[KeyPath, object] | None = None) -> None:
-        """`fix` has the values that would settle it, by their keys."""
+        """`fix` has the values that would settle it, by their keys. None removes a key."""
         warning = ConfigWarning(problem, self.key_path, self.file, self.line, code)
         warning.path = self.path
         warning.fix = fix

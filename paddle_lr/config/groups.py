@@ -67,6 +67,10 @@ class Group:
     inherits: bool
 
     @property
+    def inherits_rate(self) -> bool:
+        return self.inherits and self.learning_rate is None and self.peak is None
+
+    @property
     def starts_frozen(self) -> bool:
         return self.is_frozen or self.frozen_for is not None
 
@@ -180,6 +184,15 @@ def _check_target(name: str, ref: Ref, groups: Mapping[str, Group]) -> None:
     if target != DEFAULT and groups[target].is_frozen:
         raise place.error(
             f"the group {shown(target)} is frozen, and has no learning rate to follow; name another group"
+        )
+    if (
+        target != DEFAULT
+        and groups[target].inherits_rate
+        and any(other.learning_rate for other in groups.values() if not other.inherits)
+    ):
+        raise place.error(
+            f"the parameters of {shown(target)} inherit their learning rates, so there is no one rate to follow; "
+            "name the group that they inherit from"
         )
 
 

@@ -11,7 +11,7 @@ from ..config.placed import SECTION, Located, assembled, located_items
 from ..config.section import Section
 from ..config.settings import PEAK
 from ..config.shorthands import spelled_out
-from ..suites.dialects import suite_of
+from ..suites.dialects import TRAINER, suite_of
 from ..suites.overlay import is_overlay
 from ..suites.trainer_arguments import DEFAULTS, FORMERS_MARKS, SCRIPTS_KEYS, UNTRANSLATED_SWITCHES
 
@@ -41,20 +41,27 @@ def refuse_conflicts(args: Any) -> None:
 
 
 def with_arguments(config: Mapping[str, Any], args: Any) -> Mapping[str, Any]:
-    """Return the config. If it is only a section without `name`, put the trainer's arguments beside it, as its host."""
+    """Return the config. If its section has no `name`, put the trainer's arguments beside it, as its host.
+
+    An argument that is at its default leaves room for one that the config has itself.
+    """
     if not _adds_to_arguments(config):
         return config
-    arguments = {key: _plain(getattr(args, key)) for key in (*DEFAULTS, *UNTRANSLATED_SWITCHES) if hasattr(args, key)}
-    if "min_lr" in arguments:
-        arguments[FORMERS_MARKS[0]] = None
-    for key in ("num_train_epochs", "max_steps"):  # The trainer gives the length of its run.
-        del arguments[key]
-    section = {SECTION: located_items(config, Place())[SECTION]}
-    return assembled(Place(), {key: Located(value, Place((key,))) for key, value in arguments.items()} | section)
+    written = located_items(config, Place())
+    entries = written if suite_of(config) == TRAINER else {SECTION: written[SECTION]}
+    defaults = {field.name: _plain(_default(field)) for field in dataclasses.fields(args)}
+    # The trainer gives the length of its run by itself.
+    for key in sorted({*DEFAULTS, *UNTRANSLATED_SWITCHES}.intersection(defaults) - {"num_train_epochs", "max_steps"}):
+        value = _plain(getattr(args, key))
+        if key not in entries or value != defaults[key]:
+            entries[key] = Located(value, Place((key,)))
+    if "min_lr" in defaults:
+        entries.setdefault(FORMERS_MARKS[0], Located(None, Place()))
+    return assembled(Place(), entries)
 
 
 def _adds_to_arguments(config: Mapping[str, Any]) -> bool:
-    return is_overlay(config.get(SECTION)) and suite_of(config) is None
+    return is_overlay(config.get(SECTION)) and suite_of(config) in (None, TRAINER)
 
 
 def _replaced_by_overlay(section: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ..config import values
 from ..config.errors import ConfigError, Place
 from ..config.placed import SECTION
-from ..config.section import accumulate_in
 from ..config.timeline import Timeline
 from ..config.top_level import with_written_length
 from . import paddleclas, paddleseg, trainer_arguments
@@ -63,7 +62,7 @@ def hosted_run(config: Mapping[str, Any], root: Place, given: Timeline) -> Timel
     if host:
         # The section is whole without the suite's keys, so a fault there is the suite's to find.
         with suppress(ConfigError):
-            return _suites_run(host, Source(config, root, host.suite, accumulate_in(config) or 1), given)
+            return _suites_run(host, Source.of_file(config, root, host.suite), given)
     return with_written_length(given, config, root)
 
 
@@ -75,7 +74,7 @@ def warn_of_other_length(config: Mapping[str, Any], root: Place, given: Timeline
     written = with_written_length(given, config, root)
     with suppress(ConfigError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The run's own warnings come when it is read.
-        theirs = _suites_run(host, Source(config, root, host.suite, accumulate_in(config) or 1), given)
+        theirs = _suites_run(host, Source.of_file(config, root, host.suite), given)
         if (written.epochs, written.max_steps) in ((None, None), (theirs.epochs, theirs.max_steps)):
             return
     problem = f"differs from {host.length}, which {host.suite}'s script follows, and so has no effect; remove it"

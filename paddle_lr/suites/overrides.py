@@ -14,8 +14,10 @@ from ..config.reader import read_value
 from ..config.settings import DECAY, PEAK, is_scheduled
 from .dialects import RUN_KEYS, SECTIONS, suite_of
 from .hosted import replaced_keys
+from .overlay import is_overlay
 from .source import product
 
+_SUITES_SCHEDULES = ("Optimizer.lr.", "LearningRate.", "lr_scheduler.")
 # A dotted path, and the value as YAML. None removes the key.
 Override = tuple[str, Optional[str]]
 
@@ -35,7 +37,7 @@ def overridden(config: dict[Any, Any], overrides: Sequence[Override]) -> dict[An
         words = path.split(".")
         container = config
         place = place_of(config, Place())
-        if words[0] in replaced_keys(config):
+        if words[0] in replaced_keys(config) or _hidden_by_overlay(config, path):
             raise place.at(words[0]).error(
                 f"-o {shown(path)} would have no effect, as OPTIMIZER replaces this key; change the key in OPTIMIZER"
             )
@@ -63,9 +65,8 @@ def overridden(config: dict[Any, Any], overrides: Sequence[Override]) -> dict[An
 def _assign(container: Any, key: Any, text: str, place: Place, suite: str | None) -> None:
     # PaddleClas and PaddleSeg read their options as Python does.
     value: Any = None if suite in ("PaddleClas", "PaddleSeg") and text.strip() == "None" else read_value(text, place)
-    old = container.get(key) if isinstance(container, dict) else None
-    if place.path[0] == SECTION and isinstance(old, Mapping) and _is_number(value):
-        key, value = _as_peak(key, old, value, place)
+    if place.path[0] == SECTION and isinstance(container, dict):
+        key, value = _in_section(container, key, value, place)
     if isinstance(container, PlacedDict):
         container.place = replace(container.place, children={**container.place.children, key: place})
         if suite == "PaddleDetection" and place.path[0] != SECTION and can_merge(container.get(key), value):
@@ -73,8 +74,24 @@ def _assign(container: Any, key: Any, text: str, place: Place, suite: str | None
     container[key] = value
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool)
+def _in_section(container: dict[Any, Any], key: Any, value: Any, place: Place) -> tuple[Any, Any]:
+    """Return what to assign. A new rate replaces an earlier peak."""
+    if key == "learning_rate":
+        container.pop(PEAK, None)
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    old = container.get(key)
+    return _as_peak(key, old, value, place) if is_number and isinstance(old, Mapping) else (key, value)
+
+
+def _hidden_by_overlay(config: Mapping[str, Any], path: str) -> bool:
+    """Say whether `path` is a key of the suite's schedule that the section's `learning_rate` makes useless."""
+    section = config.get(SECTION, {})
+    if not is_overlay(section) or not path.startswith(_SUITES_SCHEDULES):
+        return False
+    is_peak = path.endswith((".learning_rate", ".base_lr"))
+    return isinstance(section.get("learning_rate"), Mapping) or (
+        is_peak and not {"learning_rate", PEAK}.isdisjoint(section)
+    )
 
 
 def _as_peak(key: Any, old: Mapping[Any, Any], peak: float, place: Place) -> tuple[Any, Any]:

@@ -179,6 +179,7 @@ def _piecewise(lr: Source, units: EpochUnits, span: Fraction) -> tuple[Any, Any]
             "epochs; "
             "releases 2.4 and 2.5 obeyed them. Remove this key to have them obeyed in every release",
             "old-release",
+            {peak.place.path: None},
         )
     decay = {**common.decay_of("StepDecay", lr), "step_size": units.length(30), "gamma": 0.1}
     return decay if math.ceil(units.epochs) > 30 else peak, peak
@@ -251,6 +252,7 @@ def _layer_decayed(source: Source, place: Place) -> Entries:
         source.place.at("clip_norm").warn(
             "PaddleClas's own AdamWDL does not clip, and paddle_lr does; remove this key to train as it did",
             "suite-differs",
+            {source.place.at("clip_norm").path: None},
         )
     entries: Entries = {"name": Located("AdamW", place)}
     if source.get("filter_bias_and_bn", values.flag, True):

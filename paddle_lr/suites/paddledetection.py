@@ -18,6 +18,8 @@ _OPTIMIZER = {"type": "Momentum", "momentum": 0.9}
 _REGULARIZER = {"type": "L2", "factor": 1e-4}
 # For these, PaddleYOLO's trainer overwrites the optimizer's momentum.
 YOLO_ARCHITECTURES = ("YOLOv5", "YOLOv6", "YOLOv7", "YOLOv8")
+# These multiply their loss by the global batch size, and YOLOv6 by the number of cards.
+SUMMING_ARCHITECTURES = ("YOLOv5", "YOLOv7", "YOLOv8")
 _YOLO_MOMENTUM = {"shape": "linear", "from": 0.8, "to": 0.937, "length": "3 epochs"}
 
 
@@ -165,7 +167,7 @@ def _layer_decayed(builder: Source, optimizer: Source) -> Entries:
     entries |= {"weight_decay": optimizer.located("weight_decay", 0.05), **_clip(builder)}
     if "grad_clip" in entries:
         problem = "PaddleDetection's own AdamWDL does not clip, and paddle_lr does; remove this key to train as it did"
-        entries["grad_clip"].place.warn(problem, "suite-differs")
+        entries["grad_clip"].place.warn(problem, "suite-differs", {entries["grad_clip"].place.path: None})
     if optimizer.get("filter_bias_and_bn", values.flag, True):
         entries |= common.without_decay(*optimizer.get("skip_decay_names", values.list_of(values.text), None) or [])
     else:

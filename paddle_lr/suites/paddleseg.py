@@ -111,7 +111,7 @@ def _per_update(lr: Source, name: str) -> Entries:
     if name in ("naturalexpdecay", "inversetimedecay"):
         return {"gamma": product(lr.get("gamma", values.rate), lr.accumulate)}
     if name not in _LENGTHS:
-        raise lr.refusal("type", "we cannot make it count updates for `accumulate`; write a learning_rate in OPTIMIZER")
+        raise lr.refusal("type", "we cannot make it count updates for `accumulate`; write a section with a `name`")
     return {key: lr.in_updates(key) for key in _LENGTHS[name] if key in lr}
 
 
@@ -168,7 +168,8 @@ def _layer_decayed(source: Source, decay: float | None) -> Entries:
         source.place.at("weight_decay").warn(problem, "suite-differs")
     if source.located("grad_clip_cfg", None).value is not None:
         problem = "PaddleSeg's own AdamWDL_CAE does not clip, and paddle_lr does; remove this key to train as it did"
-        source.place.at("grad_clip_cfg").warn(problem, "suite-differs")
+        place = source.place.at("grad_clip_cfg")
+        place.warn(problem, "suite-differs", {place.path: None})
     groups = common.layer_decayed(source.located("layerwise_decay", 0.65), ["blocks"], "embed")
     return {"name": "AdamW", **common.without_decay(*common.VIT_EMBEDDINGS), **groups}
 

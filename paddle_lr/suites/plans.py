@@ -9,7 +9,7 @@ from ..config.arguments import require_key
 from ..config.errors import ConfigError, Place, nearest
 from ..config.loading import INCLUDE_KEYS
 from ..config.placed import SECTION, Located, assembled, located_items, place_of
-from ..config.section import Section, accumulate_in
+from ..config.section import Section
 from ..config.settings import PEAK
 from ..config.shorthands import TakesBetas, spelled_out
 from ..config.timeline import Timeline
@@ -65,7 +65,7 @@ def plan_of(config: Mapping[str, Any], given: Timeline, takes_betas: TakesBetas 
         _require_section(config, root)
         warn_of_false_indents(config, root)
         return _written_plan(config, root, given, takes_betas)
-    source = Source(config, root, suite, accumulate_in(config) or 1)
+    source = Source.of_file(config, root, suite)
     overlay = overlay_entries(config)
     refusal = None
     try:

@@ -13,6 +13,7 @@ from ..config import values
 from ..config.arguments import require_key
 from ..config.errors import ConfigError, NotSupported, Place, nearest, shown, unknown
 from ..config.placed import Located, PlacedDict, place_of
+from ..config.section import accumulate_in
 from ..config.timeline import Timeline
 
 _REQUIRED: Any = object()
@@ -39,6 +40,10 @@ class Source:
         self.suite = suite
         self._mapping = values.mapping(mapping, place)
         self._asked: set[str] = set()
+
+    @classmethod
+    def of_file(cls, config: Mapping[str, Any], root: Place, suite: str) -> Source:
+        return cls(config, root, suite, accumulate_in(config) or 1)
 
     def __contains__(self, key: str) -> bool:
         return key in self._mapping
@@ -99,7 +104,8 @@ class Source:
 
     def ignore(self, key: str, reason: str) -> None:
         if self.given(key):
-            self.place.at(key).warn(f"{self.suite} ignores this key {reason}; remove it", "ignored-key")
+            place = self.place.at(key)
+            place.warn(f"{self.suite} ignores this key {reason}; remove it", "ignored-key", {place.path: None})
 
     def close(self, *, ignores_others: bool) -> None:
         """Treat the keys that nobody asked for as the suite does."""
@@ -107,8 +113,9 @@ class Source:
             if not ignores_others:
                 raise self.place.at(key).error(unknown("key", key, self._asked))
             hint = nearest(key, self._asked.difference(self._mapping), cutoff=0.7)
+            fix = None if hint else {self.place.at(key).path: None}
             remedy = "correct or remove it" if hint else "remove it"
-            self.place.at(key).warn(f"{self.suite} ignores this key here{hint}; {remedy}", "ignored-key")
+            self.place.at(key).warn(f"{self.suite} ignores this key here{hint}; {remedy}", "ignored-key", fix)
 
     def refusal(self, key: str, reason: str) -> ConfigError:
         return self.place.at(key).error(

@@ -153,3 +153,10 @@ def test_the_log_has_the_rate_of_each_group(tmp_path):
     assert [line[f"learning_rate{group}"] for group in ("", "/default", "/queries", "/keys")] == pytest.approx(
         [0.02, 0.02, 0.06, 0]
     )
+
+
+def test_arguments_beside_such_a_section_yield_to_those_that_the_trainer_was_given(tmp_path):
+    trainer = new_trainer(llama, arguments(tmp_path, save_strategy="no", learning_rate=0.02))
+    configure_trainer(trainer, {"learning_rate": 0.5, "lr_scheduler_type": "constant", "OPTIMIZER": {}})
+    trainer.train()
+    assert trainer.lr_scheduler.lr_at(3) == 0.02

@@ -1,6 +1,7 @@
 """`accumulate` in a loop that unscales, updates, clears and steps after every batch."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -8,6 +9,8 @@ import pytest
 from paddle import nn
 
 from paddle_lr import ConfigError, build_optimizer, from_config
+from paddle_lr.integrations.suite_scripts.accumulation import once_an_update
+from paddle_lr.integrations.suite_scripts.guard import Takeovers
 
 from ..support import enabled_scaler
 from .running import OURS, SCRIPTS, about, started, taken_over, trained
@@ -85,6 +88,14 @@ def test_a_loop_that_accumulates_by_itself_is_stopped():
     _, scheduler = taken_over({"name": "SGD", "learning_rate": 1.0, "accumulate": 2}, nn.Linear(1, 1), 4)
     with pytest.raises(RuntimeError, match="once for each batch"):
         scheduler.step()
+
+
+def test_a_teachers_one_copy_is_made_within_a_window():
+    decays = []
+    move = once_an_update(Takeovers([SimpleNamespace(has_updated=False)]), lambda decay=None: decays.append(decay))
+    move()
+    move(decay=0)
+    assert decays == [0]
 
 
 def test_a_loop_of_ones_own_is_pointed_to_run():

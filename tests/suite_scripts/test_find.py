@@ -42,6 +42,13 @@ def test_accumulate_and_scale_lr_are_taken_into_account(tmp_path, monkeypatch):
     assert "Suggestion" in (tmp_path / "loss.svg").read_text()
 
 
+def test_a_group_with_a_rate_of_its_own_keeps_its_proportion(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCH_SIZE", "4")
+    config = {**OCR, "OPTIMIZER": {"groups": {"head": {"params": "head.*", "learning_rate": 0.002}}}}
+    default, head = map(float, re.findall(r"-o \S+=(\S+)", trained(tmp_path, "ocr", config, prefix=FIND).log))
+    assert head == pytest.approx(default / 10)
+
+
 def test_a_loss_that_is_never_finite_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv("NAN_FROM_BATCH", "1")
     (tmp_path / "config.yml").write_text(json.dumps(OCR))

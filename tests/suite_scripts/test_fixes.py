@@ -143,3 +143,15 @@ def test_options_before_the_script_change_one_thing(tmp_path):
 def test_a_key_that_only_the_script_reads_is_refused(tmp_path):
     result = started(tmp_path, *OURS, "-o", "Global.epoch_num=1", SCRIPTS / "train_ocr.py", "config.yml", 0)
     assert result.returncode == 1 and "write it after the script" in result.stdout
+
+
+@pytest.mark.parametrize("architecture", ["YOLOv5", "YOLOv6"])
+def test_a_loss_that_grows_with_the_cards_needs_no_lower_rate(caplog, shipped, architecture):
+    config = {**FITTING, "architecture": architecture, "OptimizerBuilder": {"optimizer": {"type": "Momentum"}}}
+    shipped("ppdet", "yolo/a.yml", config)
+    assert log_of(config, caplog) == ""
+
+
+@pytest.mark.parametrize("config", [{**ours(), "epochs": 3}, ocr(name="Cosine", warmup_epochs=1)])
+def test_no_option_is_offered_that_we_would_refuse_or_that_hides_a_typo(caplog, config):
+    assert "paddle_lr:" in log_of(config, caplog) and " -o " not in caplog.text

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from paddle import nn
 
-from paddle_lr import ConfigError, ConfigWarning, describe, from_config, load_config, schedule_from_config
+from paddle_lr import ConfigError, ConfigWarning, describe, from_config, group_lrs, load_config, schedule_from_config
 from paddle_lr.cli.main import main
 
 from .samples import WHOLE_FILES
@@ -129,3 +129,28 @@ def test_with_accumulate_paddlesegs_schedule_keeps_its_course_over_the_batches(r
     config = {**SEG, "iters": 40, "lr_scheduler": {"learning_rate": 0.1, **rate}}
     by_batch, by_update = (schedule_from_config(config | keys) for keys in ({}, {"OPTIMIZER": {"accumulate": 4}}))
     assert list(map(by_update.lr_at, range(10))) == pytest.approx(list(map(by_batch.lr_at, range(0, 40, 4))))
+
+
+def test_an_inherited_rate_is_the_one_that_is_logged_and_none_can_follow_it():
+    groups = {"late": {"params": "backbone.conv.*", "frozen": "2 steps"}}
+    optimizer, scheduler = from_config({**SEG, "OPTIMIZER": {"groups": groups}}, model())
+    assert group_lrs(optimizer)["late"] == 0
+    scheduler.step(2)
+    assert group_lrs(optimizer)["late"] == pytest.approx(0.01)
+    groups["head"] = {"params": "head.*", "learning_rate": {"ref": "late"}}
+    with pytest.raises(ConfigError, match="no one rate to follow"):
+        from_config({**SEG, "OPTIMIZER": {"groups": groups}}, model())
+
+
+@pytest.mark.parametrize("text", [WHOLE_FILES["PaddleOCR"], WHOLE_FILES["ours"]], ids=["added", "named"])
+def test_of_two_options_for_the_rate_the_later_wins(write, text):
+    options = ["OPTIMIZER.learning_rate=0.001", "OPTIMIZER.learning_rate={name: WarmupLinear, learning_rate: 0.5}"]
+    for order, rate in ((options, 0.5), (options[::-1], 0.001)):
+        assert schedule_from_config(load_config(write(text), order), 10)() == pytest.approx(rate)
+
+
+def test_an_option_that_the_section_hides_is_refused(write):
+    path = write(WHOLE_FILES["PaddleClas"] + "OPTIMIZER: {learning_rate: 0.5}")
+    assert load_config(path, ["Optimizer.lr.warmup_epoch=1"])
+    with pytest.raises(ConfigError, match="would have no effect"):
+        load_config(path, ["Optimizer.lr.learning_rate=1"])

@@ -50,7 +50,11 @@ class Windows:
     def step(self) -> int:
         """The steps that the schedule has made."""
         periods, rest = divmod(self.batches, self.period)
-        return periods * math.ceil(self.period / self.size) + rest // self.size
+        return periods * self.steps_in_period + rest // self.size
+
+    @property
+    def steps_in_period(self) -> int:
+        return math.ceil(self.period / self.size)
 
     @property
     def _ends_step(self) -> bool:
@@ -116,7 +120,8 @@ def once_an_update(takeovers: Takeovers, move_average: Callable[..., Any]) -> Ca
 
     @functools.wraps(move_average)
     def move_if_updated(*args: Any, **kwargs: Any) -> None:
-        if all(takeover.has_updated for takeover in takeovers.built):
+        is_copy = kwargs.get("decay") == 0  # So a semi-supervised trainer starts its teacher, at one batch.
+        if is_copy or all(takeover.has_updated for takeover in takeovers.built):
             move_average(*args, **kwargs)
 
     return move_if_updated

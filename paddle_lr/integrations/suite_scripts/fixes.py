@@ -12,6 +12,7 @@ from ...config.errors import ConfigError, ConfigWarning, KeyPath
 from ...config.placed import SECTION
 from ...config.section import accumulate_in
 from ...config.timeline import Timeline
+from ...suites.dialects import SECTIONS
 from ...suites.overrides import Override
 from ...suites.source import plain_number
 
@@ -23,11 +24,19 @@ _DECAY_SHARES = (1.0, 1 - _WARMUP_SHARE)
 _IN_BATCHES = ("steps", "warmup_steps", "num_warmup_steps", "step_size_up")
 _WAITING_KEYS = ("frozen", "delay")
 _MOST_ROUNDS = 3
-_PLAIN = re.compile(r"[\w.=%-]+", re.ASCII)
+_PLAIN = re.compile(r"[\w.=%+-]+", re.ASCII)
 # Within double quotes, no shell reads these characters as anything but text.
-_QUOTABLE = re.compile(r"[\w.=%~ ,:{}\[\]-]+")
+_QUOTABLE = re.compile(r"[\w.=%+~ ,:{}\[\]-]+")
 
 Options = list[Override]
+
+
+def as_typed(options: Sequence[Override]) -> str:
+    """Return the options as a user types them, or an empty string if a shell could obey a name in them."""
+    words = [f"~{key}" if text is None else f"{key}={text}" for key, text in options]
+    if not all(map(_QUOTABLE.fullmatch, words)):
+        return ""
+    return " ".join(f"-o {word}" if _PLAIN.fullmatch(word) else f'-o "{word}"' for word in words)
 
 
 class Fixer:
@@ -48,10 +57,7 @@ class Fixer:
     def options_for(self, finding: ConfigWarning) -> str:
         """Return options as a user types them, or an empty string. They also fix what the first one brings to light."""
         options = self._fixed(finding, [], _MOST_ROUNDS) if _identity(finding) in self._known else None
-        words = [f"~{key}" if text is None else f"{key}={text}" for key, text in options or ()]
-        if not all(map(_QUOTABLE.fullmatch, words)):
-            return ""
-        return " ".join(f"-o {word}" if _PLAIN.fullmatch(word) else f'-o "{word}"' for word in words)
+        return as_typed(options or [])
 
     def _fixed(self, finding: ConfigWarning, earlier: Options, rounds: int) -> Options | None:
         for candidate in self._candidates(finding, is_first=not earlier):
@@ -78,8 +84,10 @@ class Fixer:
 
     def _candidates(self, finding: ConfigWarning, is_first: bool) -> Iterator[Options]:
         path = finding.path
+        if path and path[0] not in SECTIONS:  # Our options reach no other key.
+            return
         if finding.fix:
-            yield [(_dotted(key), _as_yaml(value)) for key, value in finding.fix.items()]
+            yield [(_dotted(key), None if value is None else _as_yaml(value)) for key, value in finding.fix.items()]
         if finding.code in _OF_A_SCHEDULE:
             for key, shares in self._new_shares(finding):
                 for value in self._written(key, shares):
@@ -87,7 +95,7 @@ class Fixer:
             if self._peak and is_first:
                 schedule = f"{{name: WarmupCosine, learning_rate: {self._peak:g}, warmup: {_WARMUP_SHARE:.0%}}}"
                 yield [(f"{SECTION}.learning_rate", schedule)]
-        elif path and "remove" in finding.problem.lower():
+        elif finding.code == "no-effect":
             yield [(_dotted(path), None)]
 
     def _new_shares(self, finding: ConfigWarning) -> Iterator[tuple[KeyPath, float | list[float]]]:

@@ -8,16 +8,13 @@ from typing import Any
 from ...config.values import setting
 from ...paddle_internals.optimizers import snapshot_momentum
 from ...paddle_internals.trainer import before_callbacks
-from ...suites.paddledetection import YOLO_ARCHITECTURES
+from ...suites.paddledetection import SUMMING_ARCHITECTURES, YOLO_ARCHITECTURES
 from .accumulation import once_an_update
 from .guard import Takeovers
 from .patching import replace_everywhere
 from .range_test import ENDLESS
 from .script_config import with_overrides
 from .takeover import Host, Takeover, following, run_of
-
-# Their losses are multiplied by the batch size.
-_SUMMING = ("YOLOv5", "YOLOv7", "YOLOv8")
 
 
 def take_over(takeovers: Takeovers, optimizers: Any) -> None:
@@ -28,7 +25,9 @@ def take_over(takeovers: Takeovers, optimizers: Any) -> None:
     def build_scheduler(_: Any, step_per_epoch: int) -> Any:
         run = run_of(step_per_epoch, config["epoch"])
         batch_size = setting(config, "TrainReader.batch_size")
-        host = Host(run, batch_size, log, "`use_ema: true`", sums_batches=config.get("architecture") in _SUMMING)
+        host = Host(
+            run, batch_size, log, "`use_ema: true`", sums_batches=config.get("architecture") in SUMMING_ARCHITECTURES
+        )
         takeover = Takeover(takeovers, with_overrides(config, takeovers.overrides), host)
         by_scheduler[takeover.scheduler] = takeover
         return takeover.scheduler

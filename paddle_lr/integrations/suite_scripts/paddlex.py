@@ -53,11 +53,11 @@ def _as_overrides(config: Mapping[str, Any], file: str) -> list[Override]:
     section = config.get(SECTION)
     if section is None:
         return []
+    if setting(section, "learning_rate") is not None and setting(config, "Train.learning_rate") is not None:
+        problem = f"has no effect, as the {SECTION} section has its own learning_rate"
+        warnings.warn(ConfigError(problem, "Train.learning_rate", file).as_warning(), stacklevel=1)
     if is_overlay(section):  # Key by key, as PaddleVideo's config has a section of its own.
         return [(f"{SECTION}.{key}", json.dumps(value)) for key, value in section.items()]
-    if setting(config, "Train.learning_rate") is not None:
-        problem = f"has no effect, as the {SECTION} section has a `name`, and so its own learning_rate"
-        warnings.warn(ConfigError(problem, "Train.learning_rate", file).as_warning(), stacklevel=1)
     return [(SECTION, json.dumps(section))]
 
 

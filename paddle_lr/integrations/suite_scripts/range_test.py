@@ -10,6 +10,7 @@ from ...distributed.ranks import summed
 from ...finder.sweep import Sweep
 from ...paddle_internals.backward import on_backward
 from ...schedules.scheduler import Scheduler
+from ...schedules.section_scheduler import rate_curves
 from .guard import EndOfScript
 
 # In epochs or batches. The range test ends the script long before.
@@ -29,6 +30,11 @@ class ScriptRangeTest:
         self._losses: list[paddle.Tensor] = []
         on_backward(self._losses.append)
         paddle.save = save_nothing
+
+    def peaks_at(self, rate: float) -> dict[str, float]:
+        """Return the rate that each group had when the sweep was at `rate`."""
+        start = self.sweep.start_lr
+        return {name: curve.at(0) / start * rate for name, curve in rate_curves(self.scheduler).items()}
 
     def before_update(self) -> None:
         self.scheduler.step(len(self.sweep.losses))  # However the script steps or resumes it.

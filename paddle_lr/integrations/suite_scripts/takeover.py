@@ -292,7 +292,7 @@ def _windows_of(host: Host, size: int) -> Windows:
 
 
 def _in_updates(windows: Windows, run: Timeline) -> Timeline:
-    updates = math.ceil(windows.period / windows.size)
+    updates = windows.steps_in_period
     return replace(run, num_iters=updates) if run.num_iters else replace(run, max_steps=updates)
 
 

@@ -146,8 +146,21 @@ def group_lrs(optimizer: Any) -> dict[str, float]:
     if isinstance(scheduler, SectionScheduler):
         rates = readings_of(scheduler, scheduler.timing).rates
         waiting = scheduler.waiting if isinstance(scheduler, StagedScheduler) else ()
-        return {group: 0.0 if group in waiting else rate for group, rate in rates.items()}
+        return {group: 0.0 if group in waiting else rate for group, rate in rates.items()} | _inherited(inner, rates)
     return {DEFAULT: float(inner.get_lr())}
+
+
+def _inherited(optimizer: Any, rates: Mapping[str, float]) -> dict[str, float]:
+    """Return the highest rate in each group whose parameters inherit from other groups."""
+    updater = updater_of(optimizer)
+    if updater is None:
+        return {}
+    table = (updater.whole_model_optimizer or optimizer).updater.table
+    highest: dict[str, float] = {}
+    for settings in table.inheriting:
+        rate = 0.0 if settings.is_frozen_now else rates[settings.rate_group]
+        highest[settings.group] = max(rate, highest.get(settings.group, 0.0))
+    return highest
 
 
 def _entry(row: Row, member: Member) -> _Entry:

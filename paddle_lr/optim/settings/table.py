@@ -98,6 +98,7 @@ class Table:
         self.settings = tuple(dict.fromkeys(row.settings for row in self.rows))
         self.has_frozen = any(settings.is_frozen for settings in self.settings)
         self.thaws = {settings.thaw for settings in self.settings if settings.thaw}
+        self.inheriting = [settings for settings in self.settings if settings.base_group]
         self.has_exemptions = any(settings.is_exempt for settings in self.settings)
         self.has_l1 = any(settings.decay and settings.decay.is_l1 for settings in self.settings)
         self.has_arguments = any(settings.arguments for settings in self.settings)
