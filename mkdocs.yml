@@ -47,6 +47,7 @@ nav:
       - guides/optimizer.md
       - guides/average.md
       - guides/resume.md
+      - guides/pre-train.md
       - guides/trainer.md
       - guides/own-loop.md
       - guides/devices.md
@@ -63,6 +64,7 @@ nav:
       - reference/finder.md
       - reference/optimizers.md
       - reference/run.md
+      - reference/log.md
       - reference/data.md
       - reference/checkpoints.md
       - reference/parallel.md

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import copy
 import io
+import json
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from train_model import HERE, Point, train
+from train_model import HERE, train
 
 import paddle_lr
 
@@ -24,11 +25,24 @@ TUNING_SEED = 100
 MOST_RATES = 7
 
 
+class Point(NamedTuple):
+    """`seconds` leaves out the time of validation, and of the first update, which compiles a fused kernel."""
+
+    updates: int
+    seconds: float
+    loss: float
+
+
 def curve(config: Any, rate: float, seed: int) -> list[Point]:
-    config = copy.deepcopy(config)
-    config["OPTIMIZER"]["learning_rate"]["learning_rate"] = rate
-    with contextlib.redirect_stdout(io.StringIO()):
-        return list(train(config, seed, progress=False))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        train(
+            {**config, "OPTIMIZER": {**config["OPTIMIZER"], "peak_lr": rate}}, seed, output_dir=folder, progress=False
+        )
+        lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+    observed = [line for line in lines if "eval/loss" in line]
+    return [
+        Point(line["step"], line["seconds"] - lines[0]["seconds"], line["eval/loss"] or np.nan) for line in observed
+    ]
 
 
 def tuned_rate(config: Any, most_rates: int) -> float:

@@ -1,4 +1,4 @@
-"""Train the language model with one of the YAML files in this folder."""
+"""Train the language model with one of the YAML files in this folder. `paddle-lr show` draws its output."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import argparse
 import os
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle.distributed import fleet
@@ -19,36 +17,19 @@ import paddle_lr
 
 HERE = Path(__file__).parent
 BATCH_SIZE = 16
-EVALUATE_EVERY = 20
 
 
-class Point(NamedTuple):
-    """`seconds` leaves out the time of validation, and of the first update, which compiles a fused kernel."""
-
-    updates: int
-    seconds: float
-    loss: float
-
-
-def train(config: Any, seed: int, is_sharded: bool = False, **options: Any) -> Iterator[Point]:
+def train(config: Any, seed: int, is_sharded: bool = False, **options: Any) -> None:
     paddle_lr.set_seed(seed)
     training, validation = windows()
     model = fleet.distributed_model(LanguageModel()) if is_sharded else LanguageModel()
-    loader = paddle_lr.create_dataloader(
-        training, "train", BATCH_SIZE // paddle.distributed.get_world_size(), seed=seed
-    )
-    run = paddle_lr.Run(config, model, loader, **options)
-    seconds = 0.0
-    start = None
+    batch_size = BATCH_SIZE // paddle.distributed.get_world_size()
+    run = paddle_lr.Run(config, model, paddle_lr.create_dataloader(training, "train", batch_size, seed=seed), **options)
     for batch in run:
         run.backward(model(batch))
-        if start is not None:
-            seconds += time.perf_counter() - start
-        if run.step % EVALUATE_EVERY == 0:
+        if run.every("20 steps"):
             with run.evaluating():
-                loss = run.observe(model(paddle.to_tensor(validation)))
-            yield Point(run.step, seconds, loss)
-        start = time.perf_counter()
+                run.observe({"loss": model(paddle.to_tensor(validation))})
 
 
 def start_sharding() -> None:
@@ -65,14 +46,16 @@ def start_sharding() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="?", type=Path, default=HERE / "muon.yaml")
+    parser.add_argument("-o", action="append", default=[], metavar="KEY=VALUE", help="change a key of the config")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output-dir", help="save there, and continue from there")
+    parser.add_argument("--output-dir", help="save and log there, and continue from there")
+    parser.add_argument("--resume-from", help="start from this checkpoint of another run")
     parser.add_argument("--sharded", action="store_true", help="divide the optimizer's state among two ranks")
     args = parser.parse_args()
     if args.sharded:
         start_sharding()
-    for point in train(args.config, args.seed, args.sharded, output_dir=args.output_dir, progress=False):
-        print(f"{point.updates:5} updates, {point.seconds:5.1f} s: validation loss {point.loss:.4f}", flush=True)
+    options = {"best": "min", "keep_every": "100 steps", "output_dir": args.output_dir} if args.output_dir else {}
+    train(paddle_lr.load_config(args.config, args.o), args.seed, args.sharded, resume_from=args.resume_from, **options)
 
 
 if __name__ == "__main__":

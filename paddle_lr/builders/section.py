@@ -20,6 +20,7 @@ from ..config.timeline import Timeline
 from ..optim.settings.names import Model
 from ..schedules.scheduler import Scheduler
 from ..suites.dialects import TRAINER
+from ..suites.hosted import replaced_keys
 from ..suites.plans import Plan, plan_of
 from ..suites.source import NoOptimizer
 from .choices import check_section_keys, takes_betas, warn_of_misplaced_keys
@@ -111,6 +112,11 @@ def checked_plan(config: Mapping[str, Any], given: Timeline) -> Plan:
         return plan.without_optimizer(plan.refusal or error)
     if SECTION in config and plan.suite != TRAINER:  # A trainer's own keys look like ours.
         warn_of_misplaced_keys(plan.section, config, place_of(config, Place()))
+    if "learning_rate" not in plan.section.written and replaced_keys(config):
+        raise plan.section.place.at("learning_rate").error(
+            "this key is missing: a section with a `name` replaces the suite's schedule too. "
+            "`paddle-lr convert` prints that schedule, for you to copy"
+        )
     require_key(plan.section.written, "learning_rate", plan.section.place)
     return plan
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from ..suites.batching import batching_of
 from ..suites.paddledetection import SUMMING_ARCHITECTURES
 from ..suites.paddleocr import batch_size_of
 from ..suites.plans import Plan
-from ..suites.shipped import cards_for, shipped_file
+from ..suites.shipped import cards_for, shipped_files
 from .section import checked_plan, schedule_of
 
 _SMALLEST_SHARE = 1 / 4
@@ -31,24 +32,27 @@ class Recipe(NamedTuple):
     cards: int
     batch_size: int
     peak: float
+    is_from_paddlex: bool = False
 
 
 def recipe_in(path: str) -> Recipe | None:
     """Return the recipe of a shipped config, or of the one that this file includes, if that can be told."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are given for the run's own config.
-            shipped = shipped_file(Path(path))
-            return _recipe_of(shipped) if shipped else None
-    except ConfigError:  # A fragment, say. The suite may also read what we cannot.
-        return None
+    with warnings.catch_warnings(), suppress(ConfigError):  # The suite may read what we cannot.
+        warnings.simplefilter("ignore")  # They are given for the run's own config.
+        read_config(path)
+        for shipped in shipped_files(Path(path)):
+            with suppress(ConfigError):  # A fragment, say.
+                recipe = _recipe_of(shipped)
+                if recipe:
+                    return recipe
+    return None
 
 
 def _recipe_of(shipped: Path) -> Recipe | None:
     config = read_config(shipped)
     config.pop(SECTION, None)
     batching = batching_of(config)
-    batch_size = batching.batch_size or batch_size_of(config)
+    batch_size = batching.batch_size or batch_size_of(config) or config.get("batch_size")  # The last is PaddleSeg's.
     architecture = config.get("architecture")
     # Where the loss grows with the cards or the batch, the step already shrinks with them.
     cards = 1 if architecture == "YOLOv6" else cards_for(shipped, config)
@@ -67,10 +71,11 @@ def warn_of_small_batch(recipe: Recipe, plan: Plan, scheduler: Scheduler, global
         return
     is_linear = str(plan.section.written.get("name")).lower() in _SCALE_LINEARLY
     rate = float(f"{recipe.peak * (share if is_linear else math.sqrt(share)):.2g}")
+    key = "Global.update_freq" if plan.suite == "PaddleClas" and not recipe.is_from_paddlex else f"{SECTION}.accumulate"
     Place().warn(
         f"the suite's config is for a global batch of {made_for} ({recipe.cards} x {recipe.batch_size}), and this run "
         f"has {global_batch_size}. Unless you have already lowered its learning rate {recipe.peak:g}, lower it to "
-        f"{rate:g}, or accumulate batches",
+        f"{rate:g}, or make one update of several batches with {key}",
         "small-batch",
         {(SECTION, "learning_rate"): rate},
     )

@@ -50,6 +50,10 @@ def loss_chart(result: RangeTest) -> list[str]:
     return _drawn(cells, marked, lambda share: f"{low + share * (high - low):.4g}", _axis(ticks, "rate", width))
 
 
+def can_draw_blocks() -> bool:
+    return (sys.stdout.encoding or "").lower().startswith("utf")
+
+
 def terminal_width() -> int:
     return max(40, min(120, shutil.get_terminal_size().columns))
 
@@ -57,7 +61,7 @@ def terminal_width() -> int:
 def _drawn(cells: np.ndarray, marked: set[int], label_at: Callable[[float], str], axis: list[str]) -> list[str]:
     """`marked` are columns, and `label_at` names a share of the height."""
     height = len(cells)
-    has_braille = (sys.stdout.encoding or "").lower().startswith("utf")
+    has_braille = can_draw_blocks()
     lines = []
     for row in range(height):
         label = label_at(1 - row / (height - 1)) if row in (0, height // 2, height - 1) else ""

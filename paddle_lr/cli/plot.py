@@ -12,17 +12,22 @@ from ..config.errors import printable
 from ..schedules import plots
 from .configs import Preview, previews, require_files
 from .output import UsageError, reported
+from .plot_runs import runs_figure
+from .runs import are_runs, logged_runs
 
 _POINTS = 4000
 
 
 def run(args: Namespace) -> int:
-    require_files(args.files)
+    require_files(args.files, or_folders=True)
     if Path(args.output).suffix.lower() not in plots.FORMATS:
         raise UsageError(f"--output must end in {' or '.join(plots.FORMATS)}")
     if not Path(args.output).parent.is_dir():
         raise UsageError(f"there is no folder {Path(args.output).parent}")
-    figure = figure_of({label: previews(file, args) for file, label in _labels(args.files).items()})
+    if are_runs(args.files):
+        figure = runs_figure(logged_runs(args))
+    else:
+        figure = figure_of({label: previews(file, args) for file, label in _labels(args.files).items()})
     with reported(args.output, verb="written"):
         plots.save(figure, args.output)
     return 0

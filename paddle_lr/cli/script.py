@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from ..config.errors import ConfigError
+from ..config.placed import SECTION
 from ..integrations.suite_scripts.configure import register_hooks
 from ..integrations.suite_scripts.guard import NEVER_BUILT, DeadRun, EndOfScript, Takeovers
 from ..integrations.suite_scripts.script_config import refuse_scripts_keys
@@ -55,6 +56,14 @@ def _run_to_its_end(args: Namespace, takeovers: Takeovers) -> None:
             runpy.run_path(os.path.abspath(args.script), run_name="__main__")
         except EndOfScript:
             pass
+        except AssertionError as error:
+            # So PaddleSeg and PaddleOCR refuse an option for a key that their file lacks.
+            if SECTION not in str(error) or not any(word.startswith(f"{SECTION}.") for word in args.arguments):
+                raise
+            raise ConfigError(
+                f"the script takes no option for {SECTION}; write it before the script, as in "
+                f"`paddle-lr {args.command} -o {SECTION}.fused=true {args.script}`"
+            ) from None
         except SystemExit as stop:
             if stop.code or "-h" in args.arguments or "--help" in args.arguments:
                 raise

@@ -11,9 +11,11 @@ from typing import Any
 
 from ..config.errors import printable
 from ..schedules import analysis, curves
+from . import show_runs
 from .chart import chart, terminal_width
 from .configs import Preview, previews, require_files, setting_label
-from .output import BOLD, counted, styled
+from .output import BOLD, UsageError, counted, styled
+from .runs import are_runs, logged_runs
 
 _POINTS = 10_000
 _FEWER_POINTS = 200
@@ -21,7 +23,14 @@ _MOST_CHARTS = _MOST_BOUNDARIES = 8
 
 
 def run(args: Namespace) -> int:
+    if are_runs(args.files):
+        if args.format != "chart":
+            raise UsageError("--format is for configs; a run's numbers are in its metrics.jsonl")
+        print(*show_runs.page(logged_runs(args)), sep="\n")
+        return 0
     require_files(args.files)
+    if len(args.files) > 1:
+        raise UsageError("show takes one config; to compare several, use plot")
     found = previews(args.files[0], args)
     if args.format == "chart":
         print("\n\n".join("\n".join(page(args.files[0], preview)) for preview in found))

@@ -155,7 +155,9 @@ def _read_freeze(value: Any, place: Place) -> tuple[bool, Located | None]:
     try:
         return values.flag(value, place), None
     except ConfigError:
-        raise place.error(f"expected true, false, or a duration such as `2 epochs`; got {shown(value)}") from None
+        raise place.error(
+            f"expected true, false, or a duration such as `2 epochs` or `10%`; got {shown(value)}"
+        ) from None
 
 
 def _texts(cfg: Mapping[str, Any], key: str, place: Place, expected: str) -> tuple[str, ...]:

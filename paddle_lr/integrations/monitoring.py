@@ -20,7 +20,7 @@ def follow_metric(scheduler: Any, monitor: str, maximize: bool | None = None) ->
     """Give each plateau without a written `mode` the direction `maximize`, or else that of the metric's name."""
     listeners = getattr(scheduler, "plateaus", ())
     if maximize is None:
-        maximize = _is_higher_better(monitor)
+        maximize = is_higher_better(monitor)
     if maximize is None:
         if not all(listener.plateau.is_direction_written for listener in listeners):
             raise ValueError(
@@ -36,7 +36,7 @@ def follow_metric(scheduler: Any, monitor: str, maximize: bool | None = None) ->
         )
 
 
-def _is_higher_better(metric: str) -> bool | None:
+def is_higher_better(metric: str) -> bool | None:
     words = re.findall("[a-z0-9]+", metric.lower())
     if any(map(_LOWER_IS_BETTER.search, words)):
         return False

@@ -46,18 +46,11 @@ class Log:
             if not self._path.exists():
                 return
             with self._path.open("r+b") as stream:
-                if self._is_foreign(stream.readline(log_format.LONGEST_LINE)):
+                if log_format.is_foreign(stream.readline(log_format.LONGEST_LINE)):
                     self._turn_off(f"{self._path} is not a run's log; move it away to get one")
                     return
                 stream.seek(0)
                 stream.truncate(self._length_until(stream, step, lines_at_step))
-
-    @staticmethod
-    def _is_foreign(first: bytes) -> bool:
-        if not first.endswith(b"\n") and first.startswith(b'{"step": '[: len(first)]) and not log_format.parsed(first):
-            return False  # It is empty or torn.
-        line = log_format.parsed(first)
-        return line is None or not log_format.is_ours(line)
 
     def _length_until(self, stream: BinaryIO, step: int, lines_at_step: int) -> int:
         length = 0

@@ -19,6 +19,7 @@ EVAL = "eval/"
 RATIO = "update_ratio/"
 SKIPPED = "skipped"
 LONGEST_LINE = 2**20
+_START = b'{"step": '
 # The first line of the config. It marks the file as ours, and says what the schedule was built for.
 _HEADER = "# paddle_lr run: "
 
@@ -47,6 +48,10 @@ def parsed(text: bytes) -> dict[str, Any] | None:
     return line if type(line) is dict and type(line.get("step")) is int else None
 
 
-def is_ours(line: Mapping[str, Any]) -> bool:
-    """Other tools' logs have a `step` too."""
-    return "seconds" in line and any(key in (LOSS, SKIPPED) or key.startswith(EVAL) for key in line)
+def is_foreign(first_line: bytes) -> bool:
+    """Say whether a file with this first line is something else than a log. An empty or torn one is not."""
+    line = parsed(first_line)
+    if line is None:
+        return first_line.endswith(b"\n") or first_line[: len(_START)] != _START[: len(first_line)]
+    # Other tools' logs have a `step` too.
+    return not any(key in (LOSS, SKIPPED) or key.startswith(EVAL) for key in line)

@@ -265,7 +265,7 @@ class Run:
     def _update(self, batch: Batch) -> None:
         progress = self._progress
         self._reporter.before_update(self.optimizer, self.step)
-        outcome = self._accumulator.update(partial(is_spike, progress.norms) if self._skips_spikes else None)
+        outcome = self._accumulator.update(partial(is_spike, progress.norms, is_watching=self._skips_spikes))
         if self._trainable_only:
             mark_as_trained(trained_by(self.optimizer))
         self.updated = outcome.is_applied

@@ -19,7 +19,7 @@ _MOST_LINES = 10
 def record_of(plan: Plan) -> dict[str, Any]:
     timeline = plan.timeline
     epochs = timeline.epochs and str(timeline.epochs)
-    keys = dict(_flat(plan.section.written, ""))
+    keys = flat_keys(plan.section.written)
     # The first group that matches wins, so their order is a part of what the section says.
     if len(plan.section.groups) > 1:
         keys["the order of the groups"] = ", ".join(plan.section.groups)
@@ -43,6 +43,10 @@ def difference(saved: Mapping[str, Any], config: Mapping[str, Any], plan: Plan) 
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more"]
     return "".join(f"\n  {printable(line)}" for line in lines)
+
+
+def flat_keys(mapping: Mapping[str, Any]) -> dict[str, str]:
+    return dict(_flat(mapping, ""))
 
 
 def _flat(value: Any, path: str) -> Iterator[tuple[str, str]]:

@@ -17,10 +17,13 @@ _DEVIATIONS = 6
 _LEAST_DEVIATION = 1e-6
 
 
-def is_spike(norms: list[float], norm: float) -> bool:
-    """Compare a norm with the last ones, and add it to them. So a lasting change is soon accepted."""
+def is_spike(norms: list[float], norm: float, *, is_watching: bool) -> bool:
+    """Compare a norm with the last ones, and add it to them. So a lasting change is soon accepted.
+
+    A run that is not watching keeps them too, for a branch that will.
+    """
     limit = math.inf
-    if len(norms) >= _FEWEST_NORMS:
+    if is_watching and len(norms) >= _FEWEST_NORMS:
         mean = math.fsum(norms) / len(norms)
         deviation = math.dist(norms, [mean] * len(norms)) / math.sqrt(len(norms))
         limit = mean + _DEVIATIONS * max(deviation, _LEAST_DEVIATION * mean)

@@ -118,12 +118,12 @@ def _legend_of(lines: Sequence[Line]) -> _Legend:
 def _draw_legend(axes: Any, drawn: Sequence[Any], legend: _Legend) -> None:
     """Draw the legend above the panel, where it covers no line."""
     above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
-    box = axes.legend(drawn, legend.labels, frameon=False, prop=_legend_font(), ncols=legend.columns, **above)
+    box = axes.legend(drawn, legend.labels, frameon=False, prop=font_for_names(), ncols=legend.columns, **above)
     for text in box.get_texts():
         text.set_parse_math(False)  # A `$` in a user's name is a dollar.
 
 
-def _legend_font() -> dict[str, Any]:
+def font_for_names() -> dict[str, Any]:
     """Return a font with fallbacks for Chinese, which users' names may have and matplotlib's own font lacks."""
     from matplotlib.font_manager import get_font_names
 
@@ -131,10 +131,12 @@ def _legend_font() -> dict[str, Any]:
     return {"size": 9, "family": ["sans-serif", *installed]}
 
 
+def look_of(index: int) -> dict[str, str]:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)]}
+
+
 def draw(axes: Any, line: Line, index: int = 0) -> Any:
-    colour = COLOURS[index % len(COLOURS)]
-    dashes = _DASHES[index // len(COLOURS) % len(_DASHES)]
-    (drawn,) = axes.plot(line.xs, line.rates, color=colour, linestyle=dashes, linewidth=1.6, clip_on=False)
+    (drawn,) = axes.plot(line.xs, line.rates, **look_of(index), linewidth=1.6, clip_on=False)
     style(axes)
     axes.margins(x=0)
     axes.yaxis.set_major_formatter(lambda rate, _: rate_label(rate, axes.get_ylim()[1]))

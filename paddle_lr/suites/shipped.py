@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +28,19 @@ _CARDS: Mapping[str, Mapping[str, int | None]] = {
 }
 
 
-def shipped_file(path: Path) -> Path | None:
-    """Return the file itself if it lies among a suite's configs, or else such a file that it includes."""
+def shipped_files(path: Path) -> Iterator[Path]:
+    """Yield the file itself if it lies among a suite's configs, or else such files among all that it includes.
+
+    The includes must have passed the checks of `read_config`.
+    """
     if _place_in_suite(path):
-        return path
+        yield path
+        return
     config, _ = read_file(str(path))
     for key in INCLUDE_KEYS:
         names = config.get(key) or []
         for name in [names] if isinstance(names, str) else names:
-            if _place_in_suite(path.parent / name):
-                return path.parent / name
-    return None
+            yield from shipped_files(path.parent / os.path.expanduser(name))
 
 
 def cards_for(path: Path, config: Mapping[str, Any]) -> int | None:

@@ -60,7 +60,7 @@ def test_every_component_loses_the_prefixes():
     def components(name):
         model = {"tensors": {name: 1}, "stop_gradient": [name], "left_out": {name: 2}, "per_rank": {name: 3}}
         return {
-            "model": Saved(model, {name: 4}),
+            "model": Saved({**model, "ties": {}}, {name: 4}),
             "optimizer": Saved({"settings": {name: 5}}, {f"moment1/{name}": 6, "0": 7}),
             "gradients": Saved([name]),
             "pending_gradients": Saved(None, {name: 8}),
@@ -94,8 +94,11 @@ def test_a_checkpoint_without_averaged_names_gives_its_average(tmp_path):
 
 
 def test_a_run_without_earlier_sections_has_had_that_of_its_best():
+    def earlier_sections(record, best):
+        return upgrade.current_run_record(record, best)["earlier_sections"]
+
     record = {"section": "second"}
-    assert upgrade.earlier_sections(record, {"section": "first"}) == ["first"]
-    assert upgrade.earlier_sections(record, record) == []
-    assert upgrade.earlier_sections(record, None) == []
-    assert upgrade.earlier_sections({**record, "earlier_sections": []}, {"section": "first"}) == []
+    assert earlier_sections(record, {"section": "first"}) == ["first"]
+    assert earlier_sections(record, record) == []
+    assert earlier_sections(record, None) == []
+    assert earlier_sections({**record, "earlier_sections": []}, {"section": "first"}) == []

@@ -93,7 +93,7 @@ def test_what_depends_on_the_length_of_an_epoch_waits_for_it(check, rate):
     ("keys", "expected"),
     [
         ({"name": "Momentum", "momentum": 9}, "momentum: must be between 0 and 1"),
-        ({"grad_clip": 1}, "grad_clip: expected a mapping"),
+        ({"grad_clip": [1]}, "grad_clip: expected a number above 0"),
         (
             {"name": "AdamW", "groups": {"a": {"params": "a", "weight_decay": {"name": "L1", "value": 1}}}},
             "cannot be L1",

@@ -207,7 +207,7 @@ def with_bfloat16_weights(model):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_the_language_model_ends_within_the_spread_of_its_seeds(monkeypatch):
+def test_the_language_model_ends_within_the_spread_of_its_seeds(monkeypatch, tmp_path_factory):
     folder = ROOT / "examples/language_model"
     monkeypatch.syspath_prepend(folder)
     import train_model
@@ -215,9 +215,12 @@ def test_the_language_model_ends_within_the_spread_of_its_seeds(monkeypatch):
     def final_losses(**keys):
         config = paddle_lr.load_config(folder / "adamw.yaml")
         config["OPTIMIZER"] |= keys
-        return [list(train_model.train(config, seed, progress=False))[-1].loss for seed in range(3)]
+        outputs = [tmp_path_factory.mktemp("run") for _ in range(3)]
+        for seed, output in enumerate(outputs):
+            train_model.train(config, seed, output_dir=output, progress=False)
+        return [json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])["eval/loss"] for output in outputs]
 
-    monkeypatch.setattr(train_model, "EVALUATE_EVERY", 300)
+    monkeypatch.setattr(paddle_lr.Run, "every", lambda run, _: run.step == 300)
     wide, build = final_losses(fused=True), train_model.LanguageModel
     monkeypatch.setattr(train_model, "LanguageModel", lambda: with_bfloat16_weights(build()))
     compact = final_losses(**COMPACT)

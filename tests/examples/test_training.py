@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import sys
@@ -93,13 +94,11 @@ def test_each_optimizer_trains_the_language_model(tmp_path):
     assert (tmp_path / "language_model.png").exists()
 
 
-def test_the_language_model_ends_alike_when_sharded(tmp_path, write):
+def test_the_language_model_ends_alike_when_sharded(tmp_path):
     script = ROOT / "examples/language_model/train_model.py"
-    config = write((script.parent / "muon.yaml").read_text().replace("max_steps: 300", "max_steps: 20"))
-    outputs = [
-        run_isolated(tmp_path, sys.executable, script, config, *options)
-        for options in ([], ["--sharded", "--output-dir", "out"])
-    ]
-    alone, sharded = (float(re.findall(r"validation loss ([\d.]+)", output)[-1]) for output in outputs)
+    for options in (["--output-dir", "alone"], ["--sharded", "--output-dir", "out"]):
+        run_isolated(tmp_path, sys.executable, script, "-o", "max_steps=20", *options)
+    last_lines = ((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1] for name in ("alone", "out"))
+    alone, sharded = (json.loads(line)["eval/loss"] for line in last_lines)
     assert sharded == pytest.approx(alone, abs=2e-3)
     assert len(list(tmp_path.glob("out/step-20/*/tensors-*"))) == 2

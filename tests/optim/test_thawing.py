@@ -149,7 +149,7 @@ def test_find_lr_trains_the_group_and_leaves_it_frozen():
 
 
 def test_a_duration_needs_a_unit_and_an_end_within_the_run():
-    with pytest.raises(ConfigError, match="or a duration such as `2 epochs`; got 2"):
+    with pytest.raises(ConfigError, match="or a duration such as `2 epochs` or `10%`; got 2"):
         from_config(config({"body": {"params": "body.*", "frozen": 2}}), Net())
     with pytest.warns(ConfigWarning, match="never moves"):
         from_config(config({"body": {"params": "body.*", "frozen": "100%"}}), Net())

@@ -1,5 +1,8 @@
 """A small model and its data."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import paddle
 from paddle import nn
@@ -39,7 +42,7 @@ def finished(run, model):
 
 
 def names_in(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+    return sorted(path.name for path in folder.iterdir() if path.name not in (".lock", "config.yaml", "metrics.jsonl"))
 
 
 def values_of(model):
@@ -105,3 +108,9 @@ def on_whole_windows(whole, samples, size, num_iters):
             (loss_of(model, batch) if paddle.is_tensor(batch) else token_loss(model, batch)[0]).backward()
             paddle_lr.apply_update(optimizer)
     return values_of(model)
+
+
+def log_in(folder):
+    """The lines of a run's log, without their seconds."""
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]

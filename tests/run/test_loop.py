@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import warnings
 
 import numpy as np
@@ -239,7 +240,8 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert not names_in(tmp_path) and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_the_bar_shows_loss_rate_and_time_left(capsys):
+def test_the_bar_shows_loss_rate_and_time_left(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     finished(*started(config(learning_rate=0.125), progress=True))
     last = capsys.readouterr().err.strip().split("\r")[-1]
     assert all(text in last for text in ("12/12", "<00:00", "loss=", "lr=0.125"))

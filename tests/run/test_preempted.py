@@ -20,6 +20,7 @@ import paddle_lr
 
 from ..kills import Killer
 from ..support import any_run_length
+from .small import log_in
 
 SAMPLES, EPOCHS, SECONDS_A_BATCH = 29, 6, 0.004
 # A signal and its rank: the last one, or None for all ranks and their workers.
@@ -93,7 +94,7 @@ def preempt(_, kind, count):
     whole, cut = (
         [json.loads(Path(f"{name}-{rank}.json").read_text()) for rank in range(count)] for name in ("whole", "cut")
     )
-    return whole, cut, ends, os.listdir("cut")
+    return (whole, log_in("whole")), (cut, log_in("cut")), ends, os.listdir("cut")
 
 
 # A SIGKILL can come in the middle of a save.
@@ -104,11 +105,14 @@ def preempt(_, kind, count):
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(job, kind, count):
     whole, cut, ends, folders = job(preempt, kind, count)
     assert cut == whole
-    assert whole[0][1] < PLATEAU["learning_rate"]
+    (ending, *_), log = whole
+    assert [line["step"] for line in log if "train/loss" in line] == list(range(1, ending[0] + 1))
+    assert sum("eval/metric" in line for line in log) == EPOCHS
+    assert ending[1] < PLATEAU["learning_rate"]
     # Only a signal that came after the loop can have ended it in another way.
     stopped = [(way, codes) for way, codes in ends[:-2] if way in WAYS]
     assert {way for way, _ in stopped} == set(WAYS)
     assert all(codes == [-9 if number == signal.SIGKILL else 143] * count for (number, _), codes in stopped), ends
     assert "best" in folders
     # Two are kept. A SIGKILL between the last save and the removal of the oldest leaves a third.
-    assert len(set(folders) - {"best", ".lock"}) <= 3
+    assert len(set(folders) - {"best", ".lock", "config.yaml", "metrics.jsonl"}) <= 3

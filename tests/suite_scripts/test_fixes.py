@@ -103,6 +103,7 @@ OCR_OF_TWO = {**ocr(), "Train": {"loader": {"batch_size_per_card": 2}}}
         ("ppdet", "yolov3/a.yml", FITTING, "", "0.013"),
         ("ppdet", "picodet/a.yml", FITTING, "", "0.025"),
         ("ppdet", "mot/a.yml", FITTING, "# total 32 for 16 GPUs", "0.0063"),
+        ("paddleseg", "unet/a.yml", {**seg(type="StepDecay", step_size=9), "batch_size": 2}, "", "0.025"),
         ("ppocr", "rec/a.yml", OCR_OF_TWO, "", "0.035"),
     ],
 )
@@ -124,7 +125,9 @@ def test_nothing_is_said_if_the_cards_are_few_or_unknown(caplog, shipped, packag
 
 def test_a_file_that_includes_a_shipped_one_is_compared_with_that(caplog, shipped, write, monkeypatch):
     shipped("ppdet", "picodet/a.yml", {**FITTING, "TrainReader": {"batch_size": 64}})
-    path = write("_BASE_: [configs/picodet/a.yml]\nTrainReader: {batch_size: 2}")
+    write("use_gpu: true", "configs/runtime.yml")
+    write("_BASE_: [configs/runtime.yml, configs/picodet/a.yml]", "first.yml")
+    path = write("_BASE_: [first.yml]\nTrainReader: {batch_size: 2}")
     monkeypatch.setattr("sys.argv", ["train.py", f"--config={path}"])
     assert "a global batch of 256 (4 x 64), and this run has 2" in log_of(load_config(path), caplog)
 
@@ -155,3 +158,10 @@ def test_a_loss_that_grows_with_the_cards_needs_no_lower_rate(caplog, shipped, a
 @pytest.mark.parametrize("config", [{**ours(), "epochs": 3}, ocr(name="Cosine", warmup_epochs=1)])
 def test_no_option_is_offered_that_we_would_refuse_or_that_hides_a_typo(caplog, config):
     assert "paddle_lr:" in log_of(config, caplog) and " -o " not in caplog.text
+
+
+@pytest.mark.slow
+def test_our_option_in_the_scripts_place_gets_a_hint(tmp_path, write):
+    script = write("import sys; assert False, f'Can not update {sys.argv[2]}'", "train.py")
+    result = started(tmp_path, *OURS, script, "--opts", "OPTIMIZER.fused=true")
+    assert result.returncode == 1 and "before the script" in result.stdout and "Traceback" not in result.stdout

@@ -120,6 +120,15 @@ def test_a_time_series_is_refused_before_it_trains(tmp_path, paddlex):
     assert not list(tmp_path.glob("suite/config*"))
 
 
+def test_accumulate_sets_the_key_of_paddleclas(tmp_path, paddlex):
+    (tmp_path / "suite/tools/train.py").write_text("import sys; print('got', *sys.argv[-2:]); sys.exit(3)")
+    (tmp_path / "main.py").write_text(
+        "from paddlex.repo_apis.PaddleClas_api.cls.runner import ClsRunner\n"
+        "ClsRunner('suite').train('suite.yaml', [], 'cpu', None, 'output')"
+    )
+    assert "got -o Global.update_freq=4" in paddlex((*OURS, "-o", "OPTIMIZER.accumulate=4")).stdout
+
+
 @pytest.mark.usefixtures("paddlex")
 def test_the_launcher_starts_our_command_on_each_device(tmp_path):
     (tmp_path / "suite.yaml").write_text(json.dumps(SUITES_CONFIG | {"epoch": 4}))

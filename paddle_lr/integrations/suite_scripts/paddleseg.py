@@ -65,7 +65,9 @@ def _build(takeovers: Takeovers, log: Any, builder: Any) -> Any:
         host = Host(Timeline.given(max_steps=config.iters), config.batch_size, log, "option --use_ema")
         takeover = Takeover(takeovers, with_overrides(config.dic, takeovers.overrides), host)
     except UnknownEpochLength as error:
-        problem = "PaddleSeg has no epochs; give lengths in steps or %, and write `iter_step: true`"
+        problem = "PaddleSeg has no epochs; give lengths in steps or %"
+        if "iter_step" in error.problem:
+            problem += ", and write `iter_step: true`"
         raise ConfigError(problem, error.key_path) from None
     scheduler = takeover.scheduler
     if has_plateau(scheduler):

@@ -6,15 +6,16 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from ...config.errors import ConfigError, shown
 from ...config.placed import SECTION
+from ...config.section import ACCUMULATE, accumulate_in
 from ...config.values import setting
 from ...suites.overlay import is_overlay
-from ...suites.overrides import Override
+from ...suites.overrides import Override, overridden
 from .guard import EndOfScript, Takeovers
 from .patching import replace_everywhere
 
@@ -75,7 +76,10 @@ def pass_on(takeovers: Takeovers, runners: Any) -> None:
         position = _position_of_training_script(cmd)
         if position is None:
             return run_cmd(runner, cmd, *args, **kwargs)
-        _refuse_unserved(runner)
+        packages = {package for cls in type(runner).__mro__ for package in cls.__module__.split(".")}
+        _refuse_unserved(packages)
+        if "PaddleClas_api" in packages:
+            cmd = [*cmd, *_update_freq_option(takeovers.overrides)]
         ours = [str(_OUR_COMMAND), *(takeovers.command or ["run"])]
         for path, text in takeovers.overrides:
             ours += ["-o", f"~{path}" if text is None else f"{path}={text}"]
@@ -99,8 +103,14 @@ def _position_of_training_script(cmd: Sequence[Any]) -> int | None:
     return words.index(script) if script in words else None
 
 
-def _refuse_unserved(runner: Any) -> None:
-    packages = {package for cls in type(runner).__mro__ for package in cls.__module__.split(".")}
+def _update_freq_option(overrides: Sequence[Override]) -> list[str]:
+    """PaddleClas accumulates by itself, but PaddleX does not let the user set its key."""
+    relevant = [(path, text) for path, text in overrides if text and path in (SECTION, f"{SECTION}.{ACCUMULATE}")]
+    size = accumulate_in(overridden({SECTION: {}}, relevant))
+    return ["-o", f"Global.update_freq={size}"] if size else []
+
+
+def _refuse_unserved(packages: Set[str]) -> None:
     suite = next((suite for package, suite in _UNSERVED.items() if package in packages), None)
     if suite:
         raise ConfigError(

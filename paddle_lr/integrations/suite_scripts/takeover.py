@@ -299,7 +299,7 @@ def _in_updates(windows: Windows, run: Timeline) -> Timeline:
 def _recipe() -> Recipe | None:
     from_paddlex = os.environ.get(RECIPE_VARIABLE)
     if from_paddlex:
-        return Recipe(*json.loads(from_paddlex))
+        return Recipe(*json.loads(from_paddlex))._replace(is_from_paddlex=True)
     file = config_file()
     return recipe_in(file) if file else None
 
