@@ -160,7 +160,7 @@ def test_clips_span_exempt_and_decayed_parameters(clip, expected):
         ({"name": "Lamb", "weight_decay": 1, "lamb_weight_decay": 1}, "keep one"),
         ({"name": "AdamW", "apply_decay_param_fun": "bias"}, "Python function"),
         ({"name": "AdamW", "apply_decay_param_fun": bool, "no_weight_decay_name": "bias"}, "cannot be combined"),
-        ({"name": "SGD", "grad_clip": [1]}, "ClipGradByGlobalNorm"),
+        ({"name": "SGD", "grad_clip": [1]}, "or a mapping"),
         ({"name": "SGD", "grad_clip": {"name": "ClipGradByNorm", "value": 0}}, "greater than 0"),
         ({"name": "LBFGS", "weight_decay": 0.1}, "does not apply a weight_decay"),
         ({"name": "LBFGS", "grad_clip": {"name": "ClipGradByNorm", "value": 1}}, "does not clip"),
