@@ -47,6 +47,10 @@ def export_weights(source: Path, file: Path, averaged: bool) -> Export:
     has_only_averages = "run" in saved and "best" in saved["run"].state and "optimizer" not in saved
     if has_only_averages and not averaged:
         raise ValueError(f"{checkpoint} holds only the averaged weights that were scored; leave out --raw")
+    if state["left_out"] and file.exists():
+        raise ValueError(
+            f"{file} exists, and may hold the frozen weights that this checkpoint lacks; choose another name"
+        )
     model = evaluated_model(saved, averaged)
     entries = _entries(model)
     _write(file, entries)

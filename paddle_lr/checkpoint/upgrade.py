@@ -130,6 +130,7 @@ def current_run_record(record: Mapping[str, Any], best_record: Mapping[str, Any]
     defaults: dict[str, Any] = {
         "loss": None,
         "lines_at_step": 0,
+        "metric_name": "",
         "best_so_far": best or {},
         "without_better": 0,
         "norms": [],

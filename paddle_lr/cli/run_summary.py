@@ -31,8 +31,13 @@ def remarks_on(run: LoggedRun) -> Iterator[str]:
 
 def _progress(run: LoggedRun) -> str:
     if run.plan is None:
-        return f"At step {run.last_step:,}. The plan is not drawn, as config.yaml is missing or cannot be built here."
-    return f"At step {run.last_step:,} of {run.plan.updates:,}."
+        return (
+            f"At step {run.last_step:,}. The plan is not drawn: config.yaml is missing, cannot be built here, or "
+            "counts the epochs of a stream."
+        )
+    # In a run of epochs, a skipped update uses up its data.
+    skipped = 0 if "max_steps" in run.keys else sum(map(len, run.metrics.skips.values()))
+    return f"At step {run.last_step:,} of {max(run.last_step, run.plan.updates - skipped):,}."
 
 
 def _best(run: LoggedRun) -> Iterator[str]:

@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,41 +32,51 @@ class Log:
 
     def describe(self, facts: Mapping[str, Any], config: str) -> None:
         try:
-            if self._config.exists() and log_format.header_of(self._config) is None:
-                print(f"paddle_lr: {log_format.CONFIG} in the run's folder is not ours, so it stays as it is.")
+            if self._config.exists() and not log_format.is_as_written(self._config):
+                print(f"paddle_lr: {log_format.CONFIG} in the run's folder is yours, so it stays as it is.")
                 return
             unfinished = self._config.with_name(f".{log_format.CONFIG}")
-            unfinished.write_text(log_format.header_line(facts) + config, encoding="utf-8")
+            unfinished.write_text(log_format.with_header(facts, config), encoding="utf-8")
             os.replace(unfinished, self._config)
         except OSError as error:
             self._warn(f"{self._config} cannot be written: {error.strerror}")
 
-    def rewind(self, step: int, lines_at_step: int) -> None:
+    def start_anew(self) -> None:
+        """Move an earlier log aside. It may be all that is left of a run whose checkpoints were removed."""
+        with self._guarded():
+            if not self._path.is_file() or not self._path.stat().st_size:
+                return
+            with self._path.open("rb") as stream:
+                log_format.texts_in(stream)
+            names = (self._path.with_name(f"metrics.earlier-{number}.jsonl") for number in count(1))
+            aside = self._path.rename(next(name for name in names if not name.exists()))
+            print(f"paddle_lr: the earlier log has no checkpoint to continue from. It is now {aside.name}.")
+
+    def rewind(self, step: float, lines_at_step: int) -> None:
         """Drop what was written after the checkpoint of `step`, and a torn line."""
         with self._guarded():
-            if not self._path.exists():
-                return
-            with self._path.open("r+b") as stream:
-                if log_format.is_foreign(stream.readline(log_format.LONGEST_LINE)):
-                    self._turn_off(f"{self._path} is not a run's log; move it away to get one")
-                    return
-                stream.seek(0)
-                stream.truncate(self._length_until(stream, step, lines_at_step))
+            if self._path.exists():
+                with self._path.open("r+b") as stream:
+                    self._cut(stream, step, lines_at_step)
 
-    def _length_until(self, stream: BinaryIO, step: int, lines_at_step: int) -> int:
+    def _cut(self, stream: BinaryIO, step: float, lines_at_step: int) -> None:
         length = 0
-        for text in stream:
+        lacks_newline = False
+        for text in log_format.texts_in(stream):
             line = log_format.parsed(text)
-            if not text.endswith(b"\n"):
-                break
             if line:
                 if line["step"] > step or (line["step"] == step and not lines_at_step):
                     break
                 lines_at_step -= line["step"] == step
                 if isinstance(line.get("seconds"), (int, float)):
                     self.seconds = line["seconds"]
-            length += len(text)
-        return length
+            elif not text.endswith(b"\n"):
+                break
+            length = stream.tell()
+            lacks_newline = not text.endswith(b"\n")
+        stream.truncate(stream.seek(length))
+        if lacks_newline:
+            stream.write(b"\n")
 
     def add(self, line: Mapping[str, Any]) -> None:
         if self._is_off:
@@ -95,6 +106,8 @@ class Log:
     def _guarded(self) -> Iterator[None]:
         try:
             yield
+        except log_format.ForeignFileError:
+            self._turn_off(f"{self._path} is not a run's log; move it away to get one")
         except OSError as error:
             self._turn_off(f"{self._path} cannot be written: {error.strerror}")
 

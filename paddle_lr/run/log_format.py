@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import codecs
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import orjson
+import xxhash
 
 VERSION = 1
 CONFIG = "config.yaml"
@@ -24,8 +28,22 @@ _START = b'{"step": '
 _HEADER = "# paddle_lr run: "
 
 
-def header_line(facts: Mapping[str, Any]) -> str:
-    return f"{_HEADER}{json.dumps({'format': VERSION, **facts})}\n"
+def with_header(facts: Mapping[str, Any], config: str) -> str:
+    return f"{_HEADER}{json.dumps({'format': VERSION, **facts, 'checksum': _checksum(config)})}\n{config}"
+
+
+def is_as_written(config: Path) -> bool:
+    """Say whether a run wrote the file, and nobody has edited it since."""
+    facts = header_of(config)
+    return facts is not None and facts.get("checksum") == _checksum(_text_of(config).partition("\n")[2])
+
+
+def _text_of(config: Path) -> str:
+    return config.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _checksum(text: str) -> str:
+    return xxhash.xxh32_hexdigest(text.encode())
 
 
 def header_of(config: Path) -> dict[str, Any] | None:
@@ -48,10 +66,18 @@ def parsed(text: bytes) -> dict[str, Any] | None:
     return line if type(line) is dict and type(line.get("step")) is int else None
 
 
-def is_foreign(first_line: bytes) -> bool:
-    """Say whether a file with this first line is something else than a log. An empty or torn one is not."""
-    line = parsed(first_line)
-    if line is None:
-        return first_line.endswith(b"\n") or first_line[: len(_START)] != _START[: len(first_line)]
-    # Other tools' logs have a `step` too.
-    return not any(key in (LOSS, SKIPPED) or key.startswith(EVAL) for key in line)
+class ForeignFileError(ValueError):
+    """The file is something else than a log."""
+
+
+def texts_in(stream: BinaryIO) -> Iterator[bytes]:
+    """Return the lines from the first that is not empty. An empty or torn log is no foreign file."""
+    texts = iter(partial(stream.readline, LONGEST_LINE), b"")
+    first = next(filter(bytes.strip, texts), b"").removeprefix(codecs.BOM_UTF8)
+    line = parsed(first)
+    is_torn = line is None and not first.endswith(b"\n") and first[: len(_START)] == _START[: len(first)]
+    # Other logs have a `step` too, and those of a `writer` even our tags.
+    has_our_tags = any(key in (LOSS, SKIPPED) or key.startswith(EVAL) for key in line or ())
+    if not is_torn and not (line and has_our_tags and {"epoch", "seconds"} <= line.keys()):
+        raise ForeignFileError
+    return chain([first], texts)

@@ -7,8 +7,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,11 +63,11 @@ def read_metrics(path: Path) -> Metrics:
 
 def _lines(path: Path) -> Iterator[dict[str, Any] | None]:
     with path.open("rb") as stream:
-        texts = iter(partial(stream.readline, log_format.LONGEST_LINE), b"")
-        first = next(filter(bytes.strip, texts), b"").removeprefix(b"\xef\xbb\xbf")
-        if log_format.is_foreign(first):
-            raise ConfigError("is not the log of a paddle_lr.Run", file=str(path), line=1)
-        for text in chain([first], texts):
+        try:
+            texts = log_format.texts_in(stream)
+        except log_format.ForeignFileError:
+            raise ConfigError("is not the log of a paddle_lr.Run", file=str(path), line=1) from None
+        for text in texts:
             line = log_format.parsed(text)
             if line or (text.endswith(b"\n") and text.strip()):
                 yield line

@@ -44,6 +44,13 @@ def _checked(metric: Any, count: Any) -> tuple[dict[str, float], float]:
     return numbers, 1 if count is None else count_of(count)
 
 
+def only_logged(means: Mapping[str, float], name: str) -> str:
+    return (
+        f"{shown(list(means))} is only logged: `best`, `patience` and ReduceOnPlateau follow {shown(name)}, the first "
+        "metric of this run. If you have renamed that, use the old name again"
+    )
+
+
 def is_better(metric: float, best: float, mode: str) -> bool:
     """NaN is never better, and any number is better than NaN."""
     is_no_better = metric >= best if mode == "min" else metric <= best

@@ -14,10 +14,8 @@ from ..config.timeline import Timeline
 from ..data.base import Position
 
 # The record's own `best` marks the folder of that name.
-_STORED = {
-    **{name: name for name in ("step", "skips", "observations", "loss", "lines_at_step", "without_better", "norms")},
-    "best_so_far": "best",
-}
+_AS_NAMED = ("step", "skips", "observations", "loss", "lines_at_step", "metric_name", "without_better", "norms")
+_STORED = {**{name: name for name in _AS_NAMED}, "best_so_far": "best"}
 
 
 @dataclass
@@ -28,9 +26,10 @@ class Progress:
         step: The updates so far.
         position: The place in the data after the last update.
         skips: The updates in a row that were skipped, where no lower scale of the loss could help.
-        observations: The calls of `observe` so far.
+        observations: How often the metric has been observed.
         loss: The mean loss of the last window that counted.
         lines_at_step: The lines that the log has with this `step`. A resume keeps no more of them.
+        metric_name: That of the metric, which is the first one observed.
         best: The best metric so far, under the direction `min` or `max`.
         without_better: The observations since that one.
         norms: For `skip_spikes`, the last gradient norms.
@@ -44,6 +43,7 @@ class Progress:
     observations: int = 0
     loss: float | None = None
     lines_at_step: int = 0
+    metric_name: str = ""
     best: dict[str, float] = field(default_factory=dict)
     without_better: int = 0
     norms: list[float] = field(default_factory=list)

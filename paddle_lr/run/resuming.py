@@ -62,7 +62,7 @@ def branch(source: Path, parts: Parts, config: Mapping[str, Any], plan: Plan, pa
         warnings.filterwarnings("ignore", "the current config changes|these parameters continue with other settings")
         load_components(contents, parts)
     record = upgrade.current_run_record(saved.state, None)
-    record |= {"best_so_far": {}, "without_better": 0, "lines_at_step": 0}
+    record |= {"metric_name": "", "best_so_far": {}, "without_better": 0, "lines_at_step": 0}
     return replace(past, path=contents.path.parent, record=record, is_branched_from=True, changes=changes)
 
 
@@ -90,6 +90,12 @@ def resume(history: History, parts: Parts, config: Mapping[str, Any], plan: Plan
         changes = section_record.difference(best["section"], config, plan)
         if not changes or any(best["section"]["keys"] == section["keys"] for section in past.sections):
             past.best = best.get("best") or {}
+            if has_new_section and best["step"] > past.record["step"]:
+                warnings.warn(
+                    f"{history.root / 'best'} is from step {best['step']:,} of the earlier section, and the run goes "
+                    f"back to step {past.record['step']:,}. It stays until a metric beats it; to forget it, remove it",
+                    stacklevel=2,
+                )
         elif not allow_changes:
             raise ValueError(
                 f"{history.root / 'best'} is from another OPTIMIZER section. {_REMEDY} and replace it. "

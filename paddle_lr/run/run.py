@@ -125,7 +125,8 @@ class Run:
         self._batch: Batch | None = None
         self._leaving: Leaving | None = None
         self._trainable_only = trainable_only
-        self._awaits_metric = False
+        self._is_metric_due = False
+        self._has_observed = False
         self._is_iterating = False
         self._periods: dict[Any, Period] = {}
         self._has_ended_window = False
@@ -187,14 +188,23 @@ class Run:
         self._best = self._past.best_metric(self._best_mode)
         if self._past.path:
             self._continue_from(self._past.record)
+        if self._past.is_branched_from and self._is_over:
+            raise ValueError(
+                f"{self._past.path} is from step {self.step:,}, where this run is already over. A branch keeps "
+                "counting from its source, so raise `max_steps` or `epochs`"
+            )
         self._progress.scheduler_step = self.scheduler.last_epoch
         self._obey_set_epoch(requested)
 
     def _start_log(self, built: setup.Built) -> None:
         if self._history and self._reporter.is_first_rank:
             log = Log(self._history.root)
-            # The lines that a branch has written before its first save start at its source's step.
-            log.rewind(0 if self._past.is_branched_from else self.step, self._progress.lines_at_step)
+            if not self._past.path or self._past.is_branched_from:
+                log.start_anew()
+            elif self._is_over:  # What was observed after the loop stays.
+                log.rewind(math.inf, 0)
+            else:
+                log.rewind(self.step, self._progress.lines_at_step)
             facts = {"num_iters": self._timeline.num_iters, "global_batch_size": built.global_batch_size}
             log.describe({**facts, "best": self._best_mode}, as_yaml(built.plan))
             self._reporter.keep_log(log)
@@ -279,7 +289,8 @@ class Run:
         self._loader.move_to(progress.position)
         self._was_last = self._is_over
         self.epoch_ended = batch.is_last or self._was_last
-        self._awaits_metric = self.epoch_ended and self._needs_metric
+        self._is_metric_due = self.epoch_ended
+        self._has_observed = False
         self._reporter.after_update(progress, self.epoch, self._pace.updates_done(progress), outcome)
         warn_of_overflow = partial(self._reporter.warn_once, "overflow") if self._accumulator.has_scaler else None
         count_skips(progress, outcome, warn_of_overflow)
@@ -309,10 +320,12 @@ class Run:
             self._periods[duration] = Period.read(duration, Place(("every",)), self._timeline)
         if not self._has_ended_window:
             return False
-        return self._was_last or self._periods[duration].has_ended(self._progress, self.updated)
+        has_ended = self._was_last or self._periods[duration].has_ended(self._progress, self.updated)
+        self._is_metric_due |= has_ended
+        return has_ended
 
     def observe(self, metric: Any, count: float | paddle.Tensor | None = None) -> Any:
-        """Report validation metrics, on every rank. The first drives `best`, `patience` and `ReduceOnPlateau`.
+        """Report validation metrics, on every rank. The run's first drives `best`, `patience` and plateaus.
 
         Args:
             metric: This rank's number, or a mapping from names to numbers. All are logged.
@@ -322,16 +335,22 @@ class Run:
             The mean over the ranks, or a `dict` of the means.
         """
         means = metrics.means_over_ranks(metric, count)
-        first = next(iter(means.values()))
-        self._progress.observations += 1
-        self._awaits_metric = False
-        self.scheduler.observe(first)
         self._reporter.observation(self._progress, self.epoch, means)
+        name = self._progress.metric_name = self._progress.metric_name or next(iter(means))
+        if name in means:
+            self._steer_by(means[name])
+        elif self._needs_metric and self._is_iterating:
+            self._reporter.warn_once("name", metrics.only_logged(means, name))
+        return means if isinstance(metric, Mapping) else means[metrics.BARE_NAME]
+
+    def _steer_by(self, metric: float) -> None:
+        self._progress.observations += 1
+        self._has_observed = True
+        self.scheduler.observe(metric)
         if self._history and self._best_mode:
-            metrics.count_patience(self._progress, first, self._best_mode)
-            if metrics.is_better(first, self._best, self._best_mode):
-                self._save_best(self._history, first)
-        return means if isinstance(metric, Mapping) else first
+            metrics.count_patience(self._progress, metric, self._best_mode)
+            if metrics.is_better(metric, self._best, self._best_mode):
+                self._save_best(self._history, metric)
 
     def _save_best(self, history: History, metric: float) -> None:
         self._loader.move_to(self._progress.position)
@@ -437,7 +456,7 @@ class Run:
         """
         if self._leaving:
             self._leaving.pause()
-        self._awaits_metric = False
+        self._is_metric_due = False
         self._check_scheduler()
         if self._must_settle:  # After every update, so that a save does not change what is drawn.
             generators.settle()
@@ -485,7 +504,8 @@ class Run:
                 generators.settle()
             return self._save(history, prunes=False)
 
-        leaving.save(self.step, write, has_averaged=bool(self._averages_used.holders), lacks_metric=self._awaits_metric)
+        lacks_metric = self._needs_metric and self._is_metric_due and not self._has_observed
+        leaving.save(self.step, write, has_averaged=bool(self._averages_used.holders), lacks_metric=lacks_metric)
 
     def _obey_set_epoch(self, requested: Position | None) -> None:
         """Move to the position that the script has set on the loader, unless the run is past it.

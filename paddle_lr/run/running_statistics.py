@@ -17,6 +17,7 @@ class RunningStatistics:
     def __init__(self, layers: Iterable[paddle.nn.Layer]) -> None:
         self._tensors: dict[paddle.dtype, list[paddle.Tensor]] = defaultdict(list)
         self._last_finite: dict[paddle.dtype, paddle.Tensor] = {}
+        self._before_window: dict[paddle.dtype, paddle.Tensor] = {}
         for layer in layers:
             for tensor in running_statistics_of(layer):
                 self._tensors[tensor.dtype].append(tensor)
@@ -29,6 +30,7 @@ class RunningStatistics:
         current = {dtype: paddle.concat(tensors) for dtype, tensors in self._tensors.items()}
 
         def keep_finite(flags: Sequence[float]) -> None:
+            self._before_window = dict(self._last_finite)
             for (dtype, joined), is_finite in zip(current.items(), flags):
                 if is_finite:
                     self._last_finite[dtype] = joined
@@ -36,6 +38,12 @@ class RunningStatistics:
                     _fill(self._tensors[dtype], self._last_finite[dtype])
 
         return [paddle.isfinite(joined).all() for joined in current.values()], keep_finite
+
+    def undo_window(self) -> None:
+        """Go back to the statistics of the check before the last one."""
+        self._last_finite = self._before_window
+        for dtype, joined in self._last_finite.items():
+            _fill(self._tensors[dtype], joined)
 
     def snapshot(self) -> Callable[[], None]:
         """Return a function that puts the statistics back as they are now."""

@@ -82,6 +82,7 @@ def update_weights(
     # Before unscaling, so that the scaler never hears of this update.
     if is_spike and scale and math.isfinite(norm / scale) and is_spike(norm / scale):
         clear_gradients(optimizer)
+        statistics.undo_window()
         return Outcome(False, loss, norm / scale, is_spike=True)
     if scaler:
         norm = _unscale(reducer, scaler, parameters, norm, scale)

@@ -12,6 +12,7 @@ from ..config.loading import can_merge, merged
 from ..config.placed import SECTION, PlacedDict, place_of
 from ..config.reader import read_value
 from ..config.settings import DECAY, PEAK, is_scheduled
+from ..config.shorthands import spelled_out
 from .dialects import RUN_KEYS, SECTIONS, suite_of
 from .hosted import replaced_keys
 from .overlay import is_overlay
@@ -42,6 +43,8 @@ def overridden(config: dict[Any, Any], overrides: Sequence[Override]) -> dict[An
                 f"-o {shown(path)} would have no effect, as OPTIMIZER replaces this key; change the key in OPTIMIZER"
             )
         for depth, word in enumerate(words, 1):
+            if words[0] == SECTION and isinstance(container, dict) and depth > 1:
+                _prepare_section(container, words[depth - 1 :], place)
             key = _key_in(container, word, place, path)
             is_new = isinstance(container, dict) and key not in container
             place = place.at(key)
@@ -60,6 +63,22 @@ def overridden(config: dict[Any, Any], overrides: Sequence[Override]) -> dict[An
             else:
                 _assign(container, key, text, Place(place.path, "<command line>"), suite)
     return config
+
+
+def _prepare_section(container: dict[Any, Any], rest: Sequence[str], place: Place) -> None:
+    """Spell out a shorthand that the `rest` of a path goes into, and refuse a rate that a peak would undo."""
+    if rest[0] in ("beta1", "beta2") and "betas" in container:
+        betas = spelled_out({"betas": container.pop("betas")}, place)
+        container.update({**betas, **container})
+    if len(rest) == 1:
+        return
+    if rest[0] == "grad_clip" and "grad_clip" in container:
+        container.update(spelled_out({"grad_clip": container["grad_clip"]}, place))
+    if rest[0] == "learning_rate" and rest[-1].endswith("learning_rate") and container.get(PEAK) is not None:
+        raise place.at(PEAK).error(
+            f"makes {shown(container[PEAK])} the highest rate, which would undo -o {shown('.'.join(rest))}; "
+            "give the number to the outermost learning_rate"
+        )
 
 
 def _assign(container: Any, key: Any, text: str, place: Place, suite: str | None) -> None:

@@ -173,6 +173,7 @@ def test_a_trainable_only_checkpoint_gives_what_there_is_and_says_so(command):
     finished(*started(config(groups=frozen), output_dir="out", trainable_only=True))
     assert "lacks 1 tensor: ['weight']" in command("export", "out", "model.pdparams").out
     assert list(paddle.load("model.pdparams")) == ["bias"]
+    assert "may hold the frozen weights" in command("export", "out", "model.pdparams").err
 
 
 def test_a_failed_export_leaves_an_older_file(command, tmp_path):

@@ -97,3 +97,17 @@ def test_a_class_with_its_own_betas_still_gets_them():
 def test_a_long_name_keeps_both_ends():
     model = nn.LayerDict({"encoder_" + "x" * 50: nn.Linear(1, 1, bias_attr=False)})
     assert " encoder_xxxxxxxxxx...xxxxxxxxxxxx.weight" in str(describe(from_config(config(), model, 5)[0]))
+
+
+def test_an_override_reaches_into_a_shorthand(write):
+    path = write("OPTIMIZER: {name: AdamW, learning_rate: 1, betas: [0.5, 0.6], grad_clip: 1.0}")
+    section = load_config(path, ["OPTIMIZER.beta2=0.7", "OPTIMIZER.grad_clip.value=2"])["OPTIMIZER"]
+    assert (section["beta1"], section["beta2"], "betas" in section) == (0.5, 0.7, False)
+    assert section["grad_clip"] == {"name": "ClipGradByGlobalNorm", "value": 2}
+
+
+def test_a_rate_that_an_earlier_peak_would_undo_is_refused(write):
+    with pytest.raises(ConfigError, match="would undo"):
+        load_config(
+            write(FILE), ["OPTIMIZER.learning_rate=0.01", "OPTIMIZER.learning_rate.learning_rate.learning_rate=5"]
+        )

@@ -16,6 +16,7 @@ from paddle import nn
 from paddle.distributed import fleet
 
 import paddle_lr
+from paddle_lr.cli.main import main
 
 from ..kills import Killer
 from ..ranks import on_ranks
@@ -47,6 +48,22 @@ def change_layout(folder, feature, first, first_ranks, second, second_ranks):
 )
 def test_a_run_goes_on_in_another_layout(job, layouts):
     assert max(job(change_layout, "`ema`", *layouts)) < 2e-5
+
+
+def export_halfway(folder, mode):
+    on_ranks(2, save_halfway, f"{folder}/run", mode, "`ema`")
+    training, gaps = Training(SECTIONS["`ema`"]).until(HALF), []
+    for options, expected in (([], training.averages()), (["--raw"], training.weights())):
+        assert main(["export", f"{folder}/run", f"{folder}/model.pdparams", *options]) == 0
+        model = started(scale=0)
+        assert model.set_state_dict(paddle.load(f"{folder}/model.pdparams")) == ([], [])
+        gaps.append(distance({name: tensor.numpy() for name, tensor in model.named_parameters()}, expected))
+    return gaps
+
+
+@pytest.mark.parametrize("mode", ["v2", "p_g_os", "mp", "pp"])
+def test_export_joins_the_parts(job, mode):
+    assert max(job(export_halfway, mode)) < 2e-5
 
 
 def save_for_ever(folder, be_ready):

@@ -3,6 +3,7 @@
 import os
 import signal
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ import paddle_lr
 from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
 from ..ranks import on_ranks
+from ..run.small import log_in
 from ..support import enabled_scaler
 from .features import ADAMW, EMA, LARS
 from .test_checkpoints import error_of
@@ -85,6 +87,29 @@ def test_a_run_equals_one_process_with_a_skip_and_a_preemption(job, mode, case):
     for updates, gap, unwrapped in job(run_under, mode, case):
         assert (updates, gap) == (2, 0)
         assert ("DataParallel(model)" if mode == "dp" else "fleet.distributed_model(model)") in unwrapped
+
+
+def logged_ratios(folder, mode):
+    if mode:
+        connect(mode)
+    model = fleet.distributed_model(started(mode.split("+"))) if mode else started()
+    loader = paddle_lr.create_dataloader(SAMPLES, "train", BATCH // data_rank_and_count()[1], seed=0)
+    section = {"name": "SGD", "learning_rate": 0.01}
+    run = paddle_lr.Run({"max_steps": 100, "OPTIMIZER": section}, model, loader, output_dir=folder, progress=False)
+    for inputs, targets in run:
+        run.backward(nn.functional.mse_loss(model(inputs), targets))
+    return log_in(Path(folder))[-1]
+
+
+def log_under(folder, mode):
+    return on_ranks(1, logged_ratios, f"{folder}/alone", "")[0], on_ranks(2, logged_ratios, f"{folder}/run", mode)[0]
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("mode", ["v1", "v2"])
+def test_a_sharded_run_logs_what_one_process_does(job, mode):
+    alone, sharded = job(log_under, mode)
+    assert sharded == pytest.approx(alone, rel=1e-3) and sharded["update_ratio/default"] > 0
 
 
 def with_an_idle_layer(folder, mode):

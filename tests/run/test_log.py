@@ -82,15 +82,42 @@ def test_a_run_without_a_checkpoint_starts_its_log_anew(tmp_path):
     finished(*started(output_dir=tmp_path))
     finished(*started(output_dir=tmp_path))
     assert log_in(tmp_path) == whole
+    assert len((tmp_path / "metrics.earlier-1.jsonl").read_text().splitlines()) == len(whole)
 
 
-@pytest.mark.parametrize("text", ['{"step": 99, "loss": 1}\n', "step,loss\n", "notes"])
+def test_an_observation_after_the_loop_stays(tmp_path):
+    run, model = started(output_dir=tmp_path)
+    finished(run, model)
+    run.observe({"test": 1})
+    started(output_dir=tmp_path)
+    assert log_in(tmp_path)[-1]["eval/test"] == 1
+
+
+def test_a_log_that_an_editor_has_saved_continues(tmp_path):
+    finished(*started(config({"max_steps": 3}, learning_rate=0.1), output_dir=tmp_path))
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(path.read_text().strip().replace("\n", "\r\n").encode("utf-8-sig"))
+    finished(*started(config({"max_steps": 5}, learning_rate=0.1), output_dir=tmp_path))
+    assert [json.loads(line)["step"] for line in path.read_text("utf-8-sig").splitlines()] == [1, 2, 3, 4, 5]
+
+
+def test_an_edited_config_stays(tmp_path):
+    started(output_dir=tmp_path)
+    started(config({"epochs": 7}), output_dir=tmp_path)
+    path = tmp_path / "config.yaml"
+    edited = path.read_text() + "DATA: mine\n"
+    path.write_text(edited)
+    started(path, output_dir=tmp_path)
+    assert path.read_text() == edited and "epochs: 7" in edited
+
+
+@pytest.mark.parametrize("text", ['{"step": 99, "train/loss": 1}\n', "step,loss\n", "notes"])
 def test_a_users_own_files_stay_as_they_are(tmp_path, text, capsys):
     for name in ("metrics.jsonl", "config.yaml"):
         (tmp_path / name).write_text(text)
     with pytest.warns(UserWarning, match="is not a run's log") as caught:
         finished(*started(output_dir=tmp_path))
-    assert len(caught) == 1 and "config.yaml in the run's folder is not ours" in capsys.readouterr().out
+    assert len(caught) == 1 and "config.yaml in the run's folder is yours" in capsys.readouterr().out
     assert [(tmp_path / name).read_text() for name in ("metrics.jsonl", "config.yaml")] == [text, text]
 
 

@@ -198,3 +198,49 @@ def test_resume_from_needs_a_runs_checkpoint(tmp_path):
     paddle_lr.save_checkpoint(tmp_path, model=model, optimizer=paddle.optimizer.SGD(0.1, model.parameters()))
     with pytest.raises(ValueError, match="call load_checkpoint"):
         started(resume_from=tmp_path)
+
+
+def test_an_error_in_a_periodic_evaluation_does_not_lose_its_metric(tmp_path):
+    def train(folder, fails_at=None):
+        run, model = started(config({"max_steps": 12}), output_dir=folder, best="min", patience=2, save_every=3)
+        for batch in run:
+            run.backward(loss_of(model, batch))
+            if run.every(2):
+                if run.step == fails_at:
+                    raise MemoryError
+                run.observe(abs(run.step - 4))
+        return log_in(folder)
+
+    with pytest.raises(MemoryError):
+        train(tmp_path / "cut", fails_at=4)
+    assert train(tmp_path / "cut") == train(tmp_path / "whole")
+
+
+def test_only_the_runs_first_metric_steers_it_also_after_a_resume(tmp_path):
+    for stop in (3, None):
+        run, model = started(output_dir=tmp_path, best="min", patience=2)
+        with pytest.warns(UserWarning, match="accuracy.* is only logged"):
+            for batch in run:
+                run.backward(loss_of(model, batch))
+                if run.step % 3 == 0:
+                    run.observe({"loss": 100 - run.step})
+                if run.step >= 3:
+                    run.observe({"accuracy": run.step})
+                if run.step == stop:
+                    run.stop()
+    assert run.step == 12 and '"best": {"min": 88' in (tmp_path / "best/checkpoint.json").read_text()
+
+
+def test_a_spike_does_not_stay_in_a_batch_norm():
+    model = paddle.nn.Sequential(paddle.nn.BatchNorm1D(2), linear())
+    run, _ = started(config({"max_steps": 72}, learning_rate=1e-4), model, batch_size=11, skip_spikes=True)
+    for index, batch in enumerate(run):
+        factor = 1000 if index in (69, 70) else 1
+        run.backward(loss_of(model, batch * factor) * factor)
+        assert run.updated == (factor == 1) and model[0]._variance.max().item() < 2
+
+
+def test_a_branch_that_is_over_at_once_is_refused(tmp_path):
+    finished(*started(output_dir=tmp_path / "a"))
+    with pytest.raises(ValueError, match="is from step 12, where this run is already over"):
+        started(config({"max_steps": 5}), output_dir=tmp_path / "b", resume_from=tmp_path / "a")

@@ -1,4 +1,4 @@
-# paddle_lr run: {"format": 1, "num_iters": 6, "global_batch_size": 2, "best": null}
+# paddle_lr run: {"format": 1, "num_iters": 6, "global_batch_size": 2, "best": null, "checksum": "181504a4"}
 max_steps: 104
 OPTIMIZER:
   name: Momentum
