@@ -10,6 +10,7 @@ from hypothesis import settings
 
 import paddle_lr
 
+from .devices import DEVICES, on
 from .support import REFERENCE, ROOT, start_isolated
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -20,6 +21,13 @@ settings.load_profile("seeded")
 def seeded():
     """No result depends on luck, or on the tests that ran before."""
     paddle_lr.set_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """The test runs on the CPU, on the second device, and on a GPU if Paddle has one."""
+    with on(request.param):
+        yield request.param
 
 
 @pytest.fixture
@@ -55,7 +63,11 @@ def job(tmp_path_factory):
     Each call runs once, under the warning filters of the test that makes it.
     """
     log = (tmp_path_factory.mktemp("ranks") / "log").open("w")
-    command = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; from tests.ranks import serve; serve()"]
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[0] = {str(ROOT)!r}; import tests.devices, tests.ranks; tests.ranks.serve()",
+    ]
     with log, start_isolated(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log) as server:
 
         @cache

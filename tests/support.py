@@ -7,7 +7,6 @@ import subprocess
 import sys
 from functools import cache, partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -98,14 +97,3 @@ def launch_two_nodes(folder, script, *arguments):
         for node in range(2)
     )
     return run_isolated(folder, "sh", "-c", f"{first} & {second}; code=$?; wait $! && exit $code")
-
-
-def enabled_scaler(**options):
-    """A real GradScaler. Its ops run on the CPU, but it turns itself off unless it sees a GPU and float16."""
-    import paddle
-    from paddle.amp.grad_scaler import amp_global_state
-
-    amp_global_state().amp_dtype = "float16"
-    tracer = mock.Mock(_expected_place=mock.Mock(is_gpu_place=lambda: True))
-    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer", return_value=tracer):
-        return paddle.amp.GradScaler(**options)

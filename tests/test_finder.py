@@ -13,9 +13,10 @@ from paddle import nn
 from paddle_lr import find_lr, from_config, group_lrs
 
 from .checkpoint.runs import Run, section
-from .support import any_run_length, close, enabled_scaler
+from .devices import enabled_scaler
+from .support import any_run_length, close
 
-pytestmark = pytest.mark.filterwarnings("ignore:the loss")
+pytestmark = [pytest.mark.filterwarnings("ignore:the loss"), pytest.mark.usefixtures("device")]
 
 
 def loss_of(model, batch):

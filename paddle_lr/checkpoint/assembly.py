@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import paddle
+
 from ..config.errors import shown
 from ..distributed import ranks
 from ..optim.settings.description import group_lrs
@@ -100,3 +102,13 @@ def on_all_ranks(work: Callable[[], _Value], is_first: bool = False) -> _Value:
                 wait_for_all_ranks(is_first)
 
     return ranks.all_or_none(then_wait)
+
+
+def on_first_rank(work: Callable[[], _Value]) -> _Value:
+    """Do `work` on rank 0, and give all ranks its result or its error.
+
+    Only rank 0 may look for a file that is not there yet: NFS remembers a miss, and would hide the file later.
+    """
+    is_first = paddle.distributed.get_rank() == 0
+    result: Any = on_all_ranks(lambda: work() if is_first else None)
+    return ranks.from_every_rank(result)[0]

@@ -43,6 +43,11 @@ def entries_of(shared: Dumps, per_rank: Dumps, rank: int) -> dict[str, Entry]:
     return entries
 
 
+def shared_key(key: str) -> str:
+    """Return the key of a rank's tensor without the rank."""
+    return key.split("/", 2)[2] if key.startswith("rank/") else key
+
+
 def _elements(tensor: Any, part: Part) -> np.ndarray:
     return on_host(tensor).reshape(-1)[: part.length]
 

@@ -15,7 +15,7 @@ from ..optim.average import EMA
 from ..optim.rules import schedule_free
 from ..optim.state import EMA_SLOTS
 from ..optim.writes import master_for
-from ..paddle_internals.dtypes import widened_array
+from ..paddle_internals.dtypes import as_array, widened_array
 from .protocol import Commit, Component, Saved, nothing
 from .stored import Stored
 from .weights import Weights
@@ -136,7 +136,7 @@ class _Master(_Derived):
         master = paddle.to_tensor(self.master.read(part), place=paddle.CPUPlace())
         weight = paddle.to_tensor(self.weight.read(part), place=paddle.CPUPlace())
         # The weight may have been set after its master's last update.
-        return master_for(weight, master).numpy()
+        return as_array(master_for(weight, master))
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 from collections.abc import Mapping
 from functools import partial
@@ -14,7 +13,7 @@ import paddle
 
 from ..config.errors import shown
 from ..paddle_internals.ops import cast_array
-from . import folder, tensor_files, upgrade
+from . import disk, folder, tensor_files, upgrade
 from .evaluated import evaluated_model
 from .loading import undamaged
 from .protocol import Saved
@@ -53,7 +52,8 @@ def export_weights(source: Path, file: Path, averaged: bool) -> Export:
         )
     model = evaluated_model(saved, averaged)
     entries = _entries(model)
-    _write(file, entries)
+    with disk.writing(file):
+        _write(file, entries)
     return Export(checkpoint, len(entries), has_only_averages or model.state["is_averaged"], sorted(state["left_out"]))
 
 
@@ -77,6 +77,6 @@ def _write(file: Path, entries: Mapping[str, Entry]) -> None:
             tensor_files.write(unfinished, entries)
         else:
             paddle.save({name: np.array(entry.fetch()) for name, entry in entries.items()}, str(unfinished))
-        os.replace(unfinished, file)
+        disk.replace(unfinished, file)
     finally:
         unfinished.unlink(missing_ok=True)

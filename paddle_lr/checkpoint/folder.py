@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import secrets
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,7 +14,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ..config.errors import shown
-from . import tensor_files, upgrade
+from . import disk, tensor_files, upgrade
 
 FORMAT = "paddle_lr checkpoint"
 VERSION = 2
@@ -67,13 +65,13 @@ def new_subfolder(folder: Path) -> Iterator[Path]:
     """
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with disk.locked(folder):  # Two runs that save here must take turns, or each would sweep away the other's work.
         _sweep(folder, keep=_in_use(folder))
         subfolder = folder / _subfolder_name(secrets.token_hex(4))
         try:
             subfolder.mkdir()
             for path in created:
-                _sync(path.parent)
+                disk.sync(path.parent)
             yield subfolder
         except Exception:
             if subfolder.name not in _committed(folder):
@@ -92,12 +90,10 @@ def write_tensors(file: Path, entries: Mapping[str, tensor_files.Entry], approve
         raise FileNotFoundError(
             f"{file.parent} is not there; each rank writes its own part, so they need a shared folder"
         )
-    try:
+    with disk.writing(file):
         entry = tensor_files.write(file, entries)
-    except OSError as error:
-        raise OSError(f"{file} could not be written: {error}. Check the free space and the permissions") from error
     with ThreadPoolExecutor(1) as pool:
-        synced = pool.submit(_sync, file)
+        synced = pool.submit(disk.sync, file)
         approve()
         synced.result()
     return entry
@@ -107,9 +103,9 @@ def commit(subfolder: Path, state: Mapping[str, Any], files: Mapping[str, Any]) 
     folder = subfolder.parent
     _write_manifest(subfolder, state, files)
     for path in (subfolder, folder):
-        _sync(path)
-    os.replace(subfolder / MANIFEST, folder / MANIFEST)
-    _sync(folder)
+        disk.sync(path)
+    disk.replace(subfolder / MANIFEST, folder / MANIFEST)
+    disk.sync(folder)
     _sweep(folder, keep={subfolder.name})
 
 
@@ -127,8 +123,9 @@ def _write_manifest(subfolder: Path, state: Mapping[str, Any], files: Mapping[st
         raise ValueError(
             f"with its extra, {MANIFEST} would be larger than the limit of 256 MiB; pass large data as arrays in state="
         )
-    (subfolder / MANIFEST).write_text(text, encoding="ascii")
-    _sync(subfolder / MANIFEST)
+    with disk.writing(subfolder / MANIFEST):
+        (subfolder / MANIFEST).write_text(text, encoding="ascii")
+    disk.sync(subfolder / MANIFEST)
 
 
 def read(folder: Path, rank: int = 0, ranks: int = 1) -> Files:
@@ -163,7 +160,7 @@ def manifest_of(folder: Path) -> dict[str, Any]:
 
 def remove(folder: Path) -> None:
     """Remove our files, and then the folder if nothing else is in it."""
-    (folder / MANIFEST).unlink(missing_ok=True)  # It goes first, so that no damaged checkpoint is left.
+    disk.unlink(folder / MANIFEST)  # It goes first, so that no damaged checkpoint is left.
     _sweep(folder, keep=set())
     with suppress(OSError):
         folder.rmdir()
@@ -253,32 +250,3 @@ def _remove(subfolder: Path) -> None:
             if _OUR_FILES.fullmatch(file.name):
                 file.unlink()
         subfolder.rmdir()
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    if sys.platform != "win32" or not path.is_dir():
-        with _opened(path) as descriptor:
-            os.fsync(descriptor)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lock the folder. Two runs that save there must take turns, or each would sweep away the other's work."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    with _opened(folder) as descriptor:
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield

@@ -17,15 +17,15 @@ import numpy as np
 import paddle
 
 from ..config.errors import shown
-from ..distributed import ranks
+from ..distributed import arrays, ranks
 from ..optim.settings.names import Model
 from ..paddle_internals.dtypes import numbers_of
 from ..paddle_internals.fleet import leads_its_stage
 from ..paddle_internals.gradients import squared_norm
 from ..paddle_internals.sharding import local_tensor
 from . import folder
-from .assembly import Parts, on_all_ranks
-from .contents import entries_of, require_whole
+from .assembly import Parts, on_all_ranks, on_first_rank
+from .contents import entries_of, require_whole, shared_key
 from .protocol import Component, Record, Saved
 from .tensor_files import Entry
 from .trees import as_json
@@ -73,8 +73,8 @@ def save_checkpoint(
             raise TypeError(f"optimizer must be a paddle.optimizer.Optimizer, got {shown(optimizer)}")
         return {**parts.components(), "extra": Record(as_json(extra, "extra"))}
 
-    def approve(weights: Weights) -> None:
-        if (location / folder.MANIFEST).exists():
+    def approve(weights: Weights, replaces_one: bool) -> None:
+        if replaces_one:
             require_finite(weights)
             return
         problem = _not_finite(weights)
@@ -113,11 +113,11 @@ def _signal_handlers_postponed() -> Iterator[None]:
 
 
 def save_components(
-    path: Path, components_of: Callable[[], Mapping[str, Component]], approve: Callable[[Weights], None]
+    path: Path, components_of: Callable[[], Mapping[str, Component]], approve: Callable[[Weights, bool], None]
 ) -> None:
     """Write a checkpoint from rank 0, or in a split run each part from its rank.
 
-    A rank that writes calls `approve` before anything is replaced.
+    A rank that writes calls `approve` before anything is replaced, and tells it whether there is a checkpoint already.
     """
     rank = paddle.distributed.get_rank()
 
@@ -137,17 +137,16 @@ def save_components(
 
     entries, offer = on_all_ranks(lambda: _dump(components, differing, is_writer))
     offers = ranks.from_every_rank(offer)
+    equal = _equal_on_all_ranks(offers)
     # The lowest rank that has a tensor writes it.
     writers: dict[str, int] = {}
     for offering_rank in reversed(range(len(offers))):
-        writers |= dict.fromkeys(offers[offering_rank].tensors, offering_rank)
+        writers |= {_stored_key(key, equal): offering_rank for key in offers[offering_rank].keys}
     require_whole(writers)
-    if is_split:
-        entries = {key: entry for key, entry in entries.items() if writers[key] == rank}
-    else:
-        for offer in offers[1:]:
-            for key, array in offer.tensors.items():
-                entries[key] = Entry(str(array.dtype), list(array.shape), array.view)
+    entries = {_stored_key(key, equal): entry for key, entry in entries.items()}
+    entries = {key: entry for key, entry in entries.items() if writers[key] == rank}
+    if not is_split and any(writers.values()):
+        entries |= _sent_to_first_rank({} if is_writer else entries)
     state = {
         "shared": reduce(_joined, (offer.shared for offer in offers)),
         "ranks": [offer.per_rank for offer in offers],
@@ -156,11 +155,32 @@ def save_components(
 
 
 class _Offer(NamedTuple):
-    """A rank's states, and the keys of its tensors. A rank that writes no file sends their values along."""
+    """A rank's states, and the keys of its tensors. `checksums` are of those that may be equal on all ranks."""
 
     shared: dict[str, Any]
     per_rank: dict[str, Any]
-    tensors: dict[str, Any]
+    keys: list[str]
+    checksums: dict[str, str]
+
+
+def _equal_on_all_ranks(offers: list[_Offer]) -> set[str]:
+    first, *others = (offer.checksums for offer in offers)
+    return {key for key in first if all(other.get(key) == first[key] for other in others)}
+
+
+def _stored_key(key: str, equal: set[str]) -> str:
+    """A load gives a rank the shared tensor wherever it has none of its own."""
+    return shared_key(key) if shared_key(key) in equal else key
+
+
+def _sent_to_first_rank(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Then the ranks need no shared folder."""
+    fetched = ranks.all_or_none(lambda: {key: entry.fetch() for key, entry in entries.items()})
+    return {
+        key: Entry(str(array.dtype), list(array.shape), array.view)
+        for sent in arrays.gathered(fetched, to_first_rank=True)
+        for key, array in sent.items()
+    }
 
 
 def _dump(components: Mapping[str, Any], differing: list[str], is_writer: bool) -> tuple[dict[str, Entry], _Offer]:
@@ -168,10 +188,12 @@ def _dump(components: Mapping[str, Any], differing: list[str], is_writer: bool) 
     rank = paddle.distributed.get_rank()
     weights = components["model"]
     per_rank = {name: component.dump() for name, component in components.items() if component.is_per_rank}
+    comparable = entries_of({}, per_rank, rank) if ranks.are_connected() else {}
+    checksums = {shared_key(key): entry.checksum() for key, entry in comparable.items()}
     for name, component in components.items():
-        arrays = component.rank_arrays()
-        if arrays:
-            per_rank[name] = Saved(None, arrays)
+        own_arrays = component.rank_arrays()
+        if own_arrays:
+            per_rank[name] = Saved(None, own_arrays)
     per_rank["model"] = Saved(None, {name: local_tensor(weights.tensors[name]) for name in differing})
     shared = {}
     if is_writer:
@@ -184,8 +206,7 @@ def _dump(components: Mapping[str, Any], differing: list[str], is_writer: bool) 
         if rank == 0 or (leads_stage and components[name].is_per_stage):
             shared_states[name] = saved.state
     rank_states = {name: saved.state for name, saved in per_rank.items()}
-    tensors = {key: None if is_writer else np.array(entry.fetch()) for key, entry in entries.items()}
-    return entries, _Offer(shared_states, rank_states, tensors)
+    return entries, _Offer(shared_states, rank_states, list(entries), checksums)
 
 
 def _joined(first: Any, second: Any) -> Any:
@@ -203,23 +224,27 @@ def _joined(first: Any, second: Any) -> Any:
 
 
 def _write(
-    path: Path, state: Any, entries: Mapping[str, Entry] | None, is_split: bool, approve: Callable[[], None]
+    path: Path, state: Any, entries: Mapping[str, Entry] | None, is_split: bool, approve: Callable[[bool], None]
 ) -> None:
     rank = paddle.distributed.get_rank()
     file_name = folder.tensor_file_name(rank if is_split else None)
     with ExitStack() as stack:
-        created = on_all_ranks(lambda: stack.enter_context(folder.new_subfolder(path)).name if rank == 0 else None)
-        subfolder = path / str(ranks.from_every_rank(created)[0])
+
+        def create() -> tuple[str, bool]:
+            return stack.enter_context(folder.new_subfolder(path)).name, (path / folder.MANIFEST).exists()
+
+        name, replaces_one = on_first_rank(create)
+        subfolder = path / name
 
         def write_file() -> dict[str, Any]:
             if entries is None:
                 return {}
-            return {file_name: folder.write_tensors(subfolder / file_name, entries, approve)}
+            return {file_name: folder.write_tensors(subfolder / file_name, entries, partial(approve, replaces_one))}
 
         files: dict[str, Any] = {}
         for written in ranks.from_every_rank(on_all_ranks(write_file)):
             files |= written
-        on_all_ranks(lambda: folder.commit(subfolder, state, files) if rank == 0 else None)
+        on_first_rank(lambda: folder.commit(subfolder, state, files))
 
 
 def require_finite(weights: Weights) -> None:

@@ -37,6 +37,10 @@ class Entry(NamedTuple):
     def bytes(self) -> int:
         return self.element_size * math.prod(self.shape)
 
+    def checksum(self) -> str:
+        digest = xxhash.xxh3_128_hexdigest(self.fetch().reshape(-1).view(np.uint8).data)
+        return f"{self.dtype} {self.shape} {digest}"
+
 
 def write(file: Path, entries: Mapping[str, Entry]) -> dict[str, Any]:
     """Write the file, and return its size and checksum."""

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from ..config.errors import shown
-from ..paddle_internals.dtypes import numbers_of
+from ..paddle_internals.dtypes import as_array, numbers_of
 
 _DEEPEST = 100
 _STORED_DTYPES = set("?bBhHiIlLqQefdF")
@@ -59,7 +59,7 @@ def packed(value: Any, name: str, arrays: dict[str, Any], depth: int = 0) -> Any
         listed = [packed(item, f"{name}[{index}]", arrays, depth + 1) for index, item in enumerate(value)]
         return {"tuple": listed} if isinstance(value, tuple) else listed
     if isinstance(value, paddle.Tensor):
-        return {"tensor": _set_aside(value.numpy(), name, arrays)}
+        return {"tensor": _set_aside(as_array(value), name, arrays)}
     if isinstance(value, np.ndarray):
         return {"array": _set_aside(np.array(value), name, arrays)}
     if isinstance(value, np.generic) and not isinstance(value, str):

@@ -121,6 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("list", "list the schedulers, or explain one")
     add("name", nargs="?", metavar="NAME")
     command("schema", "print the JSON Schema of a config, with which an editor completes and checks keys")
+    command("doctor", "check the optimizers, mixed precision and a resume on this machine's device; it sends nothing")
     script = _Parser(add_help=False)
     _add_overrides(script.add_argument)
     script.add_argument("script", metavar="SCRIPT", help="such as tools/train.py")

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from ..config.errors import shown
-from ..distributed import ranks
+from ..distributed import arrays, ranks
 from ..paddle_internals.dtypes import numbers_of
 from .sampler import ShardedBatchSampler, batcher_of
 
@@ -39,7 +39,7 @@ def gather_predictions(values: Any, loader: paddle.io.DataLoader) -> Any:
                 f"the ranks' results have different keys: {shown([keys, *others])}; pass the same keys on every rank"
             )
         return {key: gather_predictions(values[key], loader) for key in keys}
-    shares = ranks.from_every_rank(ranks.all_or_none(partial(_share, values, loader)))
+    shares = arrays.gathered(ranks.all_or_none(partial(_share, values, loader)))
     samples, firsts = np.unique(np.concatenate([indices for indices, _ in shares]), return_index=True)
     if len(samples) != len(loader.dataset):
         raise ValueError(

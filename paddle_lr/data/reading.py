@@ -9,7 +9,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
@@ -17,9 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from ..paddle_internals.generators import cpu_generator, seed_cpu
+from ..paddle_internals.generators import cpu_generator, drawing_on_cpu, seed_cpu
 from ..paddle_internals.loaders import stop_reading
+from ..paddle_internals.ops import on_current_device
 from ..paddle_internals.signals import signals_blocked
+from .failures import Failure, require_picklable
 
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
@@ -29,11 +30,6 @@ class Job(NamedTuple):
 
     samples: Any
     seed: Sequence[int]
-
-
-@dataclass
-class _Failure:
-    error: BaseException
 
 
 class _PassThroughDataset:
@@ -68,8 +64,8 @@ def read_batches(
     stop_workers = Finalize(None, stop_reading, (batches,), exitpriority=100) if ignores_signals else None
     try:
         for _, batch in batches:
-            if isinstance(batch, _Failure):
-                raise batch.error
+            if isinstance(batch, Failure):
+                batch.raise_here()
             yield batch
     finally:
         if stop_workers is not None:
@@ -90,7 +86,9 @@ def _make_here(make_batch: Callable[[Any], Any], job: Job) -> Any:
     paddle_state = cpu_generator().get_state()
     try:
         _seed_generators(job)
-        return _as_tensors(make_batch(job.samples))
+        with drawing_on_cpu():  # As in a worker.
+            batch = make_batch(job.samples)
+        return _as_tensors(batch)
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
@@ -103,6 +101,8 @@ def _as_tensors(batch: Any) -> Any:
         return {key: _as_tensors(value) for key, value in batch.items()}
     if isinstance(batch, (list, tuple)):
         return list(map(_as_tensors, batch))
+    if paddle.is_tensor(batch):
+        return on_current_device(batch)
     return paddle.to_tensor(batch) if isinstance(batch, np.ndarray) else batch
 
 
@@ -111,8 +111,9 @@ def _make_in_worker(make_batch: Callable[[Any], Any], jobs: Sequence[Job]) -> tu
     _seed_generators(job)
     try:
         batch = make_batch(job.samples)
-    except SystemExit as error:  # Paddle passes on any other error, with the worker's traceback.
-        batch = _Failure(error)
+        require_picklable(batch)
+    except (Exception, SystemExit) as error:
+        batch = Failure(error)
     # Paddle takes a batch that holds no array, such as a list of texts, for the end of the data.
     return np.zeros(1, "float32"), batch
 

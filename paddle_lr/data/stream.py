@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..paddle_internals.generators import cpu_generator, seed_cpu
+from ..paddle_internals.generators import cpu_generator, drawing_on_cpu, seed_cpu
 from ..paddle_internals.hugging_face import has_shuffle_buffer
 from . import global_random
 from .base import Position
@@ -118,7 +118,8 @@ class _Generators:
         outer_state = _swap_state(self.state)
         outer_paddle_state = _swap_paddle_state(self._paddle_state)
         try:
-            yield
+            with drawing_on_cpu():
+                yield
         finally:
             self.state = _swap_state(outer_state)
             self._paddle_state = _swap_paddle_state(outer_paddle_state)

@@ -17,7 +17,10 @@ def are_connected() -> bool:
 
 
 def from_every_rank(value: _Value) -> list[_Value]:
-    """Wait for all ranks, and return each one's `value` in rank order. If they are not connected, return only ours."""
+    """Wait for all ranks, and return each one's `value` in rank order. If they are not connected, return only ours.
+
+    This pads each value to the longest in the device's memory. For one with arrays, use `arrays.gathered`.
+    """
     if not are_connected():
         return [value]
     gathered: list[_Value] = []
@@ -31,9 +34,16 @@ def summed(numbers: Sequence[float]) -> list[float]:
 
 
 def summed_array(array: np.ndarray, group: Any = None) -> np.ndarray:
-    totals = paddle.to_tensor(array)
-    dist.all_reduce(totals, group=group)
-    return totals.numpy()
+    """Sum a small float64 array over the ranks. The host adds, as most custom devices' collectives have no float64."""
+    words = gathered_words(array.reshape(-1).view(np.int32), group)
+    return words.view(np.float64).sum(axis=0).reshape(array.shape)
+
+
+def gathered_words(words: np.ndarray, group: Any = None) -> np.ndarray:
+    """Return a row for each rank, with its vector of int32. All have the same length."""
+    rows: list[paddle.Tensor] = []
+    dist.all_gather(rows, paddle.to_tensor(words), group)
+    return paddle.stack(rows).numpy()
 
 
 def require_connection() -> None:

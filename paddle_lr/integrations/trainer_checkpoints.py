@@ -25,6 +25,7 @@ from ..paddle_internals.fleet import sharding_option, splits_the_model
 from ..paddle_internals.optimizers import has_amsgrad, innermost, replaced
 from ..paddle_internals.sharding import sharding_of
 from ..paddle_internals.trainer import around_restoring, around_restoring_flex, around_saving
+from .loaded_state import hand_over
 
 _UNIFIED = "unified_checkpoint"
 _FLEX = "flex_checkpoint"
@@ -175,7 +176,8 @@ def _restoring(trainer: Any, checkpoint: str | None) -> AbstractContextManager[N
     if generated_names is None:
         generated_names = {name: parameter.name for name, parameter in named.items()}
 
-    def restore(state_dict: Mapping[str, Any]) -> None:
+    def restore(state_dict: dict[str, Any]) -> None:
+        hand_over(state_dict)
         known_names = {name: generated for name, generated in generated_names.items() if name in named}
         state = by_parameter(state_dict, known_names)
         state = _without_extras(state, trainer.optimizer, named)
@@ -245,6 +247,7 @@ def _restoring_flex(trainer: Any, checkpoint: str) -> Iterator[None]:
     tensors = {key: paddle.zeros(shape, dtype) for key, (shape, dtype) in saved.items()}
     with flex.offering(optimizer, lambda: tensors), flex.without_wrapper(trainer.optimizer):
         yield
+    hand_over(tensors)
     by_generated_name = {parameter.name: parameter for parameter in trainer.model.parameters()}
     shards = trainer.model.sharded_state_dict()
     named = {name: by_generated_name.get(shard.local_tensor.name) for name, shard in shards.items()}

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint import disk
 from ..config.placed import SECTION
 from ..paddle_internals.trainer import Context, around_restoring, around_restoring_flex
 
@@ -21,7 +22,7 @@ def save_record(trainer: Any, record: Mapping[str, Any]) -> None:
     if trainer.args.local_process_index == 0 and checkpoint.is_dir():
         unfinished = checkpoint / f"{_FILE}.{trainer.args.process_index}"
         unfinished.write_text(json.dumps(record, indent=2), encoding="utf-8")
-        unfinished.replace(checkpoint / _FILE)
+        disk.replace(unfinished, checkpoint / _FILE)
 
 
 def compare_on_resume(trainer: Any, difference: Callable[[Mapping[str, Any]], str]) -> None:

@@ -10,10 +10,10 @@ import paddle
 
 from ..config import values
 from ..config.errors import argument, shown
-from ..paddle_internals.dtypes import is_half
+from ..paddle_internals.dtypes import as_array, is_half
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.layers import holds_statistics, running_mean_of, running_statistics_of
-from ..paddle_internals.ops import as_array, cast, copy_of, copy_to
+from ..paddle_internals.ops import cast, copy_of, copy_to
 from ..paddle_internals.sharding import are_plain, has_temporary_slices, local_tensor, may_be_sliced, placed_like
 from .engine import proof, tensor_ops
 from .engine.backends import require_kernel

@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from ..paddle_internals import trainer as hooks
+from ..paddle_internals.dtypes import as_array
 from ..paddle_internals.layers import unmerge_adapters
 from ..paddle_internals.optimizers import prepared_with, replaced
 from ..paddle_internals.sharding import fill
@@ -49,7 +50,7 @@ def _saving_model(model: paddle.Model, has_optimizer: bool) -> Iterator[None]:
             yield
         return
     state = dict(optimizer.state_dict())
-    state[TRAINING_WEIGHTS] = {tensor.name: tensor.numpy() for tensor in tensors}
+    state[TRAINING_WEIGHTS] = {tensor.name: as_array(tensor) for tensor in tensors}
     with replaced(optimizer, {"state_dict": lambda: state}), averaged_model(model.network, optimizer):
         yield
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ..paddle_internals.dtypes import as_array
 from ..paddle_internals.listening import loading
 from ..paddle_internals.ops import checksum_of, fill_from, overwrite
 from ..paddle_internals.optimizers import innermost, replaced
@@ -57,10 +58,10 @@ def averaged_weights(optimizer_or_ema: Any) -> Iterator[None]:
             stack.enter_context(replaced(source, {"is_in_model": True}))
         with paddle.no_grad():
             if sharding.is_sharded:  # Other ranks will send their parts too.
-                training_weights |= {tensor: local_tensor(tensor).numpy() for tensor in tensors}
+                training_weights |= {tensor: as_array(local_tensor(tensor)) for tensor in tensors}
             for tensor, target, average in _averages_of(optimizer_or_ema, sharding):
                 if tensor not in training_weights:
-                    training_weights[tensor] = local_tensor(tensor).numpy()
+                    training_weights[tensor] = as_array(local_tensor(tensor))
                 overwrite(target, average.astype(target.dtype))
             sharding.broadcast(set(tensors))
         with _refusing_changes(tensors):
@@ -102,7 +103,7 @@ def adopt_average(optimizer: Any) -> None:
     """Make the averaged weights the model's own. All ranks must call this."""
     tensors = averaged_tensors(optimizer)
     with averaged_weights(optimizer):
-        averages = [local_tensor(tensor).numpy() for tensor in tensors]
+        averages = [as_array(local_tensor(tensor)) for tensor in tensors]
     with loading(tensors):
         for tensor, average in zip(tensors, averages):
             fill_from(local_tensor(tensor), average)

@@ -17,8 +17,7 @@ import paddle
 
 from ..config.errors import shown
 from ..paddle_internals import accumulators
-from ..paddle_internals.dtypes import dtype_of, is_half, widened_array
-from ..paddle_internals.ops import as_array
+from ..paddle_internals.dtypes import as_array, dtype_of, is_half, widened_array
 from ..paddle_internals.sharding import fill, parameter_name
 
 SCHEDULER = "LR_Scheduler"

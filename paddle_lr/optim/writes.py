@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import paddle
 
+from ..paddle_internals.dtypes import as_array
 from ..paddle_internals.gradients import outside_auto_cast
 from ..paddle_internals.layers import has_memory
 from ..paddle_internals.listening import WriteListener
@@ -90,7 +91,7 @@ class Loads(WriteListener):
         self._has_seen_load |= is_load
         if self._has_average and (is_load or self._follows_edits):
             if not self.is_pending and has_memory(self.parameter) and not self.parameter.is_dist():
-                self._before = self.parameter.numpy()
+                self._before = as_array(self.parameter)
             self.is_pending = True
             self._is_load |= is_load
 
@@ -108,7 +109,7 @@ class Loads(WriteListener):
         """Return the average, restarted at the weight: wholly after a load, and else where the weight has changed."""
         if not self.is_pending:
             return average
-        is_changed = np.array(True) if self._before is None else self._before != self.parameter.numpy()
+        is_changed = np.array(True) if self._before is None else self._before != as_array(self.parameter)
         if not is_changed.any():
             return average
         with paddle.no_grad(), outside_auto_cast():

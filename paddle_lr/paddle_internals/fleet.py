@@ -71,7 +71,11 @@ def splits_the_model() -> bool:
 
 def average_gradients(optimizer: Any) -> None:
     """Run the first half of the step of fleet's optimizer. With `WITHOUT_AVERAGING`, its step is the second."""
-    optimizer._hybrid_sync_grad(list(optimizer._parameter_list))
+    parameters = list(optimizer._parameter_list)
+    if sharding_option("split_param") and not optimizer.filter_parameters(parameters, _topology()):
+        optimizer.reduce_gradients(parameters, _topology())  # Paddle 3.0 would fail to average no slices.
+    else:
+        optimizer._hybrid_sync_grad(parameters)
     if sharding_option("split_param"):
         optimizer._assign_slice_grad()
         prepare_new_slices(tensor for tensor in optimizer._local_parameter_list if tensor._is_initialized())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
@@ -16,6 +16,13 @@ cpu_generator = core.default_cpu_generator
 def seed_cpu(seed: int) -> None:
     """`paddle.seed` also visits every GPU, which a loader's worker has no use for."""
     cpu_generator().manual_seed(seed)
+
+
+def drawing_on_cpu() -> AbstractContextManager[None]:
+    """Return a context in which new tensors are on the CPU, and so take their random numbers from its generator."""
+    if paddle.framework._current_expected_place().__class__ is paddle.CPUPlace:
+        return nullcontext()
+    return paddle.base.framework._dygraph_place_guard(paddle.CPUPlace())
 
 
 def snapshot() -> Callable[[], None]:

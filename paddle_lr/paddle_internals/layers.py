@@ -11,6 +11,7 @@ import paddle
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 from paddle.nn.layer.norm import _BatchNormBase
 
+from .dtypes import as_array
 from .gradients import gradient_of, set_gradient
 from .ops import overwrite
 
@@ -149,7 +150,8 @@ def snapshot(model: paddle.nn.Layer) -> Callable[[], None]:
         for layer in model.sublayers(include_self=True)
     ]
     # On the host, since a second copy of the model may not fit on the device. An RNN has a buffer without memory.
-    arrays = {tensor: tensor.numpy() for tensor in (*model.parameters(), *model.buffers()) if tensor._is_initialized()}
+    tensors = (*model.parameters(), *model.buffers())
+    arrays = {tensor: as_array(tensor) for tensor in tensors if tensor._is_initialized()}
     gradients = {}
     for parameter in model.parameters():
         gradient = gradient_of(parameter)

@@ -15,7 +15,7 @@ from paddle import _C_ops
 # Our loader wraps the collate function, and `paddle.io` does not export its default one.
 from paddle.io.dataloader.collate import default_collate_fn as default_collate_fn
 
-from .dtypes import dtype_of
+from .dtypes import as_array, dtype_of
 
 
 def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any = None) -> paddle.Tensor:
@@ -100,8 +100,11 @@ def copy_to(value: Any, place: Any) -> paddle.Tensor:
     return paddle.to_tensor(as_array(value), place=place)
 
 
-def as_array(value: Any) -> np.ndarray:
-    return value.numpy() if paddle.is_tensor(value) else np.asarray(value)
+def on_current_device(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Move a tensor that is on the CPU to the current device."""
+    if not tensor.place.is_cpu_place() or paddle.get_device() == "cpu":
+        return tensor
+    return tensor._copy_to(paddle.framework._current_expected_place(), True)
 
 
 def fill_from(tensor: paddle.Tensor, array: np.ndarray) -> None:
@@ -241,7 +244,7 @@ def read_only_array(tensor: paddle.Tensor) -> np.ndarray:
     name = dtype_of(tensor)
     if name in ("float16", "float32", "float64") and tensor.place.is_cpu_place() and tensor.is_contiguous():
         return np.asarray(_Memory(tensor, np.dtype(name))) if 0 not in tensor.shape else tensor.numpy()
-    return tensor.numpy()
+    return as_array(tensor)
 
 
 def on_host(value: Any) -> np.ndarray:

@@ -22,7 +22,8 @@ from ..distributed.parts import Part
 from ..distributed.ranks import are_connected
 from . import fleet
 from .accumulators import parameters_of
-from .ops import as_array, fill_from, filled
+from .dtypes import as_array
+from .ops import fill_from, filled
 from .wrappers import model_wrappers, optimizer_wrappers
 
 _SLICE_PREFIX = "slice@"
@@ -289,6 +290,12 @@ def _sharding_wrapper(optimizer: Any) -> Any:
             return wrapper
         if "update_slice" in getattr(wrapper, "__dict__", ()):
             return wrapper.update_slice.__self__
+        name = type(wrapper).__name__
+        if "Sharding" in name or "Sharded" in name:
+            raise ValueError(
+                f"paddle_lr does not know how {name} divides the state among the ranks; "
+                "use fleet's sharding with or without split_param, or group_sharded_parallel"
+            )
     return None
 
 

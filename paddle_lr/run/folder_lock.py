@@ -14,11 +14,43 @@ import fasteners
 import paddle
 
 from ..checkpoint import folder
+from ..checkpoint.assembly import on_first_rank
 from ..distributed import ranks
 
 LOCK_FILE = ".lock"
 # The system does not keep the locks of one process apart, so we do.
 _NEWEST: weakref.WeakValueDictionary[Path, FolderLock] = weakref.WeakValueDictionary()
+
+
+def prepared_folder(output_dir: Path) -> Path:
+    """Create a run's folder, and return its real path. All ranks must call this."""
+    root = output_dir.expanduser()
+
+    def create() -> Path:
+        with _naming_the_folder(root):
+            root.resolve().mkdir(parents=True, exist_ok=True)
+        return root.resolve()
+
+    def create_and_try() -> None:
+        if (root / folder.MANIFEST).exists():
+            raise ValueError(
+                f"{root} is a checkpoint, and output_dir is the folder that holds checkpoints. To continue its "
+                f"run, pass {root.resolve().parent}; for a new run from its weights, call load_checkpoint first"
+            )
+        created = create()
+        with _naming_the_folder(root):
+            tempfile.TemporaryFile(dir=created).close()
+
+    on_first_rank(create_and_try)
+    return ranks.all_or_none(create)  # Another machine may have a disk of its own.
+
+
+@contextmanager
+def _naming_the_folder(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(f"output_dir {root} cannot be written to: {error.strerror}") from error
 
 
 class FolderLock:
@@ -40,7 +72,7 @@ class FolderLock:
         if older:
             _close(older.file)
         try:
-            ranks.all_or_none(self._prepare_folder)
+            ranks.all_or_none(self._take)
             self.is_held = True
             yield
         except BaseException:
@@ -71,24 +103,14 @@ class FolderLock:
             self.release()
 
     def release(self) -> None:
-        if self.is_held:
+        if self.is_held and paddle.distributed.get_rank() == 0:
             self._newest_when_released = folder.newest_in(self._root)
         self.is_held = False
         _close(self.file)
 
-    def _prepare_folder(self) -> None:
-        if (self._root / folder.MANIFEST).exists():
-            raise ValueError(
-                f"{self._root} is a checkpoint, and output_dir is the folder that holds checkpoints. To continue its "
-                f"run, pass {self._root.parent}; for a new run from its weights, call load_checkpoint first"
-            )
-        try:
-            self._root.mkdir(parents=True, exist_ok=True)
-            if paddle.distributed.get_rank() == 0:
-                tempfile.TemporaryFile(dir=self._root).close()
+    def _take(self) -> None:
+        with _naming_the_folder(self._root):
             self.acquire()
-        except OSError as error:
-            raise type(error)(f"output_dir {self._root} cannot be written to: {error.strerror}") from error
 
     def _take_again(self) -> None:
         self.acquire()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +13,14 @@ from typing import Any
 import paddle
 
 from ..checkpoint import folder
-from ..checkpoint.assembly import Parts, on_all_ranks
+from ..checkpoint.assembly import Parts, on_all_ranks, on_first_rank
 from ..checkpoint.contents import Contents
 from ..checkpoint.loading import read_contents
 from ..checkpoint.protocol import Component, Record
 from ..checkpoint.saving import require_finite, save_components
 from ..distributed import ranks
 from ..paddle_internals import generators
-from .folder_lock import FolderLock
+from .folder_lock import FolderLock, prepared_folder
 
 RECORD = "run"
 _KEPT = "kept"
@@ -33,7 +33,7 @@ class History:
     """
 
     def __init__(self, output_dir: Path, keep: int | None, parts: Parts) -> None:
-        self.root = output_dir.expanduser().resolve()
+        self.root = prepared_folder(output_dir)
         self._keep = keep
         self._parts = parts
         self.lock = FolderLock(self.root)
@@ -52,7 +52,7 @@ class History:
     def newest(self) -> Contents | None:
         """Return the newest checkpoint that is whole on all ranks."""
         problems: list[str] = []
-        steps = ranks.from_every_rank(ranks.all_or_none(self._steps))[0]
+        steps = on_first_rank(self._steps)
         for step in reversed(steps):
             found = self._read(f"step-{step}")
             if isinstance(found, str):
@@ -70,15 +70,15 @@ class History:
 
     def best_record(self) -> Mapping[str, Any] | None:
         """Return the record in `best`, or None unless that checkpoint is whole and a Run's."""
-        is_there = ranks.from_every_rank((self.root / "best" / folder.MANIFEST).exists())
+        manifest = self.root / "best" / folder.MANIFEST
         # Other machines need a copy of the newest checkpoint only.
-        if all(is_there):
+        if on_first_rank(manifest.exists) and all(ranks.from_every_rank(manifest.exists())):
             found = self._read("best")
             if isinstance(found, str):
                 self._is_best_damaged = True
                 warnings.warn(f"{found}; the next observe() will replace it. Check the disk", stacklevel=2)
                 return None
-        return ranks.from_every_rank(_record_in(self.root / "best"))[0]
+        return on_first_rank(lambda: _record_in(self.root / "best"))
 
     def save(self, step: int, record: Mapping[str, Any], *, prunes: bool = True, is_kept: bool = False) -> Path:
         """Save the checkpoint of `step`. The generators must have been settled. One that `is_kept` is never removed."""
@@ -91,7 +91,7 @@ class History:
         if self._saved_steps[position : position + 1] != [step]:
             self._saved_steps.insert(position, step)
         if prunes:
-            _on_first_rank(lambda: self._prune(step))
+            on_first_rank(lambda: self._prune(step))
         return path
 
     def save_best(self, record: Mapping[str, Any], model_only: bool) -> None:
@@ -102,7 +102,7 @@ class History:
         restore = generators.snapshot()
         if self._is_best_damaged:
             with self.lock.held():
-                _on_first_rank(lambda: folder.remove(self.root / "best"))
+                on_first_rank(lambda: folder.remove(self.root / "best"))
             self._is_best_damaged = False
         parts = replace(self._parts, optimizer=None) if model_only else self._parts
         self._save("best", record, parts, is_settled=False)
@@ -112,14 +112,14 @@ class History:
         path = self.root / name
 
         def components() -> dict[str, Component]:
-            if _is_whole(path) and _record_in(path) is None:
+            if paddle.distributed.get_rank() == 0 and _is_whole(path) and _record_in(path) is None:
                 raise ValueError(
                     f"{path} is a checkpoint that no Run wrote; move it away, or choose another output_dir"
                 )
             return {**parts.components(is_settled), RECORD: Record(record)}
 
         with self.lock.held():
-            save_components(path, components, require_finite)
+            save_components(path, components, lambda weights, _: require_finite(weights))
         return path
 
     def _steps(self) -> list[int]:
@@ -172,11 +172,6 @@ class History:
             path = self.root / f"step-{step}"
             if step < oldest_kept and step not in self._kept and not path.is_symlink() and _record_in(path) is not None:
                 folder.remove(path)
-
-
-def _on_first_rank(work: Callable[[], object]) -> None:
-    """Do `work` on rank 0. The other ranks wait for it, and raise if it does."""
-    on_all_ranks(lambda: work() if paddle.distributed.get_rank() == 0 else None)
 
 
 def _is_whole(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, as a request to end after the current update."""
+"""SIGTERM, Ctrl-C and Ctrl-Break, as a request to end after the current update."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from ..paddle_internals import votes
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # The later one outranks the earlier.
+# A later one outranks an earlier. Windows has SIGBREAK, and sends no SIGTERM.
+_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGBREAK", "SIGTERM") if hasattr(signal, name))
 
 
 class Verdict(NamedTuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..checkpoint import disk
 from . import log_format
 
 
@@ -37,7 +37,7 @@ class Log:
                 return
             unfinished = self._config.with_name(f".{log_format.CONFIG}")
             unfinished.write_text(log_format.with_header(facts, config), encoding="utf-8")
-            os.replace(unfinished, self._config)
+            disk.replace(unfinished, self._config)
         except OSError as error:
             self._warn(f"{self._config} cannot be written: {error.strerror}")
 
@@ -49,7 +49,8 @@ class Log:
             with self._path.open("rb") as stream:
                 log_format.texts_in(stream)
             names = (self._path.with_name(f"metrics.earlier-{number}.jsonl") for number in count(1))
-            aside = self._path.rename(next(name for name in names if not name.exists()))
+            aside = next(name for name in names if not name.exists())
+            disk.replace(self._path, aside)
             print(f"paddle_lr: the earlier log has no checkpoint to continue from. It is now {aside.name}.")
 
     def rewind(self, step: float, lines_at_step: int) -> None:
@@ -93,7 +94,7 @@ class Log:
         """Call this before a save, so that no power cut leaves a checkpoint that is ahead of the log."""
         if self._stream:
             with self._guarded():
-                os.fsync(self._stream.fileno())
+                disk.sync_descriptor(self._stream.fileno())
 
     def close(self) -> None:
         stream = self._stream

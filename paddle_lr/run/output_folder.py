@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import paddle
+
 from ..distributed.ranks import from_every_rank
 from .folder_lock import LOCK_FILE
 
@@ -31,10 +33,12 @@ def check_args(args: Any) -> None:
         ...     os.listdir(folder), args.dataset
         (['out'], 'sst-2')
     """
-    problems = from_every_rank(_prepare_folder(args.output_dir, getattr(args, "overwrite_output", False)))
-    problem = next(filter(None, problems), None)
-    if problem:
-        raise ValueError(problem)
+    is_first_rank = paddle.distributed.get_rank() == 0
+    for has_turn in (is_first_rank, not is_first_rank):  # Rank 0 goes first, as NFS remembers a folder as missing.
+        own = _prepare_folder(args.output_dir, getattr(args, "overwrite_output", False)) if has_turn else None
+        problem = next(filter(None, from_every_rank(own)), None)
+        if problem:
+            raise ValueError(problem)
     expanded = os.path.expanduser(args.output_dir)
     if expanded != os.fspath(args.output_dir):  # The script must write where we have looked.
         args.output_dir = expanded if isinstance(args.output_dir, str) else Path(expanded)

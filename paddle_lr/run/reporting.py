@@ -71,7 +71,9 @@ class Reporter:
 
     def say(self, text: str) -> None:
         if self.is_first_rank:
-            tqdm.write("\n".join(map(printable, text.splitlines())))
+            shown = "\n".join(map(printable, text.splitlines()))
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # Such as GBK, which lacks many characters.
+            tqdm.write(shown.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
 
     def warn_once(self, kind: str, message: str) -> None:

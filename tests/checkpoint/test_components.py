@@ -12,10 +12,12 @@ import pytest
 from paddle import nn
 
 from paddle_lr import apply_update, create_dataloader, from_config, load_checkpoint, save_checkpoint, set_seed
-from paddle_lr.checkpoint import folder
+from paddle_lr.checkpoint import disk, folder
 from paddle_lr.paddle_internals import generators, store
 
 from ..run.small import Counter, CursorStream, config, linear, loss_of, rows, values_of
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def parts_of(model=None, **section):
@@ -155,14 +157,14 @@ def test_a_rollback_into_an_earlier_epoch_warns(tmp_path):
 
 
 def test_a_handler_that_saves_during_a_save_runs_after_it(tmp_path, monkeypatch):
-    parts, sync, signals = parts_of(), folder._sync, [signal.SIGUSR1]
+    parts, sync, signals = parts_of(), disk.sync, [signal.SIGUSR1]
 
     def interrupted(path):
         if signals and threading.current_thread() is threading.main_thread():
             signal.raise_signal(signals.pop())
         sync(path)
 
-    monkeypatch.setattr(folder, "_sync", interrupted)
+    monkeypatch.setattr(disk, "sync", interrupted)
     before = signal.signal(signal.SIGUSR1, lambda *_: save_checkpoint(tmp_path, **parts, extra="handler"))
     try:
         save_checkpoint(tmp_path, **parts, extra="loop")

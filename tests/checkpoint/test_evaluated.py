@@ -6,7 +6,10 @@ from paddle import nn
 
 from paddle_lr import EMA, load_checkpoint, save_checkpoint
 
+from ..devices import skip_if_second
 from ..run.small import config, linear, loss_of, started, values_of
+
+pytestmark = pytest.mark.usefixtures("device")
 
 KEYS = {
     "ema": {"ema": {}},
@@ -18,6 +21,8 @@ KEYS = {
 
 
 def network(dtype="float32"):
+    if dtype != "float32":
+        skip_if_second("sum in 16 bits")
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1D(2))
     model[0].to(dtype=dtype)
     return model

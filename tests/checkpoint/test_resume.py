@@ -10,10 +10,12 @@ from paddle import nn
 
 from paddle_lr import build_lr, create_dataloader, from_config, load_checkpoint, save_checkpoint
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler, skip_if_second
 from .runs import Net, Run, section
 
-OPTIMIZERS = [*sorted(set(paddle.optimizer.__all__) - {"Optimizer", "LBFGS", "Rprop"}), "LARS"]
+pytestmark = pytest.mark.usefixtures("device")
+
+OPTIMIZERS = [*sorted(set(paddle.optimizer.__all__) - {"Optimizer", "LBFGS", "Rprop"}), "LARS", "Lion", "Muon"]
 HALVING = {"learning_rate": 1.0, "gamma": 0.5}
 PADDLES_HALVING = partial(paddle.optimizer.lr.ExponentialDecay, **HALVING)
 
@@ -28,6 +30,8 @@ def saved_after(steps, path, run=None):
 
 @pytest.mark.parametrize(("name", "steps"), [*((name, 5) for name in OPTIMIZERS), *(("Adam", n) for n in (0, 1, 7, 8))])
 def test_a_model_built_in_another_order_goes_on_exactly(tmp_path, name, steps):
+    if name == "RMSProp":
+        skip_if_second("RMSProp")
     first, rest = saved_after(steps, tmp_path, Run(section(name)))
     list(rest)
     second = Run(section(name), Net(("rare", "second", "first")), seed=9)
@@ -37,6 +41,8 @@ def test_a_model_built_in_another_order_goes_on_exactly(tmp_path, name, steps):
 
 @pytest.mark.parametrize("options", [{"name": "Adam", "use_multi_tensor": True}, {"name": "LARS", "fused": True}])
 def test_a_run_can_go_back_to_its_checkpoint(tmp_path, options):
+    if "fused" in options:
+        skip_if_second("fused kernels")
     run, rest = saved_after(4, tmp_path, Run({"learning_rate": 0.01, **options}))
     list(rest)
     weights = run.weights()

@@ -10,6 +10,8 @@ from paddle_lr import apply_update, create_dataloader, from_config, load_checkpo
 
 from ..run.small import config, finished, linear, loss_of, rows, started, values_of
 
+pytestmark = pytest.mark.usefixtures("device")
+
 OPTIMIZERS = {
     "Paddle's": lambda model: from_config(config(learning_rate=0.1), model)[0],
     "ours": lambda model: paddle_lr.Lion(0.1, parameters=model.parameters()),

@@ -72,9 +72,35 @@ def test_batches_without_arrays_are_not_lost(num_workers):
     assert list(create_dataloader(["a", "b", "c"], "eval", 2, "+".join, num_workers=num_workers)) == ["a+b", "c"]
 
 
-def test_an_error_in_the_transform_reaches_the_loop():
-    with pytest.raises(KeyError, match="label"):
-        list(create_dataloader([{}], trans_fn=lambda sample: sample["label"]))
+class BadRowError(ValueError):
+    def __init__(self, file, row):
+        super().__init__(f"row {row} of {file}")
+        self.row = row
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("error", [KeyError("label"), FileNotFoundError(2, "No file", "a.jpg"), BadRowError("a", 7)])
+def test_an_error_in_the_transform_reaches_the_loop_as_itself(error, num_workers):
+    def fail(_):
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        list(create_dataloader([1], trans_fn=fail, num_workers=num_workers))
+    assert (str(caught.value), vars(caught.value)) == (str(error), vars(error))
+    assert not num_workers or "in fail" in str(caught.value.__cause__)
+
+
+def test_an_error_that_cannot_be_pickled_keeps_its_text():
+    def fail(_):
+        raise type("LocalError", (Exception,), {})("bad sample")
+
+    with pytest.raises(RuntimeError, match="LocalError: bad sample"):
+        list(create_dataloader([1], trans_fn=fail, num_workers=1))
+
+
+def test_a_batch_that_cannot_be_pickled_is_an_error():
+    with pytest.raises(TypeError, match=r"a batch cannot be sent from a worker: .*generator"):
+        list(create_dataloader([1], "eval", 1, lambda samples: {"rest": iter(x for x in samples)}, num_workers=1))
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,11 @@ from paddle import nn
 import paddle_lr
 from paddle_lr import EMA, ConfigError, Run, apply_update, averaged_weights, from_config
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .tensors import backward
 from .test_in_sections import SAMPLES, network, weights
+
+pytestmark = pytest.mark.usefixtures("device")
 
 MIXED = {"name": "AdamW", "groups": {"own": {"params": "0.*", "optimizer": {"name": "Lion"}}}}
 SECTIONS = [{"name": "SGD"}, {"name": "Adam", "use_multi_tensor": True}, {"name": "LARS"}, MIXED]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import paddle_lr
 from paddle_lr import averaged_weights
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .rules import CASES, each_case
 from .tensors import backward, parameter, read
 

@@ -4,7 +4,7 @@ import pytest
 
 from paddle_lr import FitCallback, apply_update, build_lr, build_optimizer, from_config
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 
 HALVING = {"name": "ExponentialDecay", "iter_step": True, "learning_rate": 0.5, "gamma": 0.5}
 PLATEAU = {"name": "ReduceOnPlateau", "learning_rate": 1e-9, "patience": 0, "factor": 0.5, "epsilon": 0}

@@ -9,8 +9,9 @@ import pytest
 from paddle_lr import configure_trainer, from_config, group_lrs, load_config, set_seed
 from paddle_lr.config.errors import ConfigWarning
 
+from ..devices import enabled_scaler
 from ..suites.samples import WHOLE_FILES
-from ..support import ROOT, enabled_scaler
+from ..support import ROOT
 from ..tiny_bert import write_tiny_bert
 
 pytestmark = pytest.mark.nlp

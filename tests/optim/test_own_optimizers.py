@@ -7,7 +7,7 @@ import pytest
 
 from paddle_lr import ConfigError, Lion, apply_update, describe, from_config, register_optimizer
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .models import built, falls, near, net, ones, ramp
 
 pytestmark = pytest.mark.usefixtures("clean_registries")

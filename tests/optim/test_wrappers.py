@@ -9,7 +9,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_lr import apply_update, describe, from_config, group_lrs, schedule_from_config
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .models import backward, built, falls, near, net, ramp, weights
 
 GROUPS = {

@@ -53,10 +53,8 @@ def _split_param():
 
     def gather(self, *_, **__):
         group, size = self._comm_group, self.param_storage.shape[0] // self._comm_group.nranks
-        dist.all_gather(
-            shares := [], self.param_storage._slice(group.rank * size, (group.rank + 1) * size).clone(), group
-        )
-        paddle.assign(paddle.concat(shares), self.param_storage)
+        for index, rank in enumerate(group.ranks):  # In place, as on a GPU.
+            dist.broadcast(self.param_storage._slice(index * size, (index + 1) * size), rank, group)
 
     _buffers_know_the_cpu()
     dist.reduce_scatter, tensor_fusion_helper.FusedCommBuffer.sync_params = reduce_all, gather

@@ -17,9 +17,9 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_lr
 from paddle_lr.paddle_internals.fleet import data_rank_and_count
 
+from ..devices import enabled_scaler
 from ..ranks import on_ranks
 from ..run.small import log_in
-from ..support import enabled_scaler
 from .features import ADAMW, EMA, LARS
 from .test_checkpoints import error_of
 from .test_modes import needs_paddle_3

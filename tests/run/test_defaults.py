@@ -11,8 +11,11 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_lr import Run, apply_update, create_dataloader, from_config
 
-from ..support import any_run_length, enabled_scaler
+from ..devices import enabled_scaler, skip_if_second
+from ..support import any_run_length
 from .small import config, linear, loss_of, rows, started
+
+pytestmark = pytest.mark.usefixtures("device")
 
 SGD = {"name": "SGD", "learning_rate": 1}
 CLIP = {"name": "ClipGradByGlobalNorm", "value": 1}
@@ -20,6 +23,7 @@ CLIP = {"name": "ClipGradByGlobalNorm", "value": 1}
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_many_16_bit_gradients_are_added_in_float32(dtype):
+    skip_if_second("sum in 16 bits")
     (model := linear()).to(dtype=dtype)
     run, _ = started(config({"max_steps": 1}, **SGD), model, 1, rows(600), accumulate=600)
     for index, _ in enumerate(run):
@@ -31,6 +35,8 @@ def test_many_16_bit_gradients_are_added_in_float32(dtype):
 @pytest.mark.parametrize("section", [SGD, {"name": "Lion", "learning_rate": 1, "fused": True}])
 @pytest.mark.parametrize("size", [1e20, 1e38])
 def test_a_huge_gradient_is_clipped(section, size):
+    if "fused" in section:
+        skip_if_second("fused kernels")
     run, model = started(config({"max_steps": 1}, **section, grad_clip=CLIP))
     for _ in run:
         run.backward(model.bias.sum() * size)

@@ -19,8 +19,10 @@ from paddle_lr import (
     save_checkpoint,
 )
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .small import CursorStream, config, linear, loss_of, rows, values_of
+
+pytestmark = pytest.mark.usefixtures("device")
 
 HALVING = {"name": "StepDecay", "learning_rate": 0.1, "step_size": 1, "gamma": 0.5}
 

@@ -28,6 +28,8 @@ from .small import (
     values_of,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def left_after(batches, run, model):
     """As if the process were killed there, without a last save."""

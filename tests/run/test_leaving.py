@@ -14,7 +14,10 @@ from paddle_lr import load_checkpoint, set_seed
 from ..support import run as run_command
 from .small import config, loss_of, names_in, rows, started, values_of
 
-pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
+    pytest.mark.usefixtures("device"),
+]
 
 
 def noisy_run(folder, **options):

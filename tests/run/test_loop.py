@@ -12,7 +12,7 @@ from paddle import nn
 
 from paddle_lr import ConfigError, Run, create_dataloader, describe
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .small import (
     CursorStream,
     Stream,
@@ -28,6 +28,8 @@ from .small import (
     token_rows,
     values_of,
 )
+
+pytestmark = pytest.mark.usefixtures("device")
 
 CLIP = {"name": "ClipGradByGlobalNorm", "value": 0.5}
 

@@ -10,8 +10,10 @@ import pytest
 
 import paddle_lr
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .small import config, finished, linear, log_in, loss_of, names_in, started, values_of
+
+pytestmark = pytest.mark.usefixtures("device")
 
 STABLE = {"name": "ConstScheduleWithWarmup", "learning_rate": 0.1, "warmup": 1}
 

@@ -14,7 +14,7 @@ from paddle import nn
 
 import paddle_lr
 from paddle_lr import create_dataloader, load_checkpoint
-from paddle_lr.checkpoint import folder
+from paddle_lr.checkpoint import disk
 
 from .small import (
     Counter,
@@ -110,8 +110,8 @@ def stream(name, **options):
 def save_slowly(_):
     """Longer than the 30 s that gloo waits in a collective."""
     dist.init_parallel_env()
-    model, sync, pauses = nn.Linear(1, 1), folder._sync, [33]
-    with mock.patch.object(folder, "_sync", lambda path: (time.sleep(pauses.pop() if pauses else 0), sync(path))):
+    model, sync, pauses = nn.Linear(1, 1), disk.sync, [33]
+    with mock.patch.object(disk, "sync", lambda path: (time.sleep(pauses.pop() if pauses else 0), sync(path))):
         paddle_lr.save_checkpoint("slow", model=model, optimizer=paddle.optimizer.SGD(0.1, model.parameters()))
     return Path("slow/checkpoint.json").exists()
 

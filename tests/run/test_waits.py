@@ -13,7 +13,7 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_lr
 from paddle_lr.paddle_internals import votes
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .small import values_of
 
 WIDTH = 256  # A layer fills a bucket.

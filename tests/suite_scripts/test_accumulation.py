@@ -12,7 +12,7 @@ from paddle_lr import ConfigError, build_optimizer, from_config
 from paddle_lr.integrations.suite_scripts.accumulation import once_an_update
 from paddle_lr.integrations.suite_scripts.guard import Takeovers
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .running import OURS, SCRIPTS, about, started, taken_over, trained
 from .test_stand_ins import CLAS, OCR
 

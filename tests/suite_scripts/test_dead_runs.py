@@ -2,7 +2,7 @@ import paddle
 import pytest
 from paddle import nn
 
-from ..support import enabled_scaler
+from ..devices import enabled_scaler
 from .running import taken_over
 
 

@@ -63,7 +63,7 @@ def test_a_wrong_output_is_refused_before_the_script_starts(tmp_path):
 
 def test_the_loss_is_seen_without_its_scale():
     script = (
-        "import paddle; from tests.support import enabled_scaler;"
+        "from tests.devices import enabled_scaler, paddle;"
         "from paddle_lr.paddle_internals.backward import on_backward;"
         "on_backward(lambda loss: print('loss', loss.item())); x = paddle.to_tensor(3.0, stop_gradient=False);"
         "enabled_scaler(init_loss_scaling=8.0).scale(x * 2).backward(); print('gradient', x.grad.item())"

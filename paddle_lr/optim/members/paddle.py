@@ -73,7 +73,8 @@ class PaddleMember(Member):
         if option_of(self.optimizer, "use_multi_tensor"):
             raise sparse.refusal(name, "use_multi_tensor cannot take", "remove that key")
         if not option_of(self.optimizer, "lazy_mode"):
-            return not self.traits.takes_sparse
+            # A custom device leaves the op to the CPU, where it then writes garbage to the unused rows.
+            return not self.traits.takes_sparse or parameter.place.is_custom_place()
         # The user has asked that only the rows in use change, which takes Paddle's sparse op.
         values = self.table.values(self.table.settings_of(parameter), self.optimizer)
         if self.traits.is_decoupled or self._decay(parameter, values.decay):

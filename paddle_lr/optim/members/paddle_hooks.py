@@ -274,7 +274,7 @@ def missing_hook(cls: type, arguments: dict[str, Any]) -> str | None:
 
     class Probe(cls):
         def _create_param_lr(self, param_and_grad: Any) -> paddle.Tensor:
-            return paddle.zeros([], "float32")
+            return paddle.zeros_like(self._global_learning_rate())
 
         def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
             updated.append(param_and_grad)

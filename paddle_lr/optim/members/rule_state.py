@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 
 from ...config.errors import shown
-from ...paddle_internals.dtypes import dtype_of
-from ...paddle_internals.ops import as_array, cast, copy_to
+from ...paddle_internals.dtypes import as_array, dtype_of
+from ...paddle_internals.ops import cast, copy_to
 from ...paddle_internals.sharding import local_tensor, may_be_sliced
 from ..engine.parameter_state import ParameterState, layout_of
 from ..state import COMPACT_UPDATES, MASTER, Commit, SlotKind, TensorState, without_compact_count
