@@ -8,7 +8,7 @@ NEWEST := .venv/newest/bin
 # Without cached bytecode, each process that a test starts takes seconds longer to import Paddle.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint test-main test-parallel test-oldest test-newest test-formers test-nlp3 test-suites test-gpu-build benchmark docs clean
+.PHONY: demo check test lint test-main test-parallel test-oldest test-newest test-paddle30 test-formers test-nlp3 test-suites test-gpu-build benchmark docs clean
 
 # Paddle and PaddleNLP give these two warnings as they are imported. Neither matters here.
 demo: .venv/main/ready
@@ -19,7 +19,7 @@ check: lint
 
 # Two at a time, the longest first.
 test: lint
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-main test-parallel test-oldest test-newest test-suites test-formers test-nlp3
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-main test-parallel test-oldest test-newest test-paddle30 test-suites test-formers test-nlp3
 
 lint: .venv/main/ready
 	$(MAIN)/ruff check .
@@ -35,7 +35,7 @@ test-parallel: .venv/main/ready
 
 # What computes with tensors or arrays, or stores them.
 NUMERIC_TESTS := tests/builders tests/checkpoint tests/custom_lr tests/data tests/engine tests/optim tests/run \
-	tests/integrations tests/test_finder.py tests/test_scripts.py tests/parallel/test_parts.py
+	tests/integrations tests/test_devices.py tests/test_finder.py tests/test_scripts.py tests/parallel/test_parts.py
 
 # Also what depends on Paddle's ranks, and quick tests that take the other modules through Python 3.9.
 test-oldest: .venv/oldest/ready
@@ -48,6 +48,10 @@ test-newest: .venv/newest/ready
 	$(NEWEST)/pytest -q -m "not nlp and not once" $(NUMERIC_TESTS) tests/test_launcher.py \
 		tests/parallel/test_checkpoints.py::test_a_run_goes_on_in_another_layout \
 		tests/parallel/test_checkpoints.py::test_master_weights_are_kept
+
+test-paddle30: .venv/paddle30/ready
+	.venv/paddle30/bin/pytest -q -m "not slow and not nlp and not packaging and not once" --ignore tests/manual
+	.venv/paddle30/bin/pytest -q tests/parallel/test_run.py
 
 test-formers: .venv/formers/ready
 	.venv/formers/bin/pytest -q -m trainers tests/integrations
@@ -69,6 +73,7 @@ benchmark: .venv/main/ready
 docs: .venv/main/ready
 	$(MAIN)/python docs/generate.py
 	NO_MKDOCS_2_WARNING=1 $(MAIN)/mkdocs build --strict
+	$(MAIN)/python docs/check_site.py
 
 clean:
 	rm -rf .venv site
@@ -93,6 +98,13 @@ $(UV):
 	$(UV) venv --quiet --clear --python ">=3.11,<3.13" .venv/newest
 	$(UV) pip install --quiet --python $(NEWEST)/python --editable ".[cpu,fused]" paddlepaddle==3.3.1 "numpy>=2.4" hypothesis pytest \
 		"nvidia-cuda-nvrtc-cu12; sys_platform == 'linux'"
+	touch $@
+
+# Paddle 3.0's fleet needs the older protobuf.
+.venv/paddle30/ready: setup.py | $(UV)
+	PYENV_VERSION=3.13 $(UV) venv --quiet --clear --python 3.13 .venv/paddle30
+	$(UV) pip install --quiet --python .venv/paddle30/bin/python --editable ".[cpu,fused,plot]" paddlepaddle==3.0.0 "protobuf<6" \
+		hypothesis jsonschema pytest safetensors scikit-learn
 	touch $@
 
 .venv/formers/ready: setup.py | $(UV)

@@ -75,4 +75,5 @@ nav:
       - reference/api-schedulers.md
       - reference/examples.md
       - reference/measurements.md
+      - reference/platforms.md
       - reference/compatibility.md

@@ -61,7 +61,7 @@ def bare_updates() -> Iterator[None]:
 
 
 def run_updates() -> Iterator[None]:
-    """Train with `Run`, which also draws its progress bar."""
+    """Train with `Run`, which also shows its progress."""
     model, loader = model_and_loader()
     run = paddle_lr.Run(CONFIG, model, loader)
     for batch in run:

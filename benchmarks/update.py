@@ -1,6 +1,19 @@
 """The host's share of a fused update, `compact`, and Muon, on one CPU thread. Exits with 1 if a target is missed.
 
 On tensors of one element, all the time is the Python before the kernels. A GPU has to wait for just that.
+
+Last measured, as the median of three runs. The first three rows have groups, a clip and `ema`, on 400 tensors:
+
+    fused AdamW, to Paddle's with the clip                0.39 ms   0.064   target 0.06, missed
+    fused Momentum, the same                              0.38 ms   0.072   target 0.07, missed
+    all of Run's update, to Paddle's AdamW with the clip  0.90 ms   0.135   target 0.1, missed
+    fused AdamW on 1,000 of 64 x 64, to PyTorch's fused    3.9 ms   0.68    target 0.6, missed
+    Muon without its products, to plain Paddle ops          42 ms   0.06    target 0.5
+    the same, fused                                         17 ms   0.03    target 0.5
+
+The first four make 20 steps in a row; with cold caches, a step on the tiny tensors takes about twice as long. Most of
+that time goes into asking Paddle about each tensor and its gradient, which raw pointers require. `Run` also clears each
+gradient. Muon has two layers of BERT-base.
 """
 
 from __future__ import annotations

@@ -84,7 +84,7 @@ def draw_sections(page: Path) -> None:
 def write_parallel_table() -> None:
     page = DOCS / "reference/parallel.md"
     table = importlib.import_module("tests.parallel.features").table()
-    text = re.sub(r"(?m)^\|  \| V1 .*\n(\|.*\n)+", lambda _: table, page.read_text(encoding="utf-8"))
+    text = re.sub(r"(?m)^\| Mode \| Refuses .*\n(\|.*\n)+", lambda _: table, page.read_text(encoding="utf-8"))
     page.write_text(text, encoding="utf-8")
 
 

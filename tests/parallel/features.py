@@ -1,6 +1,4 @@
-"""What a section can say, the modes that it must hold in, and the table of the two in the manual."""
-
-from .shims import SHIMS
+"""What a section can say, the modes that it must hold in, and the manual's table of refusals."""
 
 RATE = {"name": "WarmupCosine", "learning_rate": 0.02, "warmup": 2}
 CLIP = {"name": "ClipGradByGlobalNorm", "value": 0.2}
@@ -46,8 +44,8 @@ MODES = {
     **dict.fromkeys(("v1", "v2", "os", "os_g", "p_g_os", "mp", "pp", "auto", "auto1", "auto2", "auto3"), 2),
     **dict.fromkeys(("v2+mp", "v1+pp"), 4),
 }
-TITLES = {"v1": "V1", "v2": "V2", "mp": "Tensor", "pp": "Pipeline", "auto": "`shard_optimizer`"}
-TITLES |= {f"auto{stage}": f"with stage {stage}" for stage in (1, 2, 3)}
+TITLES = {"v1": "V1", "v2": "V2", "mp": "tensor parallelism", "pp": "a pipeline"}
+TITLES |= dict.fromkeys(("auto", "auto1", "auto2", "auto3"), "`shard_optimizer`, at any stage")
 # These modes use the optimizer of another mode, or combine two. They differ in who holds a tensor and who sums a norm.
 DERIVED_MODES = ("os", "auto2", "v2+mp", "v1+pp")
 # For those, these features add nothing to layer decay, Lamb and fused LARS.
@@ -71,8 +69,12 @@ def features_to_try(mode):
 
 
 def table():
-    titles = [" + ".join(TITLES.get(part, f"`{part}`") for part in mode.split("+")) for mode in MODES]
-    rows = [["", *titles], ["---"] * (len(MODES) + 1)]
-    rows += [[name, *("Refused" if refusal(mode, name) else "Yes" for mode in MODES)] for name in SECTIONS]
-    rows.append(["Ran only with patches", *("Yes" if SHIMS.keys() & {*mode.split("+")} else "No" for mode in MODES)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    """A row for each set of refused features, with the modes that refuse it."""
+    titles = {}
+    for mode in MODES:
+        refused = ", ".join(feature for feature in SECTIONS if refusal(mode, feature))
+        if refused and "+" not in mode:
+            titles.setdefault(refused, []).append(TITLES.get(mode, f"`{mode}`"))
+    rows = [("Mode", "Refuses"), *((", ".join(dict.fromkeys(modes)), refused) for refused, modes in titles.items())]
+    head, *lines = (f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join([head, "|---|---|\n", *lines])
