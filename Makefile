@@ -100,11 +100,11 @@ $(UV):
 		"nvidia-cuda-nvrtc-cu12; sys_platform == 'linux'"
 	touch $@
 
-# Paddle 3.0's fleet needs the older protobuf.
+# Paddle 3.0's fleet needs the older protobuf, and its GradScaler the older NumPy.
 .venv/paddle30/ready: setup.py | $(UV)
 	PYENV_VERSION=3.13 $(UV) venv --quiet --clear --python 3.13 .venv/paddle30
 	$(UV) pip install --quiet --python .venv/paddle30/bin/python --editable ".[cpu,fused,plot]" paddlepaddle==3.0.0 "protobuf<6" \
-		hypothesis jsonschema pytest safetensors scikit-learn
+		"numpy<2.4" hypothesis jsonschema pytest safetensors scikit-learn
 	touch $@
 
 .venv/formers/ready: setup.py | $(UV)

@@ -56,7 +56,12 @@ def enabled_scaler(**options):
     """A GradScaler that is on. One that is made on the CPU turns itself off, and so does one after bfloat16."""
     with on(SECOND if paddle.get_device() == "cpu" else paddle.get_device()):
         paddle.amp.grad_scaler.amp_global_state().amp_dtype = "float16"
-        return paddle.amp.GradScaler(**options)
+        scaler = paddle.amp.GradScaler(**options)
+    # Its tensors would draw a CPU test's gradients onto the second device.
+    vars(scaler).update(
+        {key: paddle.to_tensor(value.numpy()) for key, value in vars(scaler).items() if paddle.is_tensor(value)}
+    )
+    return scaler
 
 
 def skip_if_second(lacks):

@@ -1,6 +1,7 @@
 """What goes wrong only on a device other than the CPU."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import paddle
 import pytest
@@ -49,18 +50,23 @@ class Noise(paddle.io.IterableDataset):
         return (paddle.rand([1]) for _ in range(4))
 
 
-@pytest.mark.parametrize("data", [(Noise(), None), (range(4), lambda _: paddle.rand([1]))], ids=["stream", "list"])
-def test_samples_draw_on_the_cpu_and_arrive_on_the_device(device, data):
-    places = []
+def test_a_stream_draws_on_the_cpu_and_its_batches_arrive_on_the_device():
+    are_on_cpu = []
+    loader = paddle_lr.create_dataloader(
+        Noise(), "train", 2, trans_fn=lambda x: are_on_cpu.append(x.place.is_cpu_place()) or x
+    )
+    assert [str(batch.place) for batch in loader] == [str(paddle.zeros([1]).place)] * 2
+    assert are_on_cpu == [True] * 4
 
-    def noted(sample):
-        sample = data[1](sample) if data[1] else sample
-        places.append(sample.place.is_cpu_place())
-        return sample
 
-    batches = list(paddle_lr.create_dataloader(data[0], "train", 2, trans_fn=noted, seed=0))
-    assert places == [True] * 4
-    assert [str(batch.place) for batch in batches] == [str(paddle.zeros([1]).place)] * 2
+def test_a_thread_that_reads_a_stream_leaves_the_current_device(device):
+    class Devices(paddle.io.IterableDataset):
+        def __iter__(self):
+            yield paddle.get_device()
+
+    with ThreadPoolExecutor(1) as pool:
+        ((seen,),) = pool.submit(list, iter(paddle_lr.create_dataloader(Devices(), "eval", batchify_fn=list))).result()
+    assert seen.startswith(device)
 
 
 def test_the_probe_follows_the_dtype_of_paddles_rate():
@@ -104,3 +110,5 @@ def test_an_unknown_sharding_optimizer_is_refused_by_its_name(tmp_path):
     wrapper._inner_opt = run.optimizer
     with pytest.raises(ValueError, match="how MuonShardingOptimizer divides"):
         paddle_lr.save_checkpoint(tmp_path, model=model, optimizer=wrapper)
+    plain = type("ShardedTableSGD", (paddle.optimizer.SGD,), {})(0.1, parameters=model.parameters())
+    paddle_lr.save_checkpoint(tmp_path, model=model, optimizer=plain)

@@ -14,7 +14,7 @@ import paddle
 from .. import __version__
 from ..config.errors import printable
 from ..distributed import ranks
-from ..doctor.checks import Check, NotChecked, all_checks
+from ..doctor.checks import Check, NotChecked, WrongResult, all_checks
 from .output import RED, YELLOW, counted, styled
 
 _PACKAGES = ("numpy", "numba", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
@@ -48,11 +48,18 @@ def run(_: Namespace) -> int:
 
 def _outcome(check: Check) -> tuple[str, str]:
     try:
-        return _OK, ranks.all_or_none(check.run)
+        return _OK, check.run()
     except NotChecked as reason:
         return _SKIPPED, str(reason)
+    except WrongResult as error:
+        return _FAILED, str(error)
     except Exception as error:
-        return _FAILED, f"{type(error).__name__}: {error}"
+        remark = f"{type(error).__name__}: {error}"
+        if not ranks.are_connected():
+            return _FAILED, remark
+        # The other ranks may be waiting in a collective. The launcher ends them, and shows this rank's output.
+        print(_line(_FAILED, f"{check.title}, on rank {paddle.distributed.get_rank()}", remark), flush=True)
+        raise SystemExit(1) from None
 
 
 def _line(verdict: str, title: str, remark: str) -> str:

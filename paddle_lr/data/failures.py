@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import traceback
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
@@ -26,8 +27,9 @@ class Failure:
         for form in (error, _WithoutConstructor(error)):
             with suppress(Exception):
                 pickled = pickle.dumps(form)
-                if str(pickle.loads(pickled)) == str(error):
-                    self._pickled = pickled
+                is_faithful = str(pickle.loads(pickled)) == str(error)  # It never is if the text has an address.
+                self._pickled = pickled
+                if is_faithful:
                     break
 
     def raise_here(self) -> NoReturn:
@@ -52,15 +54,37 @@ def _blank(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
 
 
 class _TrialPickler(ForkingPickler):
+    has_other_arrays = False
+
     def reducer_override(self, value: Any) -> Any:
-        """Leave out the arrays, which are large, and always arrive."""
-        return (int, ()) if isinstance(value, (np.ndarray, paddle.Tensor)) else NotImplemented
+        """Leave out the arrays of numbers, which are large, and always arrive."""
+        if _is_not_numbers(value):
+            self.has_other_arrays = True
+        elif isinstance(value, (np.ndarray, paddle.Tensor)):
+            return int, ()
+        return NotImplemented
 
 
 def require_picklable(batch: Any) -> None:
+    pickler = _TrialPickler(io.BytesIO())
     try:
-        _TrialPickler(io.BytesIO()).dump(batch)
+        pickler.dump(batch)
+        if pickler.has_other_arrays:
+            _require_numbers(batch)
     except Exception as error:
         raise TypeError(
-            f"a batch cannot be sent from a worker: {error}. Make it of arrays, numbers and text, or use num_workers=0"
+            f"a batch cannot be sent from a worker: {error}. Make it of arrays of numbers, lists and text"
         ) from error
+
+
+def _is_not_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "biufc"
+
+
+def _require_numbers(value: Any) -> None:
+    """Paddle makes a tensor of each array in the batch's lists and mappings."""
+    if _is_not_numbers(value):
+        raise TypeError(f"it has an array of {value.dtype}")
+    if isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _require_numbers(item)

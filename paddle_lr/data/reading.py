@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from ..paddle_internals.generators import cpu_generator, drawing_on_cpu, seed_cpu
+from ..paddle_internals.generators import cpu_generator, seed_cpu
 from ..paddle_internals.loaders import stop_reading
 from ..paddle_internals.ops import on_current_device
 from ..paddle_internals.signals import signals_blocked
@@ -86,9 +86,7 @@ def _make_here(make_batch: Callable[[Any], Any], job: Job) -> Any:
     paddle_state = cpu_generator().get_state()
     try:
         _seed_generators(job)
-        with drawing_on_cpu():  # As in a worker.
-            batch = make_batch(job.samples)
-        return _as_tensors(batch)
+        return _as_tensors(make_batch(job.samples))
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
@@ -101,7 +99,7 @@ def _as_tensors(batch: Any) -> Any:
         return {key: _as_tensors(value) for key, value in batch.items()}
     if isinstance(batch, (list, tuple)):
         return list(map(_as_tensors, batch))
-    if paddle.is_tensor(batch):
+    if paddle.is_tensor(batch):  # A stream makes its own on the CPU.
         return on_current_device(batch)
     return paddle.to_tensor(batch) if isinstance(batch, np.ndarray) else batch
 

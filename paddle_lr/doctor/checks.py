@@ -21,12 +21,26 @@ from .training import UPDATES, Case, in_plain_loop, in_run
 
 _FUSED = ("SGD", "Momentum", "Adam", "AdamW", "Lamb", "LARS", "Lion", "Muon", "ScheduleFreeAdamW")
 _OTHERS = ("Adagrad", "Adadelta", "Adamax", "RMSProp")
+# Neither the decay nor the gradient may drown the other.
+_KEYS: dict[str, dict[str, Any]] = {
+    **{name: {"weight_decay": 0.01} for name in ("Adam", "Adagrad", "Adamax", "RMSProp")},
+    **{name: {"learning_rate": 1.0, "weight_decay": 0.01} for name in ("SGD", "Momentum", "Adadelta")},
+    "LARS": {"learning_rate": 1.0, "eta": 0.05, "weight_decay": 0.01},
+    "Lamb": {"learning_rate": 0.1},
+    "ScheduleFreeAdamW": {"learning_rate": 0.02, "ema": None},
+}
+# Rounding may turn the sign of a number near 0, and Lion or Adam make a full step of that.
+_MOST_OUTLIERS = 8
 # Of the distance that the weights move. Muon's matrix products may be rounded to 10 bits on a GPU.
 _TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2, "Muon": 5e-2}
 
 
 class NotChecked(Exception):
     """This machine lacks what the check needs."""
+
+
+class WrongResult(Exception):
+    """All ranks raise this together."""
 
 
 class Check(NamedTuple):
@@ -50,13 +64,7 @@ def all_checks() -> list[Check]:
 
 
 def _case(name: str, **keys: bool) -> Case:
-    special: dict[str, dict[str, Any]] = {
-        "LARS": {"eta": 0.5},
-        "Adadelta": {"learning_rate": 1.0},
-        "SGD": {"learning_rate": 1.0},
-        "ScheduleFreeAdamW": {"learning_rate": 0.02, "ema": None},
-    }
-    return Case({"name": name, **special.get(name, {}), **keys})
+    return Case({"name": name, **_KEYS.get(name, {}), **keys})
 
 
 def _of_adamw(title: str, **keys: bool) -> Iterator[Check]:
@@ -86,28 +94,30 @@ def _against_cpu(title: str, case: Case) -> Check:
 
 def _require_paddles_ops(case: Case) -> None:
     """What a device lacks is no fault of this package."""
-    plain_class = getattr(paddle.optimizer, case.keys["name"]) if case.keys["name"] in _OTHERS else None
+    weight = paddle.create_parameter([2, 2], "float32")
     try:
-        weight = paddle.create_parameter([2, 2], "float32")
-        if not weight.place.is_cpu_place():  # There, Paddle adds gradients without this op.
+        if case.dtype != "float32" and not weight.place.is_cpu_place():  # A CPU adds gradients without this op.
             weight.astype(case.dtype) + weight.astype(case.dtype)
-        if plain_class:
+        if case.keys["name"] in _OTHERS:
             weight.grad = paddle.ones([2, 2])
-            plain_class(0.1, parameters=[weight]).step()
-    except (NotImplementedError, RuntimeError, ValueError):
-        raise NotChecked("Paddle itself lacks this on the device") from None
+            getattr(paddle.optimizer, case.keys["name"])(0.1, parameters=[weight]).step()
+    except (NotImplementedError, RuntimeError, ValueError) as error:
+        raise NotChecked(f"Paddle itself cannot do this on the device: {str(error).strip().splitlines()[0]}") from None
 
 
 def _compare(case: Case, expected: np.ndarray) -> str:
     _require_paddles_ops(case)
     found, *of_other_ranks = arrays.gathered(in_run(case))
-    difference = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    if not difference <= _TOLERANCES.get(case.keys["name"], _TOLERANCES[case.dtype]):
-        raise ArithmeticError(f"the weights differ from the CPU's by {difference:.2g} of the distance that they move")
+    gaps = np.sort(np.abs(found - expected))
+    difference = np.linalg.norm(gaps[:-_MOST_OUTLIERS]) / np.linalg.norm(expected)
+    if not np.isfinite(gaps).all():
+        raise WrongResult("the weights have NaN or infinity")
+    if difference > _TOLERANCES.get(case.keys["name"], _TOLERANCES[case.dtype]):
+        raise WrongResult(f"the weights differ from the CPU's by {difference:.2g} of the distance that they move")
     for rank, other in enumerate(of_other_ranks, 1):
         if not np.array_equal(other, found):
-            raise ArithmeticError(f"rank {rank} has other weights than rank 0")
-    return ""
+            raise WrongResult(f"rank {rank} has other weights than rank 0")
+    return "Paddle turns the scaler off on a CPU" if case.overflows and paddle.get_device() == "cpu" else ""
 
 
 def _resume(case: Case) -> str:
@@ -120,5 +130,5 @@ def _resume(case: Case) -> str:
         in_run(case, folder, stop=UPDATES // 2)
         is_exact = np.array_equal(in_run(case, folder, seed=1), in_run(case))
         if not all(ranks.from_every_rank(is_exact)):
-            raise ArithmeticError("the resumed run ends with other weights than an unbroken one")
+            raise WrongResult("the resumed run ends with other weights than an unbroken one")
     return ""

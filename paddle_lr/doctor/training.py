@@ -22,10 +22,12 @@ from ..paddle_internals.dtypes import numbers_of
 from ..run.run import Run
 from ..run.seeding import set_seed
 
-UPDATES = 6
 _SAMPLES_OF_A_RANK = 4
 # The matrix is larger than a kernel's chunk, and no size is a multiple of one.
 _SHAPES = ([131, 129], [129])
+# About the norm of each update's gradient. The clip takes some and not others, so it hides no wrong factor.
+_NORMS = (3.0, 0.2, 0.6, 5.0, 0.1, 0.4)
+UPDATES = len(_NORMS)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Case:
     def config(self) -> dict[str, Any]:
         rate = {"name": "WarmupLinear", "learning_rate": 0.02, "warmup": 0}
         clip = {"name": "ClipGradByGlobalNorm", "value": 1.0}
-        section = {"learning_rate": rate, "grad_clip": clip, "ema": {"decay": 0.5}, **self.keys}
+        section = {"learning_rate": rate, "weight_decay": 0.5, "grad_clip": clip, "ema": {"decay": 0.5}, **self.keys}
         return {"max_steps": UPDATES, "OPTIMIZER": section}
 
 
@@ -57,9 +59,12 @@ class Model(nn.Layer):
         )
         self.to(dtype=case.dtype)
 
-    def forward(self, samples: paddle.Tensor) -> paddle.Tensor:
+    def forward(self, samples: paddle.Tensor, update: int) -> paddle.Tensor:
+        """The gradient has other signs in each update, so an optimizer's moments matter."""
         outputs = samples * self.weight.astype("float32") + self.bias.astype("float32")
-        return (nn.functional.dropout(outputs, self._dropout) + 9).square().mean() * 100
+        direction = np.random.default_rng(update).normal(size=_SHAPES[0]).astype("float32")
+        direction *= _NORMS[update] / np.linalg.norm(direction) / 1.5
+        return (nn.functional.dropout(outputs, self._dropout) * paddle.to_tensor(direction)).mean(0).sum()
 
 
 def start_values() -> list[np.ndarray]:
@@ -91,8 +96,8 @@ def in_plain_loop(case: Case) -> np.ndarray:
     model = Model(plain)
     optimizer, _ = from_config(plain.config(), model)
     batch = paddle.to_tensor(_samples())
-    for _ in range(UPDATES):
-        model(batch).backward()
+    for update in range(UPDATES):
+        model(batch, update).backward()
         apply_update(optimizer)
     return _movement(model, optimizer)
 
@@ -108,7 +113,7 @@ def in_run(case: Case, folder: str | None = None, stop: int | None = None, seed:
         run = Run(case.config(), wrapped, loader, output_dir=folder, accumulate=2, scaler=scaler, progress=False)
     for index, batch in enumerate(run):
         with paddle.amp.auto_cast(enable=case.overflows):  # A scaler turns itself off without it.
-            loss = wrapped(batch)
+            loss = wrapped(batch, run.step)
         run.backward(loss * math.inf if case.overflows and index == 2 else loss)
         if run.step == stop:
             run.stop()

@@ -26,6 +26,7 @@ from ..paddle_internals.trainer import around_wrapping
 from ..run import section_record
 from ..schedules.adapters import has_plateau
 from ..schedules.scheduler import Scheduler
+from ..suites.dialects import TRAINER
 from ..suites.plans import Plan, plan_of
 from .averages import TrainerAverages
 from .monitoring import follow_metric
@@ -256,7 +257,8 @@ def _as_written(config: Mapping[str, Any], num_iters: int | None) -> Plan:
 
 def _report_other_run(config: Mapping[str, Any], run: Timeline) -> None:
     section, written, suite, _ = _as_written(config, run.num_iters)
-    if written.updates is not None and int(written.updates) != run.max_steps:
+    is_default = suite == TRAINER and {"num_train_epochs", "max_steps", "epochs"}.isdisjoint(config)
+    if written.updates is not None and not is_default and int(written.updates) != run.max_steps:
         place = section.place if suite else place_of(config, Place()).at("epochs" if written.epochs else "max_steps")
         subject = "the length of the run in this file has" if suite else "has"
         epochs = (run.max_steps or 0) / run.updates_per_epoch(place)

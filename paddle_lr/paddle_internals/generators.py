@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -19,8 +20,11 @@ def seed_cpu(seed: int) -> None:
 
 
 def drawing_on_cpu() -> AbstractContextManager[None]:
-    """Return a context in which new tensors are on the CPU, and so take their random numbers from its generator."""
-    if paddle.framework._current_expected_place().__class__ is paddle.CPUPlace:
+    """Return a context in which new tensors are on the CPU, and so take their random numbers from its generator.
+
+    The current device is that of the whole process, so a thread beside the main one leaves it alone.
+    """
+    if paddle.get_device() == "cpu" or threading.current_thread() is not threading.main_thread():
         return nullcontext()
     return paddle.base.framework._dygraph_place_guard(paddle.CPUPlace())
 

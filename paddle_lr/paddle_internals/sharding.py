@@ -291,7 +291,7 @@ def _sharding_wrapper(optimizer: Any) -> Any:
         if "update_slice" in getattr(wrapper, "__dict__", ()):
             return wrapper.update_slice.__self__
         name = type(wrapper).__name__
-        if "Sharding" in name or "Sharded" in name:
+        if ("Sharding" in name or "Sharded" in name) and not isinstance(wrapper, paddle.optimizer.Optimizer):
             raise ValueError(
                 f"paddle_lr does not know how {name} divides the state among the ranks; "
                 "use fleet's sharding with or without split_param, or group_sharded_parallel"

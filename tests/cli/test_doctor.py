@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from paddle_lr.doctor import checks
+from paddle_lr.doctor.training import Case, in_plain_loop
 from paddle_lr.optim.engine import backends
 from paddle_lr.optim.kernels import cpu
 from paddle_lr.optim.kernels.arguments import SIZE
@@ -29,7 +30,8 @@ def few_checks(monkeypatch):
 def test_it_passes(command, device):
     code, out, _ = command("doctor")
     assert code == 0 and f"on {device}" in out and not lines_of(out, "FAILED"), out
-    assert {"Muon", "AdamW, a GradScaler and an overflow", "AdamW, a save and an exact resume"} < {*lines_of(out, "ok")}
+    assert {"Muon", "AdamW, a save and an exact resume"} < {*lines_of(out, "ok")}
+    assert ("AdamW, a GradScaler and an overflow" in lines_of(out, "ok")) == (device != "cpu")
     assert ("of Paddle's time" in out) == (device != SECOND)
     assert os.listdir() == []
 
@@ -45,7 +47,24 @@ def test_it_fails_on_a_kernel_that_is_wrong_only_for_large_tensors(command, few_
     code, out, _ = command("doctor")
     failure = lines_of(out, "FAILED")[0]
     assert code == 1 and "Lion" in lines_of(out, "ok")
-    assert failure.startswith("Lion, fused: ArithmeticError: the weights differ") and "Paddle " in failure
+    assert failure.startswith("Lion, fused: the weights differ") and "Paddle " in failure
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "wrong"),
+    [
+        *((name, "float32", {"weight_decay": 0}) for name in (*checks._FUSED, *checks._OTHERS)),
+        *((name, "float32", {"grad_clip": None}) for name in (*checks._FUSED, *checks._OTHERS)),
+        *((name, "float32", {"beta2": 0.5}) for name in ("Adam", "AdamW", "Lamb", "Lion", "ScheduleFreeAdamW")),
+        *((name, "float32", {"momentum": 0.5}) for name in ("Momentum", "LARS", "Muon")),
+        *(("AdamW", dtype, {"beta1": 0.5}) for dtype in ("float16", "bfloat16")),
+        *(("AdamW", dtype, {"weight_decay": 0}) for dtype in ("float16", "bfloat16")),
+    ],
+)
+def test_each_part_of_a_rule_shows_in_the_weights(name, dtype, wrong):
+    right = checks._case(name)
+    with pytest.raises(checks.WrongResult):
+        checks._compare(Case(right.keys | wrong, dtype), in_plain_loop(right))
 
 
 def test_it_names_the_missing_extra(command, few_checks, monkeypatch):
@@ -60,3 +79,21 @@ def test_it_names_the_missing_extra(command, few_checks, monkeypatch):
 def test_under_the_launcher_it_checks_the_ranks(tmp_path):
     output = launch_two_ranks(tmp_path, ROOT / "paddle_lr/__main__.py", "doctor")
     assert "2 ranks on cpu" in output and "0 failed, and 0 skipped" in output
+
+
+BAD_CARD = """
+import paddle
+from paddle_lr.cli.main import main
+from paddle_lr.doctor import checks
+
+checks._FUSED, checks._OTHERS = ("SGD",), ()
+if paddle.distributed.get_rank() == 1:
+    checks.in_run = lambda *_: 1 / 0
+raise SystemExit(main(["doctor"]))
+"""
+
+
+@pytest.mark.once
+def test_a_rank_that_fails_alone_says_why(tmp_path, write):
+    with pytest.raises(AssertionError, match="FAILED  SGD, on rank 1: ZeroDivisionError"):
+        launch_two_ranks(tmp_path, write(BAD_CARD, "doctor.py"))

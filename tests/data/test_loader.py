@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -98,9 +99,15 @@ def test_an_error_that_cannot_be_pickled_keeps_its_text():
         list(create_dataloader([1], trans_fn=fail, num_workers=1))
 
 
-def test_a_batch_that_cannot_be_pickled_is_an_error():
-    with pytest.raises(TypeError, match=r"a batch cannot be sent from a worker: .*generator"):
-        list(create_dataloader([1], "eval", 1, lambda samples: {"rest": iter(x for x in samples)}, num_workers=1))
+def test_an_error_with_an_address_in_its_text_keeps_its_class():
+    with pytest.raises(KeyError):
+        list(create_dataloader([1], trans_fn=lambda _: {}[object()], num_workers=1))
+
+
+@pytest.mark.parametrize("item", [(x for x in ()), SimpleNamespace(a=np.array([lambda: 1])), np.array(["text"])])
+def test_a_batch_that_cannot_be_sent_is_an_error(item):
+    with pytest.raises(TypeError, match="a batch cannot be sent from a worker"):
+        list(create_dataloader([1], "eval", 1, lambda _: {"item": item}, num_workers=1))
 
 
 @pytest.mark.parametrize(

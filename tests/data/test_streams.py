@@ -121,7 +121,7 @@ def test_sys_exit_in_a_dataset_reaches_the_loop(kind, num_workers):
     ("attempt", "message"),
     [
         (lambda: list(create_dataloader(Stream([]))), "gave 0 samples"),
-        (lambda: list(create_dataloader(Stream([lambda: 0]), num_workers=1)), "pickle"),
+        (lambda: list(create_dataloader(Stream([lambda: 0]), num_workers=1)), "pickle|local object"),
         (lambda: create_dataloader(Stream([1]), weights=[1]), "need a dataset with indices"),
         (lambda: create_dataloader({1, 2}), "same order"),
         (lambda: len(create_dataloader(Stream([1]))), "no length"),
