@@ -1,5 +1,6 @@
 // A device for Paddle whose memory is the host's. Paddle treats it as it does an NPU: its tensors have another place,
 // reading one copies it, and GradScaler is on. It has no kernels, so each op falls back to the CPU.
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 

@@ -14,6 +14,7 @@ from paddle_lr.optim.state import by_parameter
 from paddle_lr.optim.updater import stage_state
 from paddle_lr.paddle_internals.dtypes import as_array
 
+from .devices import enabled_scaler
 from .run.small import config, finished, loss_of, started
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -21,11 +22,13 @@ OPTIMIZERS = ["SGD", "Momentum", "Adam", "AdamW", "Lamb", "Adagrad", "LARS", "Li
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_run_with_dropout_and_an_average_resumes_exactly(tmp_path, name):
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_run_with_dropout_and_an_average_resumes_exactly(tmp_path, name, is_scaled):
     def train(seed, stop=None, **options):
         paddle_lr.set_seed(seed)
         model = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.5), nn.Linear(8, 8), nn.Linear(8, 1))
-        run, _ = started(config(name=name, learning_rate=0.01, ema={}), model, **options)
+        section = config(name=name, learning_rate=0.01, ema={}, grad_clip=1.0)
+        run, _ = started(section, model, scaler=enabled_scaler() if is_scaled else None, **options)
         for batch in run:
             run.backward(loss_of(model, batch))
             if run.step == stop:
@@ -40,9 +43,12 @@ def test_a_run_with_dropout_and_an_average_resumes_exactly(tmp_path, name):
 def test_reading_a_view_copies_only_the_view(dtype):
     buffer = paddle.arange(2**16, dtype="float32").astype(dtype)
     array = as_array(buffer._slice(3, 7))
-    assert array.tolist() == buffer.numpy()[3:7].tolist()
-    if hasattr(array.base, "_holder_size"):
-        assert array.base._holder_size() <= 4096
+    expected = buffer.numpy()[3:7].tolist()
+    paddle.assign(paddle.zeros_like(buffer), buffer)
+    assert array.tolist() == expected
+    holder = getattr(array.base, "_tensor", array.base)
+    if hasattr(holder, "_holder_size"):
+        assert holder._holder_size() <= 4096
 
 
 class Noise(paddle.io.IterableDataset):

@@ -30,13 +30,34 @@ def as_array(value: Any) -> np.ndarray:
     """
     if not paddle.is_tensor(value):
         return np.asarray(value)
-    if _may_be_view(value):
-        value = value.detach().contiguous()._copy_to(paddle.CPUPlace(), True)
-    return value.numpy()
+    if not _may_be_view(value) or not _fits_numpy(value):
+        return value.numpy()
+    return np.asarray(_Memory(value.detach().contiguous()._copy_to(paddle.CPUPlace(), True), is_read_only=False))
+
+
+def read_only_array(tensor: paddle.Tensor) -> np.ndarray:
+    """Return a view where there can be one. `numpy()` always copies, and DLPack differs between the versions."""
+    if _fits_numpy(tensor) and tensor.place.is_cpu_place() and tensor.is_contiguous():
+        return np.asarray(_Memory(tensor, is_read_only=True))
+    return as_array(tensor)
+
+
+class _Memory:
+    """This shows NumPy a CPU tensor's bytes, and keeps the tensor alive."""
+
+    def __init__(self, tensor: paddle.Tensor, *, is_read_only: bool) -> None:
+        self._tensor = tensor
+        dtype = np.dtype(dtype_of(tensor).replace("bfloat16", "uint16"))
+        layout = {"shape": tuple(tensor.shape), "typestr": dtype.str, "data": (tensor.data_ptr(), is_read_only)}
+        self.__array_interface__ = {**layout, "version": 3}
+
+
+def _fits_numpy(tensor: paddle.Tensor) -> bool:
+    return dtype_of(tensor) in ("bfloat16", "float16", "float32", "float64") and 0 not in tensor.shape
 
 
 def _may_be_view(tensor: paddle.Tensor) -> bool:
-    if not tensor.is_dense() or not tensor._is_initialized():
+    if tensor.is_dist() or not tensor.is_dense() or not tensor._is_initialized():
         return False
     if not hasattr(tensor, "_holder_size"):  # Paddle 2 cannot tell.
         return True

@@ -15,7 +15,7 @@ from paddle import _C_ops
 # Our loader wraps the collate function, and `paddle.io` does not export its default one.
 from paddle.io.dataloader.collate import default_collate_fn as default_collate_fn
 
-from .dtypes import as_array, dtype_of
+from .dtypes import as_array, dtype_of, read_only_array
 
 
 def filled(like: paddle.Tensor, value: float, *, shape: Any = None, dtype: Any = None) -> paddle.Tensor:
@@ -228,23 +228,6 @@ def dense(gradient: paddle.Tensor, parameter: paddle.Tensor) -> paddle.Tensor:
 def rows_of(tensor: paddle.Tensor, first: int, stop: int) -> paddle.Tensor:
     """Return a view. Whether `tensor[first:stop]` is one depends on a flag."""
     return tensor._slice(first, stop)
-
-
-class _Memory:
-    """This shows NumPy a CPU tensor's bytes, and keeps the tensor alive."""
-
-    def __init__(self, tensor: paddle.Tensor, dtype: np.dtype) -> None:
-        self._tensor = tensor
-        layout = {"shape": tuple(tensor.shape), "typestr": dtype.str, "data": (tensor.data_ptr(), True)}
-        self.__array_interface__ = {**layout, "version": 3}
-
-
-def read_only_array(tensor: paddle.Tensor) -> np.ndarray:
-    """Return a view where there can be one. `numpy()` always copies, and DLPack differs between the versions."""
-    name = dtype_of(tensor)
-    if name in ("float16", "float32", "float64") and tensor.place.is_cpu_place() and tensor.is_contiguous():
-        return np.asarray(_Memory(tensor, np.dtype(name))) if 0 not in tensor.shape else tensor.numpy()
-    return as_array(tensor)
 
 
 def on_host(value: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from paddle import nn
 import paddle_lr
 from paddle_lr import EMA, ConfigError, Run, apply_update, averaged_weights, from_config
 
-from ..devices import enabled_scaler
+from ..devices import DEVICES, enabled_scaler, on
 from .tensors import backward
 from .test_in_sections import SAMPLES, network, weights
 
@@ -19,8 +19,15 @@ SECTIONS = [{"name": "SGD"}, {"name": "Adam", "use_multi_tensor": True}, {"name"
 SECTIONS += [{"name": "AdamW", "fused": True}, {"name": "Momentum", "one_dim_param_no_weight_decay": True}]
 
 
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    with on(request.param):
+        yield request.param
+
+
 def built(model, section=SECTIONS[0], ema=None):
     if section.get("fused"):
+        skip_if_second("fused kernels")
         pytest.importorskip("numba")
     return from_config(
         {"OPTIMIZER": {"learning_rate": 0.1, "ema": ema or {"decay": 0.6, "warmup": False}, **section}}, model

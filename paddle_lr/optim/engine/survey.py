@@ -16,6 +16,7 @@ import numpy as np
 import paddle
 
 from ...paddle_internals.gradients import gradients_of
+from ...paddle_internals.ops import on_current_device
 from ...paddle_internals.optimizers import Pair
 
 _address = paddle.Tensor.data_ptr
@@ -66,6 +67,15 @@ class Survey(Sequence[Pair]):
         if self.are_contiguous:
             return self
         gradients = [tensor if tensor.is_contiguous() else tensor.detach().contiguous() for tensor in self.gradients]
+        return Survey(self.tensors, gradients)
+
+    def beside_their_tensors(self) -> Survey:
+        """On a custom device, an op that falls back to the CPU may leave a gradient there, as a scaler's does."""
+        if not self.tensors or not self.tensors[0].place.is_custom_place():
+            return self
+        gradients = [
+            on_current_device(gradient) if tensor.place.is_custom_place() else gradient for tensor, gradient in self
+        ]
         return Survey(self.tensors, gradients)
 
     @cached_property

@@ -159,7 +159,7 @@ class RuleMember(Member):
         tensors = survey.tensors
         if extras.clip is None and penalties.has_custom(survey.regularizers):
             survey = Survey(tensors, list(map(self._with_custom_regularizer, tensors, survey.gradients)))
-        survey = survey.contiguous()
+        survey = survey.contiguous().beside_their_tensors()
         *_, plan, fused = self._plan_for(survey, extras)
         for state in plan.states_with_copies:
             state.take_up_writes()
