@@ -8,7 +8,7 @@ from paddle import nn
 import paddle_lr
 from paddle_lr import EMA, ConfigError, Run, apply_update, averaged_weights, from_config
 
-from ..devices import DEVICES, enabled_scaler, on
+from ..devices import DEVICES, enabled_scaler, on, skip_if_second
 from .tensors import backward
 from .test_in_sections import SAMPLES, network, weights
 
