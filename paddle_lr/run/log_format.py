@@ -75,7 +75,8 @@ def texts_in(stream: BinaryIO) -> Iterator[bytes]:
     texts = iter(partial(stream.readline, LONGEST_LINE), b"")
     first = next(filter(bytes.strip, texts), b"").removeprefix(codecs.BOM_UTF8)
     line = parsed(first)
-    is_torn = line is None and not first.endswith(b"\n") and first[: len(_START)] == _START[: len(first)]
+    has_line_end = b"\n" in first or b"\r" in first
+    is_torn = line is None and not has_line_end and first[: len(_START)] == _START[: len(first)]
     # Other logs have a `step` too, and those of a `writer` even our tags.
     has_our_tags = any(key in (LOSS, SKIPPED) or key.startswith(EVAL) for key in line or ())
     if not is_torn and not (line and has_our_tags and {"epoch", "seconds"} <= line.keys()):

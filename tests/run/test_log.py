@@ -111,14 +111,14 @@ def test_an_edited_config_stays(tmp_path):
     assert path.read_text() == edited and "epochs: 7" in edited
 
 
-@pytest.mark.parametrize("text", ['{"step": 99, "train/loss": 1}\n', "step,loss\n", "notes"])
+@pytest.mark.parametrize("text", ['{"step": 99, "train/loss": 1}\n', "step,loss\n", "notes", '{"step": 1}\r' * 2])
 def test_a_users_own_files_stay_as_they_are(tmp_path, text, capsys):
     for name in ("metrics.jsonl", "config.yaml"):
         (tmp_path / name).write_text(text)
     with pytest.warns(UserWarning, match="is not a run's log") as caught:
         finished(*started(output_dir=tmp_path))
     assert len(caught) == 1 and "config.yaml in the run's folder is yours" in capsys.readouterr().out
-    assert [(tmp_path / name).read_text() for name in ("metrics.jsonl", "config.yaml")] == [text, text]
+    assert [(tmp_path / name).read_bytes().decode() for name in ("metrics.jsonl", "config.yaml")] == [text, text]
 
 
 @pytest.mark.parametrize("obstacle", ["folder", "full disk"])
