@@ -45,8 +45,11 @@ def on(device):
     paddle.set_device(device)
     if device == SECOND:  # The gradient of a view has no fallback to the CPU.
         paddle.set_flags(dict.fromkeys(flags, False))
+    # A trainer of an earlier test may have named generators there, which exist only on its device.
+    tracker = paddle.distributed.fleet.meta_parallel.get_rng_state_tracker()
     try:
-        yield
+        with mock.patch.multiple(tracker, states_={}, seeds_=set()):
+            yield
     finally:
         paddle.set_flags(flags)
         paddle.set_device(before)
