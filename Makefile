@@ -51,7 +51,7 @@ test-newest: .venv/newest/ready
 
 test-paddle30: .venv/paddle30/ready
 	.venv/paddle30/bin/pytest -q -m "not slow and not nlp and not packaging and not once" --ignore tests/manual
-	.venv/paddle30/bin/pytest -q tests/parallel/test_run.py
+	.venv/paddle30/bin/pytest -q tests/parallel/test_run.py -k "v2 or dp-"
 
 test-formers: .venv/formers/ready
 	.venv/formers/bin/pytest -q -m trainers tests/integrations

@@ -10,6 +10,8 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
+from .gradients import gradient_of
+
 AxisName = Literal["data", "sharding", "model", "pipe", "sep"]
 
 
@@ -72,13 +74,17 @@ def splits_the_model() -> bool:
 def average_gradients(optimizer: Any) -> None:
     """Run the first half of the step of fleet's optimizer. With `WITHOUT_AVERAGING`, its step is the second."""
     parameters = list(optimizer._parameter_list)
-    if sharding_option("split_param") and not optimizer.filter_parameters(parameters, _topology()):
-        optimizer.reduce_gradients(parameters, _topology())  # Paddle 3.0 would fail to average no slices.
+    if sharding_option("split_param") and not _has_slice_gradients(optimizer, parameters):
+        optimizer.reduce_gradients(parameters, _topology())  # Paddle 3.0 would fail to average no gradients.
     else:
         optimizer._hybrid_sync_grad(parameters)
     if sharding_option("split_param"):
         optimizer._assign_slice_grad()
         prepare_new_slices(tensor for tensor in optimizer._local_parameter_list if tensor._is_initialized())
+
+
+def _has_slice_gradients(optimizer: Any, parameters: list[paddle.Tensor]) -> bool:
+    return any(gradient_of(tensor) is not None for tensor in optimizer.filter_parameters(parameters, _topology()))
 
 
 def prepare_new_slices(slices: Iterable[paddle.Tensor], parameters: Iterable[paddle.Tensor] = ()) -> None:
